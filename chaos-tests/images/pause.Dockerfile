@@ -1,0 +1,4 @@
+# The process that holds a pod's namespaces.
+FROM scratch
+COPY --from=howdah-lab/host:1 /usr/bin/catatonit /pause
+ENTRYPOINT ["/pause", "-P"]

@@ -1,0 +1,5 @@
+# Stands in for postgres:18 with conda-forge's build, which works only at the path where it was installed.
+FROM howdah-lab/postgres-base:1
+ARG PREFIX
+COPY . ${PREFIX}
+ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:${PREFIX}/bin

@@ -1,0 +1,57 @@
+//! The lab's helper inside its containers. `howdah-lab` calls it through `docker exec`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Parser;
+use howdah_chaos::host::{self, boot, daemons};
+use howdah_chaos::workload::client;
+
+#[derive(Parser)]
+enum Command {
+    /// Start this host's part of Kubernetes, and keep it running
+    Boot,
+    /// Take the link down, and lose the volumes' unsynced writes
+    LosePower,
+    /// Kill a daemon and keep it stopped
+    Stop { daemon: String },
+    /// Let a stopped daemon run
+    Start { daemon: String },
+    /// Succeed if HOST:PORT accepts a connection
+    Reach { address: String },
+    /// Be a database client, for the request on standard input
+    Client,
+}
+
+fn main() -> Result<()> {
+    use_built_in_resolver();
+    let command = Command::parse();
+    let host = host::identify()?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        match command {
+            Command::Boot => boot::boot(host).await,
+            Command::LosePower => host::lose_power().await,
+            Command::Stop { daemon } => daemons::stop(&daemon).await,
+            Command::Start { daemon } => daemons::start(&daemon),
+            Command::Client => client::serve().await,
+            Command::Reach { address } => {
+                tokio::time::timeout(Duration::from_millis(500), tokio::net::TcpStream::connect(address)).await??;
+                Ok(())
+            }
+        }
+    })
+}
+
+/// Keeps a static glibc from loading the name service modules of the image that it runs in.
+#[allow(unsafe_code)]
+fn use_built_in_resolver() {
+    #[cfg(target_env = "gnu")]
+    {
+        use std::ffi::{c_char, c_int};
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+        }
+        // SAFETY: both strings are static and end in NUL, and no other thread exists yet.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}

@@ -1,0 +1,192 @@
+//! One PostgresCluster, seen through the objects and the SQL that any user has.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::Secret;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::api::{Api, Kind, Object};
+use crate::lab::{Lab, Process};
+use crate::namespace::Namespace;
+use crate::topology::Host;
+use crate::wait::until;
+use crate::workload::{Database, Login};
+
+/// How long a cluster may take to start or to recover. It only has to tell slow from never.
+pub const PATIENCE_SECONDS: u64 = 180;
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub namespace: Namespace,
+    pub name: String,
+}
+
+/// The leadership record.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub epoch: u64,
+    pub system_id: Option<String>,
+    pub primary: Option<Member>,
+    pub voters: Vec<Member>,
+    pub copies: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Member {
+    pub instance: String,
+    pub id: String,
+}
+
+impl Record {
+    /// The primary's instance.
+    pub fn leader(&self) -> Result<&str> {
+        Ok(&self.primary.as_ref().context("the record names no primary")?.instance)
+    }
+
+    pub fn standbys(&self) -> Vec<&Member> {
+        self.voters.iter().filter(|voter| Some(*voter) != self.primary.as_ref()).collect()
+    }
+}
+
+pub fn pod_of(instance: &str) -> String {
+    format!("{instance}-0")
+}
+
+impl Cluster {
+    pub fn lab(&self) -> &Lab {
+        &self.namespace.lab
+    }
+
+    pub fn api(&self) -> &Api {
+        &self.namespace.api
+    }
+
+    /// The name of one of the cluster's objects, such as `shop-rw`.
+    pub fn named(&self, suffix: &str) -> String {
+        format!("{}-{suffix}", self.name)
+    }
+
+    pub async fn resource(&self) -> Result<Value> {
+        self.api().get(Kind::CLUSTER, &self.name).await
+    }
+
+    /// The objects of one kind that carry the cluster's label.
+    pub async fn objects(&self, kind: Kind) -> Result<Vec<Value>> {
+        self.api().list(kind, &format!("howdah.dev/cluster={}", self.name)).await
+    }
+
+    pub async fn record(&self) -> Result<Record> {
+        let map = self.api().get(Kind::CONFIG_MAP, &self.named("leadership")).await?;
+        serde_json::from_str(map.text("/data/record")).context("cannot read the record")
+    }
+
+    pub async fn pod(&self, instance: &str) -> Result<Value> {
+        self.api().get(Kind::POD, &pod_of(instance)).await
+    }
+
+    pub async fn node_of(&self, instance: &str) -> Result<Host> {
+        self.pod(instance).await?.text("/spec/nodeName").parse()
+    }
+
+    /// The application's Secret, decoded.
+    pub async fn secret(&self) -> Result<BTreeMap<String, String>> {
+        let secret: Secret = serde_json::from_value(self.api().get(Kind::SECRET, &self.named("app")).await?)?;
+        secret.data.into_iter().flatten().map(|(key, value)| Ok((key, String::from_utf8(value.0)?))).collect()
+    }
+
+    /// The application's database behind the Service with this suffix: `rw`, `ro` or `r`.
+    pub async fn database(&self, service: &str) -> Result<Database> {
+        let secret = self.secret().await?;
+        let key = |key: &str| secret.get(key).cloned().with_context(|| format!("the Secret has no {key}"));
+        let login = Login {
+            host: format!("{}.{}.svc", self.named(service), self.namespace.name),
+            user: key("username")?,
+            password: key("password")?,
+            database: key("dbname")?,
+            authority: key("ca.crt")?,
+        };
+        Ok(Database::new(self.lab(), login))
+    }
+
+    /// Runs SQL as the superuser inside an instance's pod. Columns come back separated by `|`.
+    pub async fn psql(&self, instance: &str, sql: &str) -> Result<String> {
+        let psql = "--container postgres -- psql --no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_STOP=1";
+        self.namespace.kubectl().args(["exec", "--stdin", &pod_of(instance)]).words(psql).input(sql).output().await
+    }
+
+    /// Waits until every voter gives the same answer to a query in the application's database.
+    pub async fn ensure_instances_agree(&self, query: &str) -> Result<()> {
+        let script = format!("\\connect {}\n{query}", self.database("rw").await?.login.database);
+        until("every instance to have the same rows", PATIENCE_SECONDS, || async {
+            let record = self.record().await?;
+            let expected = self.psql(record.leader()?, &script).await?;
+            for Member { instance, .. } in record.standbys() {
+                ensure!(self.psql(instance, &script).await? == expected, "{instance} differs from the primary");
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn kill(&self, instance: &str, container: &str, process: Process) -> Result<()> {
+        self.lab().kill(&self.namespace.name, &pod_of(instance), container, process).await
+    }
+
+    /// Deletes an instance's pod, and waits until another has taken its place.
+    pub async fn replace_pod(&self, instance: &str) -> Result<()> {
+        let old = self.pod(instance).await?;
+        self.api().delete(Kind::POD, old.name()).await?;
+        until(&format!("a new pod {}", old.name()), PATIENCE_SECONDS, || async {
+            ensure!(self.pod(instance).await?.uid() != old.uid(), "the old one is still there");
+            Ok(())
+        })
+        .await
+    }
+
+    /// Waits until a condition about the current spec is true or false, and returns its message.
+    pub async fn wait_for(&self, name: &str, wanted: bool) -> Result<String> {
+        until(&format!("{name} to be {wanted} on {}", self.name), PATIENCE_SECONDS, || async {
+            let cluster = self.resource().await?;
+            let condition = cluster.condition(name).context("there is no such condition")?;
+            ensure!(condition["observedGeneration"] == cluster["metadata"]["generation"], "it is stale: {condition}");
+            ensure!(condition["status"] == if wanted { "True" } else { "False" }, "{}", cluster["status"]);
+            Ok(condition.text("/message").to_owned())
+        })
+        .await
+    }
+
+    /// Waits until every instance votes and every standby streams from the primary. This needs no operator.
+    pub async fn wait_replicating(&self) -> Result<Record> {
+        until(&format!("every instance of {} to replicate", self.name), PATIENCE_SECONDS, || async {
+            let instances = self.resource().await?["spec"]["instances"].take();
+            let record = self.record().await?;
+            ensure!(instances == record.voters.len(), "the record has not {instances} voters: {record:?}");
+            let query = "SELECT pg_is_in_recovery();
+                         SELECT application_name FROM pg_stat_replication WHERE state = 'streaming'";
+            let answer = self.psql(record.leader()?, query).await?;
+            ensure!(answer.lines().next() == Some("f"), "the record's primary is in recovery: {record:?}");
+            for standby in record.standbys() {
+                ensure!(answer.contains(&standby.id), "{standby:?} is not in pg_stat_replication: {answer:?}");
+            }
+            ensure!(self.record().await? == record, "the record is changing");
+            Ok(record)
+        })
+        .await
+    }
+
+    /// Waits until the cluster replicates, and its status says so and names the right primary.
+    pub async fn wait_healthy(&self) -> Result<Record> {
+        self.wait_for("Healthy", true).await?;
+        self.wait_replicating().await?;
+        until(&format!("the status of {} to match its record", self.name), PATIENCE_SECONDS, || async {
+            let (cluster, record) = (self.resource().await?, self.record().await?);
+            let agrees = cluster.text("/status/primary") == record.leader()?;
+            ensure!(agrees && cluster.is("Ready") && cluster.is("Healthy"), "{} against {record:?}", cluster["status"]);
+            Ok(record)
+        })
+        .await
+    }
+}

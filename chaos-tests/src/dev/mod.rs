@@ -1,0 +1,54 @@
+//! The verbs of `./dev`.
+
+pub mod bench;
+pub mod demo;
+pub mod test;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::lab::{self, Build, Cache, Lab};
+use crate::progress::step;
+
+/// A lab with this checkout's Howdah. It is compiled while the lab starts.
+pub async fn up(build: Build) -> Result<Lab> {
+    let cache = Cache::locate()?;
+    let (lab, image) = tokio::try_join!(Lab::up(), lab::build_howdah(&cache, build))?;
+    lab.install(&image).await?;
+    Ok(lab)
+}
+
+pub async fn down(purge: bool) -> Result<()> {
+    let cache = Cache::locate()?;
+    step("Remove the lab", lab::down(&cache)).await?;
+    if purge {
+        step("Remove its images and downloads", lab::purge(&cache)).await?;
+    }
+    Ok(())
+}
+
+pub async fn env() -> Result<()> {
+    Lab::attach().await?;
+    let cache = Cache::locate()?;
+    println!("export KUBECONFIG={}", shell_word(&cache.kubeconfig()));
+    println!("export PATH={}:\"$PATH\"", shell_word(&cache.tools().join("bin")));
+    Ok(())
+}
+
+fn shell_word(path: &Path) -> String {
+    format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::process::Run;
+
+    #[tokio::test]
+    async fn an_exported_path_survives_the_shell() {
+        let path = "/home/o'neil/my $HOME/`x`";
+        let script = format!("printf %s {}", shell_word(Path::new(path)));
+        assert_eq!(Run::new("sh").input(script).output().await.unwrap(), path);
+    }
+}

@@ -1,0 +1,79 @@
+//! `./dev test`.
+
+use anyhow::Result;
+
+use crate::lab::images::Image;
+use crate::lab::{self, Build, Cache, checkout, packages};
+use crate::namespace::Namespace;
+use crate::process::Run;
+use crate::progress::{self, note};
+
+const SHELL_SCRIPTS: [&str; 2] = ["dev", ".ci/run"];
+/// Tests that break nothing shared run side by side. More would starve a machine with two cores.
+const E2E_THREADS: usize = 3;
+
+#[derive(clap::Subcommand)]
+pub enum Suite {
+    /// rustfmt, clippy and shellcheck
+    Lint,
+    /// Every test that needs no lab, among them the agent against real PostgreSQL
+    Unit,
+    /// The end-to-end tests, on the lab
+    E2e {
+        /// Run only the tests whose names contain one of these
+        filters: Vec<String>,
+        /// Leave a failed test's namespace on the lab, until the next run
+        #[arg(long)]
+        keep: bool,
+    },
+}
+
+pub async fn run(only: Option<Suite>) -> Result<()> {
+    std::env::set_current_dir(checkout())?;
+    let cache = Cache::locate()?;
+    match only {
+        Some(Suite::Lint) => lint(&cache).await,
+        Some(Suite::Unit) => unit(&cache).await,
+        Some(Suite::E2e { filters, keep }) => e2e(&filters, keep).await,
+        None => {
+            lab::check_machine(&cache).await?;
+            progress::use_plain_lines();
+            // The downloads hide behind the compiler.
+            let images = async { tokio::try_join!(lab::prepare(&cache), Image::PostgresDebian.provide(&cache)) };
+            tokio::try_join!(images, lint(&cache))?;
+            unit(&cache).await?;
+            e2e(&[], false).await
+        }
+    }
+}
+
+async fn lint(cache: &Cache) -> Result<()> {
+    note("==== lint");
+    Run::line("cargo fmt --all --check").in_view().await?;
+    // The end-to-end tests are not among cargo's default targets.
+    for targets in ["--all-targets", "--test e2e"] {
+        Run::line(&format!("cargo clippy --locked --workspace {targets} -- -D warnings")).in_view().await?;
+    }
+    packages::TOOLS.provide(cache).await?;
+    Run::new(cache.tool("shellcheck")).args(SHELL_SCRIPTS).in_view().await?;
+    note("lint: rustfmt, clippy and shellcheck found nothing");
+    Ok(())
+}
+
+async fn unit(cache: &Cache) -> Result<()> {
+    note("==== unit tests");
+    let postgres = packages::POSTGRES.provide(cache).await?.join("bin");
+    Run::line("cargo test --locked --workspace --no-fail-fast").env("HOWDAH_TEST_PG_BIN", postgres).in_view().await
+}
+
+async fn e2e(filters: &[String], keep: bool) -> Result<()> {
+    note("==== end-to-end tests");
+    let lab = super::up(Build::OnMachine).await?;
+    Namespace::remove_all(&lab).await?;
+    let outcome = Run::line(&format!("cargo test --workspace --test e2e -- --test-threads {E2E_THREADS}"))
+        .args(filters)
+        .env("HOWDAH_E2E_KEEP", keep.to_string())
+        .in_view()
+        .await;
+    if keep { outcome } else { outcome.and(Namespace::remove_all(&lab).await) }
+}

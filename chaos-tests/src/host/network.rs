@@ -1,0 +1,22 @@
+//! A host's routes and packet filter.
+
+use anyhow::Result;
+
+use crate::process::Run;
+use crate::topology::{Host, SERVICE_SUBNET};
+
+pub async fn configure(host: Host) -> Result<()> {
+    // With no default route, no packet can leave the lab.
+    let mut commands = vec!["ip route del default".to_owned(), format!("ip route add {SERVICE_SUBNET} dev eth0")];
+    for node in Host::NODES.into_iter().filter(|node| *node != host) {
+        commands.push(format!("ip route add {} via {}", node.pod_subnet(), node.address()));
+    }
+    // Only the settings of this container's own network become writable. The rest of /proc/sys is the machine's.
+    commands.push("mount --bind /proc/sys/net /proc/sys/net".to_owned());
+    commands.push("mount -o remount,bind,rw /proc/sys/net".to_owned());
+    for command in commands {
+        Run::line(&command).done().await?;
+    }
+    std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+    Run::line("nft --file -").input(include_str!("../../config/faults.nft")).done().await
+}

@@ -1,0 +1,120 @@
+//! A node's volumes: each is a file system of its own, in a sparse file, on a loop device.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use futures::future::try_join_all;
+
+use crate::process::Run;
+
+/// On the one Docker volume of the node, so it survives a power cut.
+const DISKS: &str = "/var/lib/disks";
+/// On a tmpfs, so that nothing aimed at an unmounted volume can reach the machine's disk.
+const MOUNTS: &str = "/run/volumes";
+/// The loop devices that the lab can use, on all nodes together.
+const LOOP_DEVICES: u32 = 256;
+
+pub fn mount_point(volume: &str) -> PathBuf {
+    Path::new(MOUNTS).join(volume)
+}
+
+fn disk(volume: &str) -> PathBuf {
+    Path::new(DISKS).join(volume)
+}
+
+pub fn exists(volume: &str) -> bool {
+    disk(volume).exists()
+}
+
+/// Mounts the volumes from before the last power cut.
+pub async fn mount_all() -> Result<()> {
+    use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+    // A container's /dev does not gain the devices that the kernel adds later.
+    for minor in 0..LOOP_DEVICES {
+        let device = format!("/dev/loop{minor}");
+        if !Path::new(&device).exists() {
+            mknodat(CWD, device, FileType::BlockDevice, Mode::RUSR | Mode::WUSR, makedev(7, minor))?;
+        }
+    }
+    fs::create_dir_all(DISKS)?;
+    for entry in fs::read_dir(DISKS)? {
+        let name = entry?.file_name();
+        if let Some(volume) = name.to_str().filter(|name| !name.starts_with('.')) {
+            mount(volume).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes and mounts a volume, carrying on from wherever an earlier attempt stopped.
+pub async fn provide(volume: &str, file_system: &str, bytes: u64) -> Result<()> {
+    if !exists(volume) {
+        let format = match file_system {
+            "ext4" => "mkfs.ext4 -q -E lazy_journal_init=1",
+            "xfs" => "mkfs.xfs -q",
+            other => bail!("the lab has no storage class {other:?}"),
+        };
+        let blank = disk(".blank");
+        File::create(&blank)?.set_len(bytes)?;
+        Run::line(format).arg(&blank).done().await?;
+        fs::rename(blank, disk(volume))?;
+    }
+    mount(volume).await
+}
+
+pub async fn remove(volume: &str) -> Result<()> {
+    if mounted()?.contains(&mount_point(volume)) {
+        Run::new("umount").arg(mount_point(volume)).done().await?;
+        fs::remove_dir(mount_point(volume))?;
+    }
+    if exists(volume) {
+        fs::remove_file(disk(volume))?;
+    }
+    Ok(())
+}
+
+/// Shuts every volume down without flushing it. Despite its name, `xfs_io` does this for ext4 too.
+pub async fn lose_unsynced_writes() -> Result<()> {
+    try_join_all(mounted()?.iter().map(|volume| Run::line("xfs_io -x -c shutdown").arg(volume).done())).await.map(drop)
+}
+
+async fn mount(volume: &str) -> Result<()> {
+    let target = mount_point(volume);
+    if !mounted()?.contains(&target) {
+        fs::create_dir_all(&target)?;
+        Run::line("mount -o loop").args([disk(volume), target]).done().await?;
+    }
+    Ok(())
+}
+
+fn mounted() -> Result<Vec<PathBuf>> {
+    Ok(loop_mounts(&fs::read_to_string("/proc/mounts")?))
+}
+
+/// The only file systems that a fault may touch: any other could be the machine's own.
+fn loop_mounts(table: &str) -> Vec<PathBuf> {
+    let mounts = table.lines().filter_map(|line| {
+        let mut fields = line.split(' ');
+        Some((fields.next()?, Path::new(fields.next()?)))
+    });
+    mounts
+        .filter(|(device, target)| device.starts_with("/dev/loop") && target.parent() == Some(Path::new(MOUNTS)))
+        .map(|(_, target)| target.to_owned())
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn faults_touch_only_volumes_on_loop_devices() {
+        let table = "/dev/sda1 /var ext4 rw 0 0\n\
+                     /dev/loop9 /tools ext4 ro 0 0\n\
+                     /dev/sda1 /run/volumes/bound ext4 rw 0 0\n\
+                     /dev/loop3 /run/volumes/pvc-1 ext4 rw 0 0\n\
+                     /dev/loop3 /var/lib/kubelet/pods/1/volumes/pvc-1 ext4 rw 0 0\n";
+        assert_eq!(loop_mounts(table), [PathBuf::from("/run/volumes/pvc-1")]);
+    }
+}

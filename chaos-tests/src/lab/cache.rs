@@ -1,0 +1,59 @@
+//! The one folder in which the lab keeps its files.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result};
+
+#[derive(Clone)]
+pub struct Cache(PathBuf);
+
+impl Cache {
+    pub fn locate() -> Result<Self> {
+        let base = if rustix::process::geteuid().is_root() {
+            // Tests that start PostgreSQL give up root first, and could not read root's home.
+            PathBuf::from("/var/cache")
+        } else if let Some(folder) = env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()) {
+            PathBuf::from(folder)
+        } else {
+            env::home_dir().context("HOME is not set")?.join(".cache")
+        };
+        Ok(Self(base.join("howdah-lab")))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    /// What belongs to the running lab. Every host has it at `/state`.
+    pub fn state(&self) -> PathBuf {
+        self.0.join("state")
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.state().join("kubeconfig")
+    }
+
+    /// Kubernetes and its clients. Every host has them at `/tools`.
+    pub fn tools(&self) -> PathBuf {
+        super::packages::TOOLS.folder(self)
+    }
+
+    pub fn tool(&self, name: &str) -> PathBuf {
+        self.tools().join("bin").join(name)
+    }
+
+    /// A folder that is removed when it is dropped.
+    pub fn scratch(&self) -> Result<tempfile::TempDir> {
+        fs::create_dir_all(&self.0).with_context(|| format!("cannot create {}", self.0.display()))?;
+        Ok(tempfile::Builder::new().prefix("scratch-").tempdir_in(&self.0)?)
+    }
+}
+
+/// Removes a folder, if it is there.
+pub fn remove(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {}", folder.display())),
+    }
+}

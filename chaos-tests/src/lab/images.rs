@@ -1,0 +1,195 @@
+//! The lab's images. Each base is the stock image where a registry answers, and a stand-in built from packages
+//! where none does. Both get the same name, so nothing else knows the difference.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
+use futures::future::{BoxFuture, try_join_all};
+use tokio::sync::Mutex;
+
+use super::{Cache, Lab, digest, docker, packages};
+use crate::process::{Run, which};
+use crate::progress::{note, step};
+use crate::topology::Host;
+
+/// Holds a digest of the Dockerfile that an image was built from.
+const RECIPE_LABEL: &str = "dev.howdah.lab.recipe";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Image {
+    Debian,
+    Micromamba,
+    Rust,
+    Host,
+    Pause,
+    PostgresBase,
+    /// The default for clusters on the lab.
+    Postgres,
+    /// An older major, with its programs in `/usr/lib/postgresql/17/bin`.
+    PostgresDebian,
+}
+
+/// One lock for each image, so that two tasks do not both build it.
+static BUILDING: [Mutex<()>; Image::PostgresDebian as usize + 1] = [const { Mutex::const_new(()) }; _];
+
+impl Image {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Debian => "howdah-lab/debian:13",
+            Self::Micromamba => "howdah-lab/micromamba:2",
+            Self::Rust => "howdah-lab/rust:1.95",
+            Self::Host => "howdah-lab/host:1",
+            Self::Pause => "howdah-lab/pause:1",
+            Self::PostgresBase => "howdah-lab/postgres-base:1",
+            Self::Postgres => "howdah-lab/postgres:18",
+            Self::PostgresDebian => "howdah-lab/postgres:17",
+        }
+    }
+
+    fn stock(self) -> Option<&'static str> {
+        match self {
+            Self::Debian => Some("debian:13-slim"),
+            Self::Micromamba => Some("mambaorg/micromamba:2"),
+            Self::Rust => Some("rust:1.95-trixie"),
+            Self::Postgres => Some("postgres:18"),
+            Self::PostgresDebian => Some("postgres:17"),
+            Self::Host | Self::Pause | Self::PostgresBase => None,
+        }
+    }
+
+    /// The Dockerfile and the image that it builds on. Debian has neither.
+    fn recipe(self) -> Option<(&'static str, Self)> {
+        Some(match self {
+            Self::Debian => return None,
+            Self::Micromamba => (include_str!("../../images/micromamba.Dockerfile"), Self::Debian),
+            Self::Rust => (include_str!("../../images/rust.Dockerfile"), Self::Debian),
+            Self::Host => (include_str!("../../images/host.Dockerfile"), Self::Debian),
+            Self::Pause => (include_str!("../../images/pause.Dockerfile"), Self::Host),
+            Self::PostgresBase => (include_str!("../../images/postgres-base.Dockerfile"), Self::Debian),
+            Self::Postgres => (include_str!("../../images/postgres-conda.Dockerfile"), Self::PostgresBase),
+            Self::PostgresDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::PostgresBase),
+        })
+    }
+
+    fn recipe_digest(self) -> String {
+        let Some((dockerfile, parent)) = self.recipe() else { return String::new() };
+        digest(&[dockerfile.as_bytes(), parent.recipe_digest().as_bytes()])
+    }
+
+    /// Makes sure that Docker has the image.
+    pub fn provide(self, cache: &Cache) -> BoxFuture<'_, Result<()>> {
+        async move {
+            let _alone = BUILDING[self as usize].lock().await;
+            let template = format!("{{{{with .Config.Labels}}}}{{{{index . {RECIPE_LABEL:?}}}}}{{{{end}}}}");
+            let built_from = docker::inspect_image(self.name(), &template).await;
+            // A stock image has no recipe to go out of date.
+            if built_from.is_some_and(|recipe| recipe.is_empty() || recipe == self.recipe_digest()) {
+                return Ok(());
+            }
+            if let Some((_, parent)) = self.recipe().filter(|_| self.stock().is_none()) {
+                parent.provide(cache).await?;
+            }
+            step(&format!("Prepare the image {}", self.name()), self.pull_or_build(cache)).await
+        }
+        .boxed()
+    }
+
+    async fn pull_or_build(self, cache: &Cache) -> Result<()> {
+        if let Some(stock) = self.stock() {
+            let had = docker::inspect_image(stock, "{{.Id}}").await.is_some();
+            if had || Run::line("docker pull").arg(stock).deadline(docker::PATIENCE).succeeds().await {
+                Run::line("docker tag").args([stock, self.name()]).done().await?;
+                return if had { Ok(()) } else { Run::line("docker rmi").arg(stock).done().await };
+            }
+            note(&format!("     {stock} cannot be pulled, so a stand-in is built from packages"));
+        }
+        let scratch = cache.scratch()?;
+        let Some((dockerfile, parent)) = self.recipe() else { return bootstrap_debian(scratch.path()).await };
+        let (context, ()) = tokio::try_join!(self.context(cache, scratch.path()), parent.provide(cache))?;
+        docker::build(self.name(), dockerfile, &context)
+            .arg(format!("--label={RECIPE_LABEL}={}", self.recipe_digest()))
+            .args(matches!(self, Self::Postgres).then(|| format!("--build-arg=PREFIX={}", context.display())))
+            .done()
+            .await
+    }
+
+    /// Gathers the files that the Dockerfile copies.
+    async fn context(self, cache: &Cache, scratch: &Path) -> Result<PathBuf> {
+        match self {
+            Self::Micromamba => {
+                let program = which("micromamba").context("with no registry, micromamba must be on PATH")?;
+                fs::copy(program, scratch.join("micromamba"))?;
+                copy_machine_authorities(scratch)?;
+            }
+            Self::Rust => {
+                let toolchain = PathBuf::from(Run::line("rustc --print sysroot").output().await?);
+                Run::line("cp -a").args([&toolchain.join("bin"), &toolchain.join("lib"), scratch]).done().await?;
+                copy_machine_authorities(scratch)?;
+            }
+            Self::Postgres => {
+                let folder = packages::POSTGRES.provide(cache).await?;
+                fs::write(folder.join(".dockerignore"), "conda-meta\ninclude\nman\nshare/doc\nshare/man\n**/*.a\n")?;
+                return Ok(folder);
+            }
+            Self::Debian | Self::Host | Self::Pause | Self::PostgresBase | Self::PostgresDebian => {}
+        }
+        Ok(scratch.to_owned())
+    }
+}
+
+fn copy_machine_authorities(context: &Path) -> Result<()> {
+    let bundle = std::env::var("SSL_CERT_FILE").unwrap_or_else(|_| "/etc/ssl/certs/ca-certificates.crt".to_owned());
+    fs::copy(&bundle, context.join("machine-ca.crt"))
+        .with_context(|| format!("cannot read {bundle}. Set SSL_CERT_FILE to this machine's CA bundle."))?;
+    Ok(())
+}
+
+async fn bootstrap_debian(scratch: &Path) -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), "with no registry, building Debian from packages needs root");
+    if which("debootstrap").is_none() {
+        ensure!(which("apt-get").is_some(), "with no registry, debootstrap must be installed");
+        note("     installing debootstrap on this machine");
+        for command in ["apt-get update -qq", "apt-get install -y -qq debootstrap"] {
+            Run::line(command).deadline(docker::PATIENCE).done().await?;
+        }
+    }
+    let (root, archive) = (scratch.join("root"), scratch.join("root.tar"));
+    // In a mount namespace of its own, so that an interrupted run leaves no /proc mounted in the cache.
+    let debootstrap = Run::line("unshare --mount debootstrap --variant=minbase trixie").arg(&root);
+    debootstrap.deadline(docker::PATIENCE).done().await?;
+    // Images are thrown away if a build fails, so dpkg need not wait for the disk.
+    fs::write(root.join("etc/dpkg/dpkg.cfg.d/unsafe-io"), "force-unsafe-io\n")?;
+    Run::line("tar --create --exclude=*.deb --file").arg(&archive).arg("-C").arg(&root).arg(".").done().await?;
+    Run::line("docker import").arg(&archive).arg(Image::Debian.name()).deadline(docker::PATIENCE).done().await
+}
+
+impl Lab {
+    /// Makes sure that every node has one of the lab's images.
+    pub async fn provide(&self, image: Image) -> Result<()> {
+        image.provide(&self.cache).await?;
+        self.load(image.name()).await
+    }
+
+    /// Copies an image from Docker to every node, unless it was copied before. All nodes must be on.
+    pub async fn load(&self, image: &str) -> Result<()> {
+        let id = docker::inspect_image(image, "{{.Id}}").await;
+        let id = id.with_context(|| format!("Docker has no image {image}"))?;
+        let name = digest(&[image.as_bytes()]);
+        let (receipt, archive) = (format!("{name}.loaded"), format!("{name}.tar"));
+        let state = self.cache.state();
+        if fs::read_to_string(state.join(&receipt)).is_ok_and(|loaded| loaded == id) {
+            return Ok(());
+        }
+        step(&format!("Load {image} onto the nodes"), async {
+            let save = Run::line("docker save --output").arg(state.join(&archive)).arg(image);
+            save.deadline(docker::PATIENCE).done().await?;
+            let import = format!("ctr --namespace k8s.io images import /state/{archive}");
+            try_join_all(Host::NODES.map(|node| self.exec(node, &import).deadline(docker::PATIENCE).done())).await?;
+            fs::remove_file(state.join(&archive))?;
+            Ok(fs::write(state.join(&receipt), id)?)
+        })
+        .await
+    }
+}

@@ -1,0 +1,174 @@
+//! Starts the lab, and removes it.
+
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use serde_json::json;
+
+use super::docker::{self, LABEL};
+use super::images::Image;
+use super::{Cache, Lab, built, cache, check_machine, credentials, packages};
+use crate::api::{Kind, Object};
+use crate::process::Run;
+use crate::progress::step;
+use crate::topology::{API_PORT, HOST_SUBNET, Host};
+use crate::wait::until;
+
+const NETWORK: &str = "howdah-lab";
+/// The last file that a new lab gets, so that one whose start was interrupted is made again.
+const STARTED: &str = "started";
+
+/// Downloads and builds what a lab needs, unless it is cached.
+pub async fn prepare(cache: &Cache) -> Result<()> {
+    tokio::try_join!(packages::TOOLS.provide(cache), Image::Pause.provide(cache), Image::Postgres.provide(cache))?;
+    Ok(())
+}
+
+/// Whether a whole lab is there. Its nodes may be off.
+pub(super) async fn exists(cache: &Cache) -> Result<bool> {
+    let hosts = docker::list(&format!("ps --all --quiet --filter label={LABEL}")).await?;
+    Ok(cache.state().join(STARTED).exists()
+        && hosts.len() == Host::ALL.len()
+        && running().await?.contains(&Host::CONTROL_PLANE))
+}
+
+pub(super) async fn running() -> Result<Vec<Host>> {
+    let names = docker::list(&format!("ps --format {{{{.Names}}}} --filter label={LABEL}")).await?;
+    names.iter().map(|name| name.parse()).collect()
+}
+
+impl Lab {
+    /// Starts a lab, or ends every fault in the one that is there.
+    pub async fn up() -> Result<Self> {
+        let cache = Cache::locate()?;
+        let lab = if exists(&cache).await? {
+            copy_lab_host(&cache)?;
+            let lab = Self::connect(cache).await?;
+            step("Check the running lab", lab.end_faults()).await?;
+            lab
+        } else {
+            check_machine(&cache).await?;
+            prepare(&cache).await?;
+            step("Start Kubernetes", Self::create(cache)).await?
+        };
+        lab.provide(Image::Pause).await?;
+        lab.provide(Image::Postgres).await?;
+        Ok(lab)
+    }
+
+    async fn create(cache: Cache) -> Result<Self> {
+        down(&cache).await?;
+        let state = cache.state();
+        fs::DirBuilder::new().mode(0o700).create(&state)?;
+        credentials::issue(&state)?;
+        let inside = format!("{}:{API_PORT}", Host::CONTROL_PLANE.address());
+        credentials::write_kubeconfig(&state.join("inside.kubeconfig"), &inside)?;
+        copy_lab_host(&cache)?;
+
+        Run::line(&format!("docker network create --label {LABEL} --subnet {HOST_SUBNET}"))
+            .args(["--opt", "com.docker.network.bridge.enable_ip_masquerade=false", NETWORK])
+            .done()
+            .await
+            .with_context(|| format!("the lab needs the subnet {HOST_SUBNET} to be free"))?;
+        start_host(&cache, Host::CONTROL_PLANE).await?;
+        let published = docker::list(&format!("port {} {API_PORT}", Host::CONTROL_PLANE)).await?;
+        credentials::write_kubeconfig(&cache.kubeconfig(), published.first().context("the API has no port")?)?;
+
+        let lab = Self::connect(cache).await?;
+        lab.wait_for_api().await?;
+        try_join_all(Host::NODES.map(|node| start_host(&lab.cache, node))).await?;
+        lab.kubectl().words("apply -f -").input(include_str!("../../config/storage-classes.yaml")).done().await?;
+        lab.settle().await?;
+        fs::write(state.join(STARTED), "")?;
+        Ok(lab)
+    }
+
+    pub(super) async fn wait_for_api(&self) -> Result<()> {
+        let what = "the API server, whose log is in /var/log of lab-0";
+        until(what, 120, || self.kubectl().words("get --raw /readyz").done()).await
+    }
+
+    /// Waits until every node is ready, and a new Service works on every host and has a name in DNS.
+    /// After a fault, Kubernetes' own parts can take a minute to watch the API again.
+    pub async fn settle(&self) -> Result<()> {
+        until("the nodes, whose logs are in their /var/log", 180, || async {
+            for node in Host::NODES {
+                let found = self.api.get(Kind::NODE, &node.to_string()).await?;
+                ensure!(found.is("Ready") && found.items("/spec/taints").is_empty(), "{node} is not ready");
+            }
+            self.api.within("default").get(Kind::SERVICE_ACCOUNT, "default").await
+        })
+        .await?;
+
+        let api = self.api.within("kube-system");
+        let service = json!({"metadata": {"generateName": "probe-"}, "spec": {"ports": [{"port": 53}]}});
+        let service = api.create(Kind::SERVICE, service).await?;
+        let name = service.name();
+        let endpoints = json!({
+            "metadata": {
+                "name": name,
+                "labels": {"kubernetes.io/service-name": name},
+                "ownerReferences": [{"apiVersion": "v1", "kind": "Service", "name": name, "uid": service.uid()}],
+            },
+            "addressType": "IPv4",
+            "endpoints": [{"addresses": [Host::CONTROL_PLANE.address()]}],
+            "ports": [{"name": "", "port": 53}],
+        });
+        api.create(Kind::ENDPOINT_SLICE, endpoints).await?;
+        for host in Host::ALL {
+            let by_name = format!("{name}.kube-system.svc");
+            let address = if host == Host::CONTROL_PLANE { &by_name } else { service.text("/spec/clusterIP") };
+            let probe = format!("lab-host reach {address}:53");
+            until(&format!("a new Service to answer on {host}"), 180, || self.exec(host, &probe).done()).await?;
+        }
+        api.delete(Kind::SERVICE, name).await
+    }
+}
+
+/// Gives the hosts this checkout's `lab-host`. A copy that is running is replaced, not overwritten.
+fn copy_lab_host(cache: &Cache) -> Result<()> {
+    let folder = cache.state().join("bin");
+    fs::create_dir_all(&folder)?;
+    fs::copy(built("lab-host")?, folder.join("next")).context("lab-host is not built; use ./dev")?;
+    Ok(fs::rename(folder.join("next"), folder.join("lab-host"))?)
+}
+
+/// No host is privileged. Its cgroup namespace hides the machine's cgroups from the kubelet, and the only block
+/// devices that a node may open are loop devices (major 7).
+async fn start_host(cache: &Cache, host: Host) -> Result<()> {
+    let mut run = Run::line(&format!("docker run --detach --init --name {host} --hostname {host} --label {LABEL}"))
+        .words(&format!("--network {NETWORK} --ip {}", host.address()))
+        .words("--cgroupns private --cap-add NET_ADMIN --cap-add SYS_ADMIN")
+        .words("--security-opt seccomp=unconfined --security-opt apparmor=unconfined")
+        .words("--tmpfs /run:exec --volume /var")
+        .arg(format!("--volume={}:/tools:ro", cache.tools().display()))
+        .arg(format!("--volume={}:/state:ro", cache.state().display()));
+    run = if host == Host::CONTROL_PLANE {
+        run.words(&format!("--publish 127.0.0.1::{API_PORT}"))
+    } else {
+        run.words("--cap-add SYS_PTRACE --device /dev/loop-control --device-cgroup-rule").arg("b 7:* rwm")
+    };
+    run.args([Image::Host.name(), "lab-host", "boot"]).done().await
+}
+
+/// Removes the containers, their volumes and the network. Loop devices detach with their last mount.
+pub async fn down(cache: &Cache) -> Result<()> {
+    for (list, remove) in [("ps --all", "docker rm --force --volumes"), ("network ls", "docker network rm")] {
+        let ours = docker::list(&format!("{list} --quiet --filter label={LABEL}")).await?;
+        if !ours.is_empty() {
+            Run::line(remove).args(ours).deadline(docker::PATIENCE).done().await?;
+        }
+    }
+    cache::remove(&cache.state())
+}
+
+/// Removes what the lab keeps between runs: its images and downloads.
+pub async fn purge(cache: &Cache) -> Result<()> {
+    let images = docker::list("images --format {{.Repository}}:{{.Tag}} howdah-lab/*").await?;
+    if !images.is_empty() {
+        Run::line("docker rmi").args(images).deadline(docker::PATIENCE).done().await?;
+    }
+    cache::remove(cache.root())
+}

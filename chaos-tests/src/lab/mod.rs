@@ -1,0 +1,73 @@
+//! The lab as the machine sees it: four containers, the images that they run, and faults.
+
+mod cache;
+mod credentials;
+mod docker;
+mod faults;
+pub mod images;
+mod install;
+mod lifecycle;
+pub mod packages;
+mod prerequisites;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+pub use self::cache::Cache;
+pub use self::faults::Process;
+pub use self::install::{Build, OPERATOR_NAMESPACE, build_howdah};
+pub use self::lifecycle::{down, prepare, purge};
+pub use self::prerequisites::{check_docker, check_machine};
+use crate::api::{self, Api};
+use crate::process::Run;
+use crate::topology::Host;
+
+/// A running lab.
+#[derive(Clone)]
+pub struct Lab {
+    pub api: Api,
+    cache: Cache,
+}
+
+impl Lab {
+    /// Connects to the lab that `./dev up` started.
+    pub async fn attach() -> Result<Self> {
+        let cache = Cache::locate()?;
+        ensure!(lifecycle::exists(&cache).await?, "the lab is not up. Start it with `./dev up`.");
+        Self::connect(cache).await
+    }
+
+    async fn connect(cache: Cache) -> Result<Self> {
+        Ok(Self { api: Api::new(api::client(&cache.kubeconfig()).await?), cache })
+    }
+
+    pub fn kubectl(&self) -> Run {
+        Run::new(self.cache.tool("kubectl"))
+            .env("KUBECONFIG", self.cache.kubeconfig())
+            .env("KUBECACHEDIR", self.cache.state().join("kubectl"))
+    }
+
+    /// A command in a host's container, split at spaces.
+    pub fn exec(&self, host: Host, line: &str) -> Run {
+        Run::line(&format!("docker exec --interactive {host} {line}"))
+    }
+}
+
+/// The top of the checkout that this program was built from.
+pub fn checkout() -> &'static Path {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    package.parent().unwrap_or(package)
+}
+
+/// Where cargo put a binary of the workspace: beside the running one.
+fn built(binary: &str) -> Result<PathBuf> {
+    Ok(std::env::current_exe().context("cannot find the running program")?.with_file_name(binary))
+}
+
+/// A short name for some content.
+fn digest(parts: &[&[u8]]) -> String {
+    let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
+    parts.iter().for_each(|part| hash.update(part));
+    hash.finish().as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,65 @@
+//! Programs from conda-forge, installed into the cache by micromamba in a container.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tokio::sync::Mutex;
+
+use super::images::Image;
+use super::{Cache, cache, docker};
+use crate::process::Run;
+use crate::progress::step;
+
+pub struct Packages {
+    folder: &'static str,
+    title: &'static str,
+    specs: &'static str,
+    installing: Mutex<()>,
+}
+
+pub static TOOLS: Packages = Packages {
+    folder: "tools",
+    title: "Kubernetes and its tools",
+    specs: "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 kubernetes-helm etcd coredns shellcheck",
+    installing: Mutex::const_new(()),
+};
+
+pub static POSTGRES: Packages = Packages {
+    folder: "postgres-18",
+    title: "PostgreSQL 18",
+    specs: "postgresql=18",
+    installing: Mutex::const_new(()),
+};
+
+impl Packages {
+    pub fn folder(&self, cache: &Cache) -> PathBuf {
+        cache.root().join(self.folder)
+    }
+
+    /// Installs the packages unless they are there, and returns their folder.
+    pub async fn provide(&self, cache: &Cache) -> Result<PathBuf> {
+        let _alone = self.installing.lock().await;
+        let folder = self.folder(cache);
+        // Written last, so that an interrupted installation starts again.
+        let receipt = folder.join(".installed");
+        if fs::read_to_string(&receipt).is_ok_and(|installed| installed == self.specs) {
+            return Ok(folder);
+        }
+        Image::Micromamba.provide(cache).await?;
+        cache::remove(&folder)?;
+        let (downloads, root) = (cache.scratch()?, cache.root().display());
+        let user = format!("{}:{}", rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let install = Run::line(&format!("docker run --rm --user {user} --entrypoint micromamba"))
+            .args(["--volume", &format!("{root}:{root}")])
+            .args(["HOME", "MAMBA_ROOT_PREFIX"].map(|name| format!("--env={name}={}", downloads.path().display())))
+            .arg(Image::Micromamba.name())
+            .words("create --yes --quiet --override-channels --channel conda-forge --prefix")
+            .arg(&folder)
+            .words(self.specs)
+            .deadline(docker::PATIENCE);
+        step(&format!("Download {}", self.title), install.done()).await?;
+        fs::write(receipt, self.specs)?;
+        Ok(folder)
+    }
+}

@@ -1,0 +1,114 @@
+//! Namespaces that enforce the Pod Security standard `restricted`.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::api::{Api, Kind, Object};
+use crate::cluster::Cluster;
+use crate::lab::images::Image;
+use crate::lab::{Lab, checkout};
+use crate::process::Run;
+use crate::wait::until;
+
+/// Marks the namespaces that the demo, a test or a benchmark made.
+const SCRATCH_LABEL: &str = "lab.howdah.dev/scratch";
+
+#[derive(Clone)]
+pub struct Namespace {
+    pub lab: Lab,
+    pub api: Api,
+    pub name: String,
+}
+
+impl Namespace {
+    /// Creates a namespace whose name is `prefix` and a random ending.
+    pub async fn create(lab: &Lab, prefix: &str) -> Result<Self> {
+        let labels = json!({SCRATCH_LABEL: "true", "pod-security.kubernetes.io/enforce": "restricted"});
+        let namespace = json!({"metadata": {"generateName": format!("{prefix}-"), "labels": labels}});
+        let name = lab.api.create(Kind::NAMESPACE, namespace).await?.name().to_owned();
+        let api = lab.api.within(&name);
+        until("the namespace's service account", 60, || api.get(Kind::SERVICE_ACCOUNT, "default")).await?;
+        Ok(Self { lab: lab.clone(), api, name })
+    }
+
+    /// Starts to remove this namespace.
+    pub async fn remove(&self) -> Result<()> {
+        self.lab.api.delete(Kind::NAMESPACE, &self.name).await
+    }
+
+    /// Removes every namespace that `create` made, and waits until their pods are gone.
+    pub async fn remove_all(lab: &Lab) -> Result<()> {
+        lab.kubectl().words("delete namespaces --wait=false --selector").arg(SCRATCH_LABEL).done().await?;
+        until("earlier clusters to go", 180, || async {
+            for namespace in lab.api.list(Kind::NAMESPACE, SCRATCH_LABEL).await? {
+                let pods = lab.api.within(namespace.name()).list(Kind::POD, "").await?;
+                ensure!(pods.is_empty(), "{} still has pods", namespace.name());
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub fn kubectl(&self) -> Run {
+        self.lab.kubectl().args(["--namespace", &self.name])
+    }
+
+    /// Applies a manifest as a user would. A refusal comes back in kubectl's words.
+    pub async fn apply(&self, manifest: &str) -> Result<()> {
+        self.kubectl().words("apply -f -").input(manifest).done().await
+    }
+
+    /// Applies a cluster with this spec, and does not wait for it.
+    pub async fn apply_cluster(&self, name: &str, spec: Value) -> Result<Cluster> {
+        let manifest =
+            json!({"apiVersion": "howdah.dev/v1", "kind": "PostgresCluster", "metadata": {"name": name}, "spec": spec});
+        self.apply(&manifest.to_string()).await?;
+        Ok(self.cluster(name))
+    }
+
+    /// Applies the newcomer's manifest, and does not wait for it.
+    pub async fn apply_minimal(&self) -> Result<Cluster> {
+        self.apply(&minimal_manifest()?).await?;
+        Ok(self.cluster("shop"))
+    }
+
+    pub fn cluster(&self, name: &str) -> Cluster {
+        Cluster { namespace: self.clone(), name: name.to_owned() }
+    }
+
+    /// A pod in the default PostgreSQL image that `restricted` admits. `container` is laid over its one container.
+    pub fn application_pod(container: Value) -> Value {
+        let mut merged = json!({
+            "name": "app",
+            "image": Image::Postgres.name(),
+            "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+        });
+        for (field, value) in container.as_object().into_iter().flatten() {
+            merged[field] = value.clone();
+        }
+        let user = json!({"runAsNonRoot": true, "runAsUser": 999, "fsGroup": 999, "seccompProfile": {"type": "RuntimeDefault"}});
+        json!({
+            "metadata": {"generateName": "app-"},
+            "spec": {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1, "securityContext": user, "containers": [merged]},
+        })
+    }
+
+    /// Runs a pod to its end. Its log is the result or, if it failed, the error.
+    pub async fn run_pod(&self, pod: Value) -> Result<String> {
+        let pod = self.api.create(Kind::POD, pod).await?;
+        let succeeded = until("an application pod to end", 120, || async {
+            let status = self.api.get(Kind::POD, pod.name()).await?["status"].take();
+            ensure!(matches!(status.text("/phase"), "Succeeded" | "Failed"), "its status is {status}");
+            Ok(status["phase"] == "Succeeded")
+        })
+        .await?;
+        let log = self.kubectl().args(["logs", pod.name()]).output().await?;
+        self.api.delete(Kind::POD, pod.name()).await?;
+        ensure!(succeeded, "the application pod failed: {log}");
+        Ok(log)
+    }
+}
+
+pub fn minimal_manifest() -> Result<String> {
+    Ok(std::fs::read_to_string(checkout().join("examples/minimal.yaml"))?)
+}

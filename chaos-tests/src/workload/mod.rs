@@ -1,0 +1,186 @@
+//! Database clients. They run on the control plane, which no fault stops, and report to the machine.
+
+pub mod client;
+mod history;
+mod session;
+
+use std::collections::BTreeSet;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Child;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+pub use self::history::{Event, History, Moment};
+use crate::cluster::PATIENCE_SECONDS;
+use crate::lab::Lab;
+use crate::topology::Host;
+use crate::wait::until;
+
+/// So many acknowledgements show that writes work, and are not a last one that slipped through.
+const STEADY_WRITES: usize = 20;
+
+/// What a client needs to connect, with the server's certificate and name verified.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Login {
+    pub host: String,
+    pub user: String,
+    pub password: String,
+    pub database: String,
+    pub authority: String,
+}
+
+/// How a writer treats its connection.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Style {
+    /// Tries a new connection every 50 ms while it has no answer.
+    Reconnecting,
+    /// Keeps one connection, and never opens another.
+    OneSession,
+}
+
+/// The first line of a client's standard input, where a password shows in no process list.
+#[derive(Serialize, Deserialize)]
+struct Request {
+    login: Login,
+    job: Job,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Job {
+    Query(String),
+    Write { writer: Moment, style: Style },
+}
+
+/// A database behind a Service.
+#[derive(Clone)]
+pub struct Database {
+    lab: Lab,
+    pub login: Login,
+}
+
+impl Database {
+    pub fn new(lab: &Lab, login: Login) -> Self {
+        Self { lab: lab.clone(), login }
+    }
+
+    /// Runs SQL on a new connection, in one attempt. Returns a line for each row, with `|` between columns.
+    pub async fn query(&self, sql: &str) -> Result<String> {
+        let request = self.request(Job::Query(sql.to_owned()))?;
+        self.lab.exec(Host::CONTROL_PLANE, "lab-host client").input(request).output().await
+    }
+
+    /// Repeats a query until it succeeds.
+    pub async fn query_patiently(&self, sql: &str) -> Result<String> {
+        until(&format!("an answer from {}", self.login.host), PATIENCE_SECONDS, || self.query(sql)).await
+    }
+
+    /// Starts to insert unique values, and returns once they are being acknowledged.
+    pub async fn start_writing(&self, style: Style) -> Result<Writer> {
+        self.query_patiently(
+            "CREATE TABLE IF NOT EXISTS ledger (writer bigint, value bigint, PRIMARY KEY (writer, value))",
+        )
+        .await?;
+        let id = Moment::now();
+        let client = self.lab.exec(Host::CONTROL_PLANE, "lab-host client");
+        let mut client = client.spawn(Stdio::piped(), Stdio::piped(), Stdio::inherit())?;
+        let request = self.request(Job::Write { writer: id, style })?;
+        client.stdin.as_mut().context("the client has no input")?.write_all(request.as_bytes()).await?;
+
+        let mut lines = BufReader::new(client.stdout.take().context("the client has no output")?).lines();
+        let (record, history) = watch::channel(History::default());
+        let listener = tokio::spawn(async move {
+            while let Some(line) = lines.next_line().await? {
+                let event = serde_json::from_str(&line)?;
+                record.send_modify(|history| history.add(event));
+            }
+            Ok(())
+        });
+        let writer = Writer { database: self.clone(), id, client, listener, history };
+        writer.wait_for_writes().await?;
+        Ok(writer)
+    }
+
+    fn request(&self, job: Job) -> Result<String> {
+        Ok(serde_json::to_string(&Request { login: self.login.clone(), job })? + "\n")
+    }
+}
+
+/// A client that is writing. It ends when it is dropped, since its standard input closes.
+pub struct Writer {
+    database: Database,
+    id: Moment,
+    client: Child,
+    listener: JoinHandle<Result<()>>,
+    history: watch::Receiver<History>,
+}
+
+impl Writer {
+    /// What has happened so far.
+    pub fn history(&self) -> History {
+        self.history.borrow().clone()
+    }
+
+    /// Waits until writes that begin from now on are acknowledged.
+    pub async fn wait_for_writes(&self) -> Result<()> {
+        let now = Moment::now();
+        self.wait_for("are not acknowledged", |history| history.acknowledged_since(now) >= STEADY_WRITES).await
+    }
+
+    /// Waits until a write or a connection has failed, at any time since the start.
+    pub async fn wait_for_error(&self) -> Result<()> {
+        self.wait_for("met no error", |history| history.errors().next().is_some()).await
+    }
+
+    async fn wait_for(&self, failure: &str, seen: impl FnMut(&History) -> bool) -> Result<()> {
+        let mut history = self.history.clone();
+        let seen = timeout(Duration::from_secs(PATIENCE_SECONDS), history.wait_for(seen)).await;
+        let seen = seen.is_ok_and(|seen| seen.is_ok());
+        ensure!(seen, "writes to {} {failure}: {}", self.database.login.host, self.history());
+        Ok(())
+    }
+
+    /// Stops writing after some last acknowledgements, so that every outage in the history has an end.
+    pub async fn stop(mut self) -> Result<Ledger> {
+        self.wait_for_writes().await?;
+        drop(self.client.stdin.take());
+        let status =
+            timeout(Duration::from_secs(30), self.client.wait()).await.context("the client did not stop")??;
+        ensure!(status.success(), "the client failed ({status})");
+        self.listener.await??;
+        let history = self.history.borrow().clone();
+        Ok(Ledger { database: self.database, writer: self.id, history })
+    }
+}
+
+/// What one writer was told, to be held against what the database has.
+pub struct Ledger {
+    database: Database,
+    writer: Moment,
+    pub history: History,
+}
+
+impl Ledger {
+    /// The query for the writer's values.
+    pub fn query(&self) -> String {
+        format!("SELECT value FROM ledger WHERE writer = {} ORDER BY value", self.writer)
+    }
+
+    /// The values that were acknowledged and that the database does not have.
+    pub async fn lost(&self) -> Result<Vec<u64>> {
+        let stored = self.database.query_patiently(&self.query()).await?;
+        Ok(self.history.missing_from(&stored.lines().map(str::parse).collect::<Result<BTreeSet<_>, _>>()?))
+    }
+
+    pub async fn ensure_nothing_lost(&self) -> Result<()> {
+        let lost = self.lost().await?;
+        let first = &lost[..lost.len().min(20)];
+        ensure!(lost.is_empty(), "{} acknowledged commits were lost, first {first:?}: {}", lost.len(), self.history);
+        Ok(())
+    }
+}

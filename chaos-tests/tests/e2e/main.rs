@@ -1,0 +1,12 @@
+//! Howdah on the lab, as a user meets it. Run these with `./dev test e2e [FILTER]`.
+//!
+//! No test asserts how fast something is; `./dev bench` does that.
+
+mod applications;
+mod durability;
+mod faults;
+mod fields;
+mod harness;
+mod lab;
+mod upkeep;
+mod validation;

@@ -1,0 +1,208 @@
+//! The operator repairs what others change, and otherwise leaves a cluster alone.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use howdah_chaos::api::{Kind, Object};
+use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
+use howdah_chaos::host::AUDIT_LOG;
+use howdah_chaos::topology::Host;
+use howdah_chaos::wait::until;
+use howdah_chaos::workload::Style;
+use serde_json::{Value, json};
+
+use crate::harness::{beside_others, spec};
+
+/// The part of an object that a repair must bring back.
+fn essence(kind: Kind, object: &Value) -> Value {
+    let spec = &object["spec"];
+    match kind {
+        Kind::SERVICE => json!([spec["selector"], spec["ports"], spec["publishNotReadyAddresses"]]),
+        _ => json!([spec, object["data"], object["rules"], object["subjects"]]),
+    }
+}
+
+async fn wait_for_repair(shop: &Cluster, kind: Kind, original: &Value, was_deleted: bool) -> Result<()> {
+    until(&format!("the repair of {} {}", kind.name(), original.name()), PATIENCE_SECONDS, || async {
+        let current = shop.api().get(kind, original.name()).await?;
+        ensure!(!was_deleted || current.uid() != original.uid(), "it is not deleted yet");
+        let (is, was) = (essence(kind, &current), essence(kind, original));
+        ensure!(is == was || kind != Kind::SECRET, "its data differ");
+        ensure!(is == was, "it is {is}\nand was {was}");
+        Ok(())
+    })
+    .await
+}
+
+#[test]
+fn deleted_objects_come_back_and_the_password_stays() {
+    beside_others(async |test| {
+        let shop = test.shop().await?;
+        let (database, standby) = (shop.database("rw").await?, shop.record().await?.standbys()[0].instance.clone());
+        let objects = [
+            (Kind::SERVICE, "shop-rw"),
+            (Kind::SERVICE, "shop-ro"),
+            (Kind::SERVICE, "shop-r"),
+            (Kind::SERVICE, "shop-pods"),
+            (Kind::SECRET, "shop-app"),
+            (Kind::CONFIG_MAP, "shop-config"),
+            (Kind::BUDGET, "shop"),
+            (Kind::ROLE, "shop"),
+            (Kind::ROLE_BINDING, "shop"),
+        ];
+        for (kind, name) in objects {
+            let original = shop.api().get(kind, name).await?;
+            shop.api().delete(kind, name).await?;
+            wait_for_repair(&shop, kind, &original, true).await?;
+        }
+
+        let (set, pod) = (shop.api().get(Kind::STATEFUL_SET, &standby).await?, shop.pod(&standby).await?);
+        shop.namespace
+            .kubectl()
+            .words("delete statefulset --cascade=foreground --wait=false")
+            .arg(&standby)
+            .done()
+            .await?;
+        wait_for_repair(&shop, Kind::STATEFUL_SET, &set, true).await?;
+        shop.wait_healthy().await?;
+        assert_ne!(shop.pod(&standby).await?.uid(), pod.uid());
+        assert_eq!(database.query_patiently("SELECT pg_is_in_recovery()").await?, "f");
+        Ok(())
+    });
+}
+
+#[test]
+fn edited_objects_are_put_back_and_the_password_stays() {
+    beside_others(async |test| {
+        let shop = test.shop().await?;
+        let (database, standby) = (shop.database("rw").await?, shop.record().await?.standbys()[0].instance.clone());
+        let edits = [
+            (Kind::SERVICE, "shop-rw", json!({"spec": {"selector": {"howdah.dev/instance": standby}}})),
+            (Kind::SERVICE, "shop-ro", json!({"spec": {"selector": {"howdah.dev/role": "primary"}}})),
+            (Kind::SERVICE, "shop-r", json!({"spec": {"selector": {"stray": "label"}}})),
+            (Kind::SECRET, "shop-app", json!({"stringData": {"password": "guessed", "host": "elsewhere"}})),
+            (Kind::BUDGET, "shop", json!({"spec": {"minAvailable": 0}})),
+            (Kind::ROLE, "shop", json!({"rules": []})),
+            (
+                Kind::STATEFUL_SET,
+                &standby,
+                json!({"spec": {"template": {"spec": {"terminationGracePeriodSeconds": 1}}}}),
+            ),
+            (Kind::STATEFUL_SET, &standby, json!({"spec": {"replicas": 0}})),
+        ];
+        for (kind, name, edit) in edits {
+            let original = shop.api().get(kind, name).await?;
+            shop.api().patch(kind, name, edit).await?;
+            wait_for_repair(&shop, kind, &original, false).await?;
+        }
+        shop.wait_healthy().await?;
+        database.query_patiently("CREATE TEMPORARY TABLE writable ()").await.map(drop)
+    });
+}
+
+/// What an edit of the spec would change if it were carried out.
+async fn shape(shop: &Cluster) -> Result<Vec<Value>> {
+    let mut shape = vec![shop.api().get(Kind::CONFIG_MAP, "shop-config").await?["data"].take()];
+    for kind in [Kind::STATEFUL_SET, Kind::CLAIM, Kind::POD] {
+        shape.extend(shop.objects(kind).await?.iter().map(|object| json!([object.uid(), object["spec"]])));
+    }
+    shape.push(shop.psql("shop-1", "SHOW work_mem").await?.into());
+    Ok(shape)
+}
+
+#[test]
+fn an_edit_of_the_spec_stalls_and_changes_nothing_until_it_is_reverted() {
+    beside_others(async |test| {
+        let shop = test.shop().await?;
+        let (original, before) = (shop.resource().await?["spec"].take(), shape(&shop).await?);
+        let edits = [
+            ("instances", json!(5)),
+            ("storage", json!({"size": "20Gi"})),
+            ("image", json!("postgres:17")),
+            ("postgres", json!({"parameters": {"work_mem": "99MB"}})),
+        ];
+        for (field, value) in edits {
+            shop.api().patch(Kind::CLUSTER, "shop", json!({"spec": {field: value}})).await?;
+            let message = shop.wait_for("Stalled", true).await?;
+            assert!(message.contains(field), "{message}");
+            assert_eq!(shape(&shop).await?, before);
+            shop.wait_for("Ready", true).await?;
+
+            let revert = json!([{"op": "replace", "path": "/spec", "value": original}]).to_string();
+            shop.namespace.kubectl().words("patch pgc shop --type json --patch").arg(revert).done().await?;
+            shop.wait_for("Stalled", false).await?;
+        }
+        shop.wait_healthy().await?;
+        assert_eq!(shape(&shop).await?, before);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_deleted_cluster_leaves_its_volumes_and_password_for_the_next_of_its_name() {
+    beside_others(async |test| {
+        let cluster = test.cluster(json!({})).await?;
+        let (before, secret) = (cluster.record().await?, cluster.secret().await?);
+        let ledger = cluster.database("rw").await?.start_writing(Style::Reconnecting).await?.stop().await?;
+        let claims = async || {
+            anyhow::Ok(
+                cluster.objects(Kind::CLAIM).await?.iter().map(|claim| claim.uid().to_owned()).collect::<Vec<_>>(),
+            )
+        };
+        let kept = claims().await?;
+        assert_eq!(kept.len(), 3);
+
+        cluster.api().delete(Kind::CLUSTER, "shop").await?;
+        until("all but the volumes and secrets to go", PATIENCE_SECONDS, || async {
+            let kinds = [Kind::POD, Kind::STATEFUL_SET, Kind::SERVICE, Kind::CONFIG_MAP, Kind::BUDGET, Kind::ROLE];
+            for kind in kinds.into_iter().chain([Kind::ROLE_BINDING, Kind::SERVICE_ACCOUNT, Kind::CLUSTER]) {
+                let objects = cluster.api().list(kind, "").await?;
+                let left: Vec<_> = objects.iter().map(Object::name).filter(|name| name.starts_with("shop")).collect();
+                ensure!(left.is_empty(), "{} {left:?} is left", kind.name());
+            }
+            Ok(())
+        })
+        .await?;
+
+        cluster.namespace.apply_cluster("shop", spec(json!({}))).await?;
+        assert_eq!(cluster.wait_healthy().await?.system_id, before.system_id);
+        assert_eq!(claims().await?, kept);
+        assert!(cluster.secret().await? == secret, "the Secret changed");
+        ledger.ensure_nothing_lost().await
+    });
+}
+
+/// The writes that the operator and the agents have attempted in the cluster's namespace.
+async fn api_writes(shop: &Cluster) -> Result<Vec<String>> {
+    let mention = format!("/namespaces/{}/", shop.namespace.name);
+    let log = shop.lab().exec(Host::CONTROL_PLANE, "grep --fixed-strings").args([&mention, AUDIT_LOG]).output().await?;
+    let describe = |event: Value| ["/user/username", "/verb", "/requestURI"].map(|field| event.text(field)).join(" ");
+    log.lines().map(|line| Ok(describe(serde_json::from_str(line)?))).collect()
+}
+
+#[test]
+fn a_healthy_cluster_writes_nothing_to_the_api() {
+    beside_others(async |test| {
+        let shop = test.shop().await?;
+        let writer = shop.database("rw").await?.start_writing(Style::OneSession).await?;
+        // What the last test did may still echo in the status.
+        let before = until("the cluster to come to rest", PATIENCE_SECONDS, || async {
+            let before = api_writes(&shop).await?;
+            for _ in 0..10 {
+                writer.wait_for_writes().await?;
+            }
+            let since = api_writes(&shop).await?.split_off(before.len());
+            ensure!(since.is_empty(), "{since:#?}");
+            Ok(before)
+        })
+        .await?;
+        assert!(before.iter().any(|write| write.contains("/statefulsets")), "the audit log misses the creation");
+
+        let watched = Instant::now();
+        while watched.elapsed() < Duration::from_secs(35) {
+            writer.wait_for_writes().await?;
+        }
+        assert_eq!(api_writes(&shop).await?[before.len()..], [""; 0]);
+        Ok(())
+    });
+}
