@@ -1,0 +1,217 @@
+//! The `PostgresCluster` resource, as people write it. Doc comments here are what `kubectl explain` prints.
+//!
+//! Whatever the schema admits must deserialize, or one odd resource would break the watch of all. So values that the
+//! schema cannot type stay JSON here, and [`crate::settings`] judges them.
+
+use std::collections::BTreeMap;
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::schema;
+use crate::status::PostgresClusterStatus;
+
+pub const MAX_INSTANCES: usize = 9;
+
+/// What the cluster should be. Until the cluster has first been Ready, the spec can be corrected. A later edit is
+/// reported in the Stalled condition and changes nothing.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "howdah.dev",
+    version = "v1",
+    kind = "PostgresCluster",
+    shortname = "pgc",
+    namespaced,
+    doc = "A PostgreSQL primary and its standbys, with automatic failover.",
+    status = "PostgresClusterStatus",
+    derive = "PartialEq",
+    scale(
+        spec_replicas_path = ".spec.instances",
+        status_replicas_path = ".status.replicas",
+        label_selector_path = ".status.selector"
+    ),
+    printcolumn(name = "Instances", type_ = "integer", json_path = ".spec.instances"),
+    printcolumn(name = "Up", type_ = "integer", json_path = ".status.readyInstances"),
+    printcolumn(name = "Primary", type_ = "string", json_path = ".status.primary"),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Healthy", type_ = "string", json_path = ".status.conditions[?(@.type==\"Healthy\")].status"),
+    printcolumn(name = "Stalled", type_ = "string", json_path = ".status.conditions[?(@.type==\"Stalled\")].status"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = schema::spec_rules()))]
+pub struct PostgresClusterSpec {
+    /// How many PostgreSQL servers to run, from 1 to 9: one primary, and the rest standbys.
+    #[serde(default = "default_instances")]
+    #[schemars(range(min = 1, max = MAX_INSTANCES))]
+    pub instances: i32,
+    /// Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the operator's default at the time
+    /// the cluster is created, which status.image then keeps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 512))]
+    pub image: Option<String>,
+    /// What commits do when too few standbys answer. With Strict they wait. With Available they go on with fewer
+    /// copies, and failover is refused if the last copy is then lost. Unset, it is Strict for 3 or more instances.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub durability: Option<Durability>,
+    /// How instances are spread.
+    #[serde(default)]
+    pub placement: Placement,
+    /// When the primary is replaced.
+    #[serde(default)]
+    pub failover: Failover,
+    /// The volume of each instance. Volumes outlive the cluster.
+    pub storage: Storage,
+    /// Requests and limits of the postgres container, as in a pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resources: Resources,
+    /// PostgreSQL's own configuration.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub postgres: Postgres,
+    /// A partial pod template (metadata and spec) that is merged into each instance's pod. The containers are
+    /// "postgres" and, under initContainers, "install" and "agent".
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    #[schemars(schema_with = "schema::any_object")]
+    pub pod_template: Value,
+}
+
+fn default_instances() -> i32 {
+    3
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Durability {
+    Strict,
+    Available,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Placement {
+    /// Whether instances run on different nodes: Preferred, Required or Off.
+    #[serde(default)]
+    #[schemars(schema_with = "schema::spread")]
+    pub nodes: Spread,
+    /// Whether instances are spread evenly over zones: Preferred, Required or Off.
+    #[serde(default)]
+    #[schemars(schema_with = "schema::spread")]
+    pub zones: Spread,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum Spread {
+    #[default]
+    Preferred,
+    Required,
+    Off,
+}
+
+impl<'de> Deserialize<'de> for Spread {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let value = Value::deserialize(deserializer)?;
+        match (value.as_str(), value.as_bool()) {
+            (Some("Preferred"), _) => Ok(Self::Preferred),
+            (Some("Required"), _) => Ok(Self::Required),
+            // kubectl reads an unquoted Off as false.
+            (Some("Off"), _) | (_, Some(false)) => Ok(Self::Off),
+            _ => Err(serde::de::Error::custom("expected Preferred, Required or Off")),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Failover {
+    /// How long the primary may give no sign of life before an election, from 1s to 1h.
+    #[serde(default = "default_after")]
+    #[schemars(schema_with = "schema::failover_after")]
+    pub after: Value,
+}
+
+fn default_after() -> Value {
+    "3s".into()
+}
+
+impl Default for Failover {
+    fn default() -> Self {
+        Self { after: default_after() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Storage {
+    /// The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and the WAL.
+    #[schemars(schema_with = "schema::size")]
+    pub size: Value,
+    /// The StorageClass. Unset, it is the default class.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub class_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Resources {
+    /// What the container is guaranteed, such as {cpu: 500m, memory: 2Gi}.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "schema::quantities")]
+    pub requests: BTreeMap<String, Value>,
+    /// The most that the container may use.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "schema::quantities")]
+    pub limits: BTreeMap<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Postgres {
+    /// Settings of postgresql.conf, such as {max_connections: 200, jit: off, work_mem: 16MB}. Those that failover
+    /// depends on are refused in the Stalled condition.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "schema::parameters")]
+    pub parameters: BTreeMap<String, Value>,
+    /// Lines of pg_hba.conf, one in each entry.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 200), inner(length(max = 1024)))]
+    pub hba: Vec<String>,
+    /// Options of initdb, which runs once.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub initdb: Initdb,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Initdb {
+    /// The locale of new databases, such as C.UTF-8. The image must have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub locale: Option<String>,
+    /// The encoding of new databases, such as UTF8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<String>,
+    /// The locale for sorting, where it differs from locale.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lc_collate: Option<String>,
+    /// The locale for classifying characters, where it differs from locale.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lc_ctype: Option<String>,
+    /// Where collations come from: libc, icu (PostgreSQL 15 and later) or builtin (17 and later).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub locale_provider: Option<LocaleProvider>,
+    /// The ICU locale, such as de-DE, for the provider icu.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub icu_locale: Option<String>,
+    /// The locale, such as C.UTF-8, for the provider builtin.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub builtin_locale: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum LocaleProvider {
+    Libc,
+    Icu,
+    Builtin,
+}

@@ -1,0 +1,208 @@
+//! A spec, checked and with every default filled in.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::cluster::{Durability, MAX_INSTANCES, Placement, PostgresClusterSpec};
+use crate::postgres;
+use crate::units::{Amount, parse_duration, text_of};
+
+pub(crate) const MIN_VOLUME_BYTES: u64 = 256 << 20;
+pub(crate) const MAX_VOLUME_BYTES: u64 = 256 << 40;
+pub(crate) const SIZE_ADVICE: &str =
+    "must be a size from 256Mi to 256Ti, such as 10Gi or 10G: the units are Mi, Gi, Ti, M, G and T, with no B and no space";
+pub(crate) const AFTER_ADVICE: &str = "must be a duration from 1s to 1h, with its unit, such as 3s, 1500ms or 1m30s";
+pub(crate) const STRICT_ADVICE: &str =
+    "cannot be Strict with one instance, since no commit could finish: raise spec.instances, or use Available";
+
+/// Less memory than this is a slip of the unit, as in `512m`.
+const MIN_MEMORY_BYTES: u64 = 32 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub instances: usize,
+    pub image: String,
+    pub durability: Durability,
+    pub placement: Placement,
+    pub failover_after: Duration,
+    pub volume_bytes: u64,
+    pub class_name: Option<String>,
+    pub requests: BTreeMap<String, Resource>,
+    pub limits: BTreeMap<String, Resource>,
+    pub parameters: BTreeMap<String, String>,
+    pub hba: Vec<String>,
+    pub initdb: Vec<String>,
+    /// An object. The operator checks it as it merges it into a pod.
+    pub pod_template: Value,
+}
+
+/// A quantity and how it was written. The spelling does not count in comparisons.
+#[derive(Clone, Debug)]
+pub struct Resource {
+    pub amount: Amount,
+    pub text: String,
+}
+
+impl PartialEq for Resource {
+    fn eq(&self, other: &Self) -> bool {
+        self.amount == other.amount
+    }
+}
+
+/// What is wrong with a spec. Each entry names a field and the remedy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error)]
+pub struct Flaws(Vec<String>);
+
+impl Flaws {
+    const SHOWN: usize = 8;
+
+    pub fn add(&mut self, field: impl fmt::Display, advice: impl fmt::Display) {
+        self.0.push(format!("{field} {advice}."));
+    }
+
+    pub fn or<T>(self, value: T) -> Result<T, Self> {
+        if self.0.is_empty() { Ok(value) } else { Err(self) }
+    }
+}
+
+impl fmt::Display for Flaws {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (shown, rest) = self.0.split_at(self.0.len().min(Self::SHOWN));
+        f.write_str(&shown.join(" "))?;
+        if rest.is_empty() { Ok(()) } else { write!(f, " There are {} more.", rest.len()) }
+    }
+}
+
+/// Enough of a user's text to recognise it in a message.
+pub(crate) fn excerpt(text: &str) -> String {
+    text.chars().take(64).flat_map(char::escape_debug).collect()
+}
+
+impl Settings {
+    pub fn check(spec: &PostgresClusterSpec, default_image: &str) -> Result<Self, Flaws> {
+        let mut flaws = Flaws::default();
+        let instances = usize::try_from(spec.instances).unwrap_or(0);
+        if !(1..=MAX_INSTANCES).contains(&instances) {
+            flaws.add("spec.instances", format!("must be from 1 to {MAX_INSTANCES}"));
+        }
+        let durability =
+            spec.durability.unwrap_or(if instances >= 3 { Durability::Strict } else { Durability::Available });
+        if durability == Durability::Strict && instances == 1 {
+            flaws.add("spec.durability", STRICT_ADVICE);
+        }
+        let image = given(&spec.image).unwrap_or(default_image);
+        if !image.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c)) {
+            flaws.add("spec.image", "must name an image, such as postgres:18");
+        }
+        let class_name = given(&spec.storage.class_name);
+        if class_name.is_some_and(|name| !name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.'))) {
+            flaws.add("spec.storage.className", "must be a name that `kubectl get storageclass` lists");
+        }
+        let volume_bytes = text_of(&spec.storage.size).and_then(|text| Amount::parse(&text)).map_or(0, Amount::whole);
+        if !(MIN_VOLUME_BYTES..=MAX_VOLUME_BYTES).contains(&volume_bytes) {
+            flaws.add("spec.storage.size", SIZE_ADVICE);
+        }
+        let failover_after = spec.failover.after.as_str().and_then(parse_duration).unwrap_or_default();
+        if !(Duration::from_secs(1)..=Duration::from_secs(3600)).contains(&failover_after) {
+            flaws.add("spec.failover.after", AFTER_ADVICE);
+        }
+        let requests = resources("requests", &spec.resources.requests, &mut flaws);
+        let limits = resources("limits", &spec.resources.limits, &mut flaws);
+        for (name, request) in &requests {
+            if let Some(limit) = limits.get(name).filter(|limit| limit.amount < request.amount) {
+                let field = format!("spec.resources.requests.{name}");
+                flaws.add(field, format!("is above its limit of {}: lower it, or raise the limit", limit.text));
+            }
+        }
+        let settings = Self {
+            instances,
+            image: image.to_owned(),
+            durability,
+            placement: spec.placement,
+            failover_after,
+            volume_bytes,
+            class_name: class_name.map(str::to_owned),
+            requests,
+            limits,
+            parameters: postgres::parameters(&spec.postgres.parameters, instances, &mut flaws),
+            hba: postgres::hba(&spec.postgres.hba, &mut flaws),
+            initdb: postgres::initdb(&spec.postgres.initdb, &mut flaws),
+            pod_template: spec.pod_template.as_object().cloned().unwrap_or_default().into(),
+        };
+        flaws.or(settings)
+    }
+
+    /// How many instances hold each acknowledged commit while all are well.
+    pub fn full_copies(&self) -> usize {
+        if self.instances == 1 { 1 } else { self.instances.div_ceil(2).max(2) }
+    }
+
+    pub fn huge_pages(&self) -> bool {
+        let mut all = self.requests.iter().chain(&self.limits);
+        all.any(|(name, resource)| name.starts_with("hugepages-") && resource.amount.whole() > 0)
+    }
+
+    /// The fields of the spec whose meaning differs.
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let Self {
+            instances,
+            image,
+            durability,
+            placement,
+            failover_after,
+            volume_bytes,
+            class_name,
+            requests,
+            limits,
+            parameters,
+            hba,
+            initdb,
+            pod_template,
+        } = self;
+        [
+            ("spec.instances", *instances == other.instances),
+            ("spec.image", *image == other.image),
+            ("spec.durability", *durability == other.durability),
+            ("spec.placement", *placement == other.placement),
+            ("spec.failover.after", *failover_after == other.failover_after),
+            ("spec.storage.size", *volume_bytes == other.volume_bytes),
+            ("spec.storage.className", *class_name == other.class_name),
+            ("spec.resources", *requests == other.requests && *limits == other.limits),
+            ("spec.postgres.parameters", *parameters == other.parameters),
+            ("spec.postgres.hba", *hba == other.hba),
+            ("spec.postgres.initdb", *initdb == other.initdb),
+            ("spec.podTemplate", *pod_template == other.pod_template),
+        ]
+        .into_iter()
+        .filter_map(|(field, same)| (!same).then_some(field))
+        .collect()
+    }
+}
+
+/// Templating tools write an empty string for a value that was not given.
+fn given(text: &Option<String>) -> Option<&str> {
+    text.as_deref().map(str::trim).filter(|text| !text.is_empty())
+}
+
+fn resources(side: &str, given: &BTreeMap<String, Value>, flaws: &mut Flaws) -> BTreeMap<String, Resource> {
+    let mut checked = BTreeMap::new();
+    for (name, value) in given {
+        let field = format!("spec.resources.{side}.{}", excerpt(name));
+        let known = ["cpu", "memory", "ephemeral-storage"].contains(&name.as_str());
+        let resource = text_of(value).and_then(|text| Some(Resource { amount: Amount::parse(&text)?, text }));
+        match resource {
+            _ if !known && !name.starts_with("hugepages-") && !name.contains('/') => {
+                flaws.add(field, "is not a resource: use cpu, memory, ephemeral-storage or hugepages-SIZE");
+            }
+            None => flaws.add(field, "must be a quantity, such as 500m or 2 for cpu, and 512Mi or 2Gi for memory"),
+            Some(resource) if name == "memory" && (1..MIN_MEMORY_BYTES).contains(&resource.amount.whole()) => {
+                flaws.add(field, "must be at least 32Mi: give the unit, as in 512Mi or 2Gi");
+            }
+            Some(resource) => drop(checked.insert(name.clone(), resource)),
+        }
+    }
+    checked
+}

@@ -1,0 +1,130 @@
+//! What the operator reports about a cluster.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::cluster::Durability;
+use crate::schema;
+
+/// What the operator last saw. It goes stale while the operator is not running.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PostgresClusterStatus {
+    /// The generation of the spec that this status answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Ready, Healthy, FaultTolerant, Reconciling and Stalled.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The instance that leads. It is absent during an election.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub primary: Option<String>,
+    /// Each instance, and what it is doing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<InstanceStatus>,
+    /// How many instances have a pod.
+    #[serde(default)]
+    pub replicas: i32,
+    /// How many instances admit clients as the primary, or stream as a standby.
+    #[serde(default)]
+    pub ready_instances: i32,
+    /// The label selector of the instances' pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub selector: Option<String>,
+    /// The durability in force.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub durability: Option<Durability>,
+    /// The PostgreSQL image in force.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// PostgreSQL's system identifier. Once it is set, initdb never runs again for this cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub system_id: Option<String>,
+    /// Names this life of the cluster's data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incarnation: Option<String>,
+    /// Whether the cluster has been Ready. From then on, edits of the spec change nothing.
+    #[serde(default)]
+    pub established: bool,
+    /// The spec in force, from which the operator repairs the cluster.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    #[schemars(schema_with = "schema::any_object")]
+    pub accepted_spec: Value,
+}
+
+impl PostgresClusterStatus {
+    pub fn condition(&self, kind: ConditionType) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == kind.as_str())
+    }
+
+    pub fn is(&self, kind: ConditionType) -> bool {
+        self.condition(kind).is_some_and(|condition| condition.status == "True")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConditionType {
+    Ready,
+    Healthy,
+    FaultTolerant,
+    Reconciling,
+    Stalled,
+}
+
+impl ConditionType {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Ready => "Ready",
+            Self::Healthy => "Healthy",
+            Self::FaultTolerant => "FaultTolerant",
+            Self::Reconciling => "Reconciling",
+            Self::Stalled => "Stalled",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct InstanceStatus {
+    /// The name of the instance, its StatefulSet and its PersistentVolumeClaim.
+    pub name: String,
+    /// Its role in the leadership record.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<Role>,
+    /// What its agent reports. Pending means that the agent has not started, and Silent that it does not answer.
+    pub phase: Phase,
+    /// Whether the leadership record counts its data towards commits and elections.
+    pub voter: bool,
+    /// The node of its pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// The version of PostgreSQL, such as 18.6.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub postgres_version: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Primary,
+    Standby,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Phase {
+    Pending,
+    Silent,
+    Waiting,
+    Initializing,
+    Cloning,
+    Rewinding,
+    Detached,
+    Streaming,
+    Opening,
+    Serving,
+    Blocked,
+    Stopping,
+}
