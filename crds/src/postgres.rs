@@ -46,7 +46,8 @@ fn parameter(name: &str, value: &Value, instances: usize) -> Result<String, Stri
     }
     let text = match value {
         Value::Bool(on) => if *on { "on" } else { "off" }.to_owned(),
-        _ => text_of(value).ok_or("must be a string, a number, on or off: write a list as one string, such as \"a,b\"")?,
+        _ => text_of(value)
+            .ok_or("must be a string, a number, on or off: write a list as one string, such as \"a,b\"")?,
     };
     if text.len() > MAX_VALUE || text.contains(['\0', '\n', '\r']) {
         return Err(format!("must be one line of at most {MAX_VALUE} bytes, with no NUL: in YAML, use >- and not |"));

@@ -12,8 +12,7 @@ use crate::units::{Amount, parse_duration, text_of};
 
 pub(crate) const MIN_VOLUME_BYTES: u64 = 256 << 20;
 pub(crate) const MAX_VOLUME_BYTES: u64 = 256 << 40;
-pub(crate) const SIZE_ADVICE: &str =
-    "must be a size from 256Mi to 256Ti, such as 10Gi or 10G: the units are Mi, Gi, Ti, M, G and T, with no B and no space";
+pub(crate) const SIZE_ADVICE: &str = "must be a size from 256Mi to 256Ti, such as 10Gi or 10G: the units are Mi, Gi, Ti, M, G and T, with no B and no space";
 pub(crate) const AFTER_ADVICE: &str = "must be a duration from 1s to 1h, with its unit, such as 3s, 1500ms or 1m30s";
 pub(crate) const STRICT_ADVICE: &str =
     "cannot be Strict with one instance, since no commit could finish: raise spec.instances, or use Available";

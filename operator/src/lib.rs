@@ -1,0 +1,14 @@
+//! Howdah's operator: what should exist for each `PostgresCluster`. It is never on the failover path.
+//!
+//! Each pass takes a [`snapshot`], works out a [`plan`] of writes towards the [`objects`] that should exist, and a
+//! [`report`] for the status. None of those does I/O: that is left to the [`shell`].
+
+pub mod environment;
+pub mod install;
+pub mod kind;
+pub mod objects;
+pub mod plan;
+pub mod report;
+pub mod shell;
+pub mod snapshot;
+pub mod view;

@@ -1,0 +1,5 @@
+apiVersion: howdah.dev/v1
+kind: PostgresCluster
+metadata: {name: shop}
+spec:
+  storage: {size: 10Gi}

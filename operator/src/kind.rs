@@ -1,0 +1,67 @@
+//! The kinds of object that the operator makes.
+
+use std::fmt;
+
+use k8s_openapi::api::{apps, core, policy, rbac};
+use kube::api::ApiResource;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    ConfigMap,
+    PersistentVolumeClaim,
+    Pod,
+    PodDisruptionBudget,
+    Role,
+    RoleBinding,
+    Secret,
+    Service,
+    ServiceAccount,
+    StatefulSet,
+}
+
+impl Kind {
+    pub const ALL: [Self; 10] = [
+        Self::ConfigMap,
+        Self::PersistentVolumeClaim,
+        Self::Pod,
+        Self::PodDisruptionBudget,
+        Self::Role,
+        Self::RoleBinding,
+        Self::Secret,
+        Self::Service,
+        Self::ServiceAccount,
+        Self::StatefulSet,
+    ];
+
+    pub fn resource(self) -> ApiResource {
+        match self {
+            Self::ConfigMap => ApiResource::erase::<core::v1::ConfigMap>(&()),
+            Self::PersistentVolumeClaim => ApiResource::erase::<core::v1::PersistentVolumeClaim>(&()),
+            Self::Pod => ApiResource::erase::<core::v1::Pod>(&()),
+            Self::PodDisruptionBudget => ApiResource::erase::<policy::v1::PodDisruptionBudget>(&()),
+            Self::Role => ApiResource::erase::<rbac::v1::Role>(&()),
+            Self::RoleBinding => ApiResource::erase::<rbac::v1::RoleBinding>(&()),
+            Self::Secret => ApiResource::erase::<core::v1::Secret>(&()),
+            Self::Service => ApiResource::erase::<core::v1::Service>(&()),
+            Self::ServiceAccount => ApiResource::erase::<core::v1::ServiceAccount>(&()),
+            Self::StatefulSet => ApiResource::erase::<apps::v1::StatefulSet>(&()),
+        }
+    }
+
+    pub fn named(self, name: impl Into<String>) -> Key {
+        Key { kind: self, name: name.into() }
+    }
+}
+
+/// An object in a cluster's namespace.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub kind: Kind,
+    pub name: String,
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {}", self.kind, self.name)
+    }
+}

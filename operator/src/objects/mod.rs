@@ -1,0 +1,118 @@
+//! The objects that a cluster should have, as JSON with only the fields that Howdah cares about.
+
+pub mod certificates;
+pub mod merge;
+pub mod pod;
+pub mod secrets;
+pub mod shared;
+pub mod workload;
+
+use howdah_crds::cluster::MAX_INSTANCES;
+use howdah_crds::names::{self, CLUSTER_LABEL, INSTANCE_LABEL};
+use serde_json::{Value, json};
+
+use crate::kind::{Key, Kind};
+use crate::snapshot::Snapshot;
+
+const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
+const COMPONENT: &str = "database";
+
+#[derive(Clone)]
+pub struct Object {
+    pub key: Key,
+    pub json: Value,
+}
+
+impl Object {
+    /// An object that outlives the cluster. `json` holds the fields beside `metadata`.
+    fn kept(cluster: &Snapshot, key: Key, mut json: Value) -> Self {
+        let resource = key.kind.resource();
+        json["apiVersion"] = resource.api_version.into();
+        json["kind"] = resource.kind.into();
+        json["metadata"] = json!({
+            "name": key.name,
+            "labels": labels(&cluster.name, None),
+            "annotations": {CLUSTER_LABEL: cluster.name},
+        });
+        Self { key, json }
+    }
+
+    /// An object that is deleted with the cluster.
+    fn owned(cluster: &Snapshot, key: Key, json: Value) -> Self {
+        let mut object = Self::kept(cluster, key, json);
+        object.json["metadata"]["ownerReferences"] = json!([{
+            "apiVersion": "howdah.dev/v1", "kind": "PostgresCluster", "name": cluster.name, "uid": cluster.uid,
+            "controller": true, "blockOwnerDeletion": true,
+        }]);
+        object
+    }
+
+    pub fn annotated(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.json["metadata"]["annotations"][name] = value.into();
+        self
+    }
+
+    pub fn metadata_only(&self) -> Self {
+        Self { key: self.key.clone(), json: json!({"metadata": self.json["metadata"]}) }
+    }
+}
+
+pub fn labels(cluster: &str, instance: Option<&str>) -> Value {
+    let mut labels = json!({
+        CLUSTER_LABEL: cluster,
+        COMPONENT_LABEL: COMPONENT,
+        "app.kubernetes.io/name": "postgresql",
+        "app.kubernetes.io/instance": cluster,
+        "app.kubernetes.io/managed-by": "howdah",
+    });
+    if let Some(instance) = instance {
+        labels[INSTANCE_LABEL] = instance.into();
+    }
+    labels
+}
+
+/// Matches the pods of all instances, and no other pod that belongs to the cluster.
+pub fn all_instances(cluster: &str) -> Value {
+    json!({CLUSTER_LABEL: cluster, COMPONENT_LABEL: COMPONENT})
+}
+
+pub fn all_instances_as_text(cluster: &str) -> String {
+    format!("{CLUSTER_LABEL}={cluster},{COMPONENT_LABEL}={COMPONENT}")
+}
+
+pub fn one_instance(cluster: &str, instance: &str) -> Value {
+    json!({CLUSTER_LABEL: cluster, INSTANCE_LABEL: instance})
+}
+
+/// Every name that a cluster of this size uses.
+pub fn keys(cluster: &str, instances: usize) -> Vec<Key> {
+    let mut keys = vec![
+        Kind::ConfigMap.named(names::config_map(cluster)),
+        Kind::ConfigMap.named(names::leadership(cluster)),
+        Kind::Role.named(cluster),
+        Kind::RoleBinding.named(cluster),
+        Kind::ServiceAccount.named(cluster),
+        Kind::Secret.named(names::app_secret(cluster)),
+        Kind::Secret.named(names::ca_secret(cluster)),
+        Kind::Secret.named(names::certificate_secret(cluster)),
+        Kind::Secret.named(names::password_secret(cluster)),
+        Kind::Service.named(names::pods_service(cluster)),
+        Kind::Service.named(names::read_only_service(cluster)),
+        Kind::Service.named(names::read_service(cluster)),
+        Kind::Service.named(names::read_write_service(cluster)),
+    ];
+    keys.extend((instances > 1).then(|| Kind::PodDisruptionBudget.named(cluster)));
+    for instance in (1..=instances.min(MAX_INSTANCES)).map(|ordinal| names::instance(cluster, ordinal)) {
+        keys.push(Kind::Pod.named(names::pod(&instance)));
+        keys.push(Kind::PersistentVolumeClaim.named(&instance));
+        keys.push(Kind::StatefulSet.named(instance));
+    }
+    keys
+}
+
+/// A short digest that stays the same from release to release.
+pub fn fingerprint(mut value: Value) -> String {
+    value.sort_all_objects();
+    let digest = ring::digest::digest(&ring::digest::SHA256, value.to_string().as_bytes());
+    digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,273 @@
+//! An instance's pod, in three layers: defaults, then the user's template, which must leave the essentials alone.
+
+use std::collections::BTreeMap;
+
+use howdah_crds::cluster::Spread;
+use howdah_crds::names::{self, CLUSTER_LABEL};
+use howdah_crds::pod::*;
+use howdah_crds::settings::{Flaws, Resource, Settings};
+use serde_json::{Value, json};
+
+use super::{all_instances, fingerprint, labels, merge, secrets};
+
+pub const INSTALL: &str = "install";
+pub const AGENT: &str = "agent";
+pub const POSTGRES: &str = "postgres";
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+/// On a pod: a digest of the parts of the spec that shaped it.
+pub const SPEC_ANNOTATION: &str = "howdah.dev/pod-spec";
+
+/// The `postgres` user of the stock Debian image.
+const DEFAULT_USER: i64 = 999;
+/// The runner waits up to 45 s for a handover.
+const GRACE_SECONDS: i64 = 60;
+const AGENT_PROGRAM: &str = "/howdah-agent";
+const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+pub fn template(cluster: &str, instance: &str, settings: &Settings, agent_image: &str) -> Result<Value, Flaws> {
+    let user = &settings.pod_template;
+    let mut flaws = Flaws::default();
+    merge::check_shape(user, &mut flaws);
+    flaws.or(())?;
+
+    let mut flaws = Flaws::default();
+    check_additions(user, &mut flaws);
+    let mut chosen = essentials(cluster, instance, settings, agent_image);
+    for field in merge::merge(&mut chosen, user) {
+        flaws.add(format!("spec.podTemplate{field}"), "is set by Howdah, which depends on it: remove it");
+    }
+    let mut template = defaults(cluster, settings);
+    merge::merge(&mut template, &chosen);
+    for list in ["initContainers", "containers"] {
+        for container in template["spec"][list].as_array_mut().into_iter().flatten() {
+            if container.get("securityContext").is_none() {
+                container["securityContext"] =
+                    json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+            }
+            if container["image"].is_null() {
+                flaws.add(
+                    format!("spec.podTemplate.spec.{list}[{}]", container["name"].as_str().unwrap_or_default()),
+                    "has no image: give it one, or name one of Howdah's (postgres under containers, and install or \
+                     agent under initContainers)",
+                );
+            }
+        }
+    }
+    merge::drop_nulls(&mut template);
+    flaws.or(template)
+}
+
+/// Leaves out Howdah's own image and layout, so that upgrading the operator outdates no pod.
+pub fn spec_fingerprint(settings: &Settings) -> String {
+    fingerprint(json!([settings.image, settings.placement, postgres_resources(settings), settings.pod_template]))
+}
+
+pub fn restricted() -> Value {
+    json!({"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
+}
+
+/// Fields that Howdah leaves out, and that must stay out.
+fn check_additions(user: &Value, flaws: &mut Flaws) {
+    let spec = &user["spec"];
+    for (list, name) in [("initContainers", INSTALL), ("initContainers", AGENT), ("containers", POSTGRES)] {
+        for container in spec[list].as_array().into_iter().flatten().filter(|container| container["name"] == name) {
+            let field = |rest: &str| format!("spec.podTemplate.spec.{list}[{name}].{rest}");
+            if !container["args"].is_null() {
+                flaws.add(field("args"), "cannot be set: give PostgreSQL's settings in spec.postgres.parameters");
+            }
+            for probe in ["livenessProbe", "startupProbe"].into_iter().filter(|probe| !container[probe].is_null()) {
+                flaws.add(field(probe), "would let the kubelet kill a busy or recovering instance: remove it");
+            }
+            for id in ["runAsUser", "runAsGroup"].into_iter().filter(|id| !container["securityContext"][id].is_null()) {
+                let advice = "must be the same in Howdah's containers: set it in spec.podTemplate.spec.securityContext";
+                flaws.add(field(&format!("securityContext.{id}")), advice);
+            }
+            if name == POSTGRES && !container["resources"].is_null() {
+                flaws.add(field("resources"), "belongs in spec.resources: move it there");
+            }
+            let mounts = container["volumeMounts"].as_array().into_iter().flatten();
+            for path in mounts.filter_map(|mount| mount["mountPath"].as_str()) {
+                let within = |dir: &&str| path.strip_prefix(*dir).is_some_and(|rest| rest.starts_with('/'));
+                if let Some(dir) = [VOLUME_DIR, RUN_DIR, INSTALL_DIR, SECRETS_DIR].into_iter().find(within) {
+                    flaws.add(field("volumeMounts"), format!("would hide Howdah's files in {dir}: mount it elsewhere"));
+                }
+            }
+        }
+    }
+    for marks in ["labels", "annotations"] {
+        let names = user["metadata"][marks].as_object().into_iter().flatten().map(|(name, _)| name);
+        for name in names.filter(|name| name.starts_with("howdah.dev/")) {
+            flaws.add(format!("spec.podTemplate.metadata.{marks}.{name}"), "has Howdah's prefix: rename it");
+        }
+    }
+    let grace = &spec.get("terminationGracePeriodSeconds");
+    if grace.is_some_and(|seconds| seconds.as_i64().is_none_or(|seconds| seconds < GRACE_SECONDS)) {
+        let advice = format!("must be at least {GRACE_SECONDS}, for a primary to hand over");
+        flaws.add("spec.podTemplate.spec.terminationGracePeriodSeconds", advice);
+    }
+    if spec["securityContext"]["runAsUser"] == 0 {
+        flaws.add(
+            "spec.podTemplate.spec.securityContext.runAsUser",
+            "cannot be 0, which PostgreSQL refuses: use another",
+        );
+    }
+    if !spec["activeDeadlineSeconds"].is_null() {
+        flaws.add("spec.podTemplate.spec.activeDeadlineSeconds", "would stop the database: remove it");
+    }
+}
+
+fn essentials(cluster: &str, instance: &str, settings: &Settings, agent_image: &str) -> Value {
+    let mount = |volume: &str, path: &str| json!({"name": volume, "mountPath": path});
+    let read_only = |volume: &str, path: &str| json!({"name": volume, "mountPath": path, "readOnly": true});
+    let value = |name: &str, value: &str| json!({"name": name, "value": value});
+    let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+    let install = json!({
+        "name": INSTALL,
+        "image": agent_image,
+        "command": [AGENT_PROGRAM, "install"],
+        "volumeMounts": [mount("howdah-install", INSTALL_DIR)],
+    });
+    let agent = json!({
+        "name": AGENT,
+        "image": agent_image,
+        "command": [AGENT_PROGRAM, "supervise"],
+        "restartPolicy": "Always",
+        "env": [
+            value(env::CLUSTER, cluster),
+            value(env::INSTANCE, instance),
+            field(env::NAMESPACE, "metadata.namespace"),
+            field(env::POD_IP, "status.podIP"),
+            field(env::POD_UID, "metadata.uid"),
+        ],
+        "ports": [{"name": "agent", "containerPort": AGENT_PORT}, {"name": "probe", "containerPort": PROBE_PORT}],
+        "volumeMounts": [
+            mount("howdah-data", VOLUME_DIR),
+            mount("howdah-run", RUN_DIR),
+            read_only("howdah-secrets", SECRETS_DIR),
+            read_only("howdah-token", TOKEN_DIR),
+        ],
+    });
+    let postgres = json!({
+        "name": POSTGRES,
+        "image": settings.image,
+        "command": [format!("{INSTALL_DIR}/{RUNNER_FILE}")],
+        "env": [
+            value("PGDATA", &format!("{VOLUME_DIR}/{DATA_SUBDIR}")),
+            value("PGHOST", RUN_DIR),
+            value("PGUSER", "postgres"),
+        ],
+        "ports": [{"name": "postgres", "containerPort": POSTGRES_PORT}],
+        "readinessProbe": {
+            "httpGet": {"path": READY_PATH, "port": PROBE_PORT},
+            "periodSeconds": 2, "timeoutSeconds": 2, "failureThreshold": 3,
+        },
+        "resources": postgres_resources(settings),
+        "volumeMounts": [
+            read_only("howdah-install", INSTALL_DIR),
+            {"name": "howdah-install", "mountPath": "/etc/passwd", "subPath": PASSWD_FILE, "readOnly": true},
+            mount("howdah-data", VOLUME_DIR),
+            mount("howdah-run", RUN_DIR),
+        ],
+    });
+    json!({
+        "metadata": {
+            "labels": labels(cluster, Some(instance)),
+            "annotations": {CLUSTER_LABEL: cluster, SPEC_ANNOTATION: spec_fingerprint(settings)},
+        },
+        "spec": {
+            "serviceAccountName": cluster,
+            "automountServiceAccountToken": false,
+            "restartPolicy": "Always",
+            // The runner is PID 1, and each instance has its own address.
+            "shareProcessNamespace": false,
+            "hostPID": false,
+            "hostNetwork": false,
+            "initContainers": [install, agent],
+            "containers": [postgres],
+            "volumes": volumes(cluster, instance),
+        },
+    })
+}
+
+fn volumes(cluster: &str, instance: &str) -> Value {
+    let item = |key: &str, path: &str| json!({"key": key, "path": path});
+    let certificates = [secret::CA_CERT, secret::SERVER_CERT, secret::SERVER_KEY, secret::PEER_CERT, secret::PEER_KEY];
+    json!([
+        {"name": "howdah-data", "persistentVolumeClaim": {"claimName": instance, "readOnly": false}},
+        {"name": "howdah-install", "emptyDir": {}},
+        {"name": "howdah-run", "emptyDir": {"medium": "Memory"}},
+        {"name": "howdah-secrets", "projected": {"sources": [
+            {"secret": {"name": names::certificate_secret(cluster), "items": certificates.map(|file| item(file, file))}},
+            {"secret": {"name": names::password_secret(cluster), "items": [item(secrets::APP_PASSWORD, secret::APP_PASSWORD)]}},
+        ]}},
+        {"name": "howdah-token", "projected": {"sources": [
+            // At exactly this lifetime the API server extends the token, so that it outlasts an outage of the API.
+            {"serviceAccountToken": {"path": "token", "expirationSeconds": 3607}},
+            {"configMap": {"name": "kube-root-ca.crt", "items": [item("ca.crt", "ca.crt")]}},
+            {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
+        ]}},
+    ])
+}
+
+fn defaults(cluster: &str, settings: &Settings) -> Value {
+    let user = settings.pod_template["spec"]["securityContext"]["runAsUser"].as_i64().unwrap_or(DEFAULT_USER);
+    let own = |name| {
+        json!({
+            "name": name, "imagePullPolicy": "IfNotPresent",
+            "securityContext": restricted(), "resources": agent_resources(settings),
+        })
+    };
+    let mut spec = json!({
+        "enableServiceLinks": false,
+        "terminationGracePeriodSeconds": GRACE_SECONDS,
+        "securityContext": {
+            "runAsNonRoot": true, "runAsUser": user, "runAsGroup": user,
+            "fsGroup": user, "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "initContainers": [own(INSTALL), own(AGENT)],
+        "containers": [{
+            "name": POSTGRES, "imagePullPolicy": "IfNotPresent", "securityContext": restricted(),
+            "volumeMounts": [{"name": "howdah-shm", "mountPath": "/dev/shm"}, {"name": "howdah-tmp", "mountPath": "/tmp"}],
+        }],
+        "volumes": [{"name": "howdah-shm", "emptyDir": {"medium": "Memory"}}, {"name": "howdah-tmp", "emptyDir": {}}],
+    });
+    let peers = json!({"matchLabels": all_instances(cluster)});
+    let apart = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": peers});
+    spec["affinity"] = match settings.placement.nodes {
+        Spread::Preferred => json!({"podAntiAffinity": {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}],
+        }}),
+        Spread::Required => json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}),
+        Spread::Off => Value::Null,
+    };
+    let even = |otherwise| json!([{"topologyKey": ZONE_LABEL, "maxSkew": 1, "labelSelector": peers, "whenUnsatisfiable": otherwise}]);
+    spec["topologySpreadConstraints"] = match settings.placement.zones {
+        Spread::Preferred => even("ScheduleAnyway"),
+        Spread::Required => even("DoNotSchedule"),
+        Spread::Off => Value::Null,
+    };
+    json!({"metadata": {"annotations": {"kubectl.kubernetes.io/default-container": POSTGRES}}, "spec": spec})
+}
+
+fn postgres_resources(settings: &Settings) -> Value {
+    let texts = |side: &BTreeMap<String, Resource>| -> Value {
+        side.iter().map(|(name, resource)| (name.clone(), resource.text.clone())).collect()
+    };
+    json!({"requests": texts(&settings.requests), "limits": texts(&settings.limits)})
+}
+
+/// Mirrors the shape of `spec.resources`: a pod is Guaranteed only if every container is, and a quota that demands a
+/// limit demands it of all.
+fn agent_resources(settings: &Settings) -> Value {
+    let mut resources = json!({});
+    for (name, least, most) in [("cpu", "10m", "250m"), ("memory", "32Mi", "128Mi")] {
+        let limit = settings.limits.get(name);
+        let exact = limit.is_some_and(|limit| settings.requests.get(name).is_none_or(|request| request == limit));
+        resources["requests"][name] = if exact { most } else { least }.into();
+        if limit.is_some() {
+            resources["limits"][name] = most.into();
+        }
+    }
+    resources
+}

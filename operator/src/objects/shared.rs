@@ -1,0 +1,97 @@
+//! What the instances of a cluster share: Services, the agents' account and configuration, and the disruption budget.
+
+use howdah_crds::cluster::Durability;
+use howdah_crds::names::{self, ROLE_LABEL};
+use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT, CONFIG_KEY, POSTGRES_PORT, RECORD_KEY};
+use howdah_crds::status::Role;
+use howdah_quorum::Record;
+use serde_json::{Value, json};
+
+use super::{Object, all_instances};
+use crate::kind::Kind;
+use crate::view::View;
+
+/// Everything here but `NAME-rw` and the record, which agents write too.
+pub fn all(view: &View) -> Vec<Object> {
+    let name = view.name();
+    let mut standbys = all_instances(name);
+    standbys[ROLE_LABEL] = json!(Role::Standby);
+    let headless = json!({"selector": all_instances(name), "clusterIP": "None", "publishNotReadyAddresses": true});
+    let ready = |selector| json!({"selector": selector, "publishNotReadyAddresses": false});
+    let mut objects = vec![
+        service(view, names::pods_service(name), headless),
+        service(view, names::read_only_service(name), ready(standbys)),
+        service(view, names::read_service(name), ready(all_instances(name))),
+        config(view),
+    ];
+    objects.extend(account(view));
+    objects.extend(budget(view));
+    objects
+}
+
+/// `NAME-rw` without its selector and epoch. An agent's restart makes the pod unready, and must cut no client off.
+pub fn read_write_service(view: &View) -> Object {
+    service(view, names::read_write_service(view.name()), json!({"publishNotReadyAddresses": true}))
+}
+
+fn service(view: &View, name: String, mut spec: Value) -> Object {
+    spec["type"] = "ClusterIP".into();
+    spec["ports"] =
+        json!([{"name": "postgres", "protocol": "TCP", "port": POSTGRES_PORT, "targetPort": POSTGRES_PORT}]);
+    Object::owned(view.snapshot, Kind::Service.named(name), json!({"spec": spec}))
+}
+
+fn config(view: &View) -> Object {
+    let settings = &view.settings;
+    let domain = view.environment.service_host(&names::pods_service(view.name()), &view.snapshot.namespace);
+    let address = |instance: &str| (instance.to_owned(), format!("{}.{domain}", names::pod(instance)));
+    let config = AgentConfig {
+        format: CONFIG_FORMAT,
+        instances: view.instances.iter().map(|instance| address(&instance.name)).collect(),
+        strict: settings.durability == Durability::Strict,
+        failover_after_millis: u64::try_from(settings.failover_after.as_millis()).unwrap_or(u64::MAX),
+        volume_bytes: settings.volume_bytes,
+        huge_pages: settings.huge_pages(),
+        parameters: settings.parameters.clone(),
+        hba: settings.hba.clone(),
+        initdb: settings.initdb.clone(),
+    };
+    let key = Kind::ConfigMap.named(names::config_map(view.name()));
+    Object::owned(view.snapshot, key, json!({"data": {CONFIG_KEY: json!(config).to_string()}}))
+}
+
+pub fn leadership(view: &View, record: Option<&Record>) -> Object {
+    let body = record.map_or(json!({}), |record| json!({"data": {RECORD_KEY: record.to_json()}}));
+    Object::owned(view.snapshot, view.snapshot.record_key(), body)
+}
+
+fn account(view: &View) -> [Object; 3] {
+    let name = view.name();
+    let rule = |resource: &str, names: Vec<String>, verbs: &[&str]| json!({"apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": verbs});
+    let rules = [
+        rule("configmaps", vec![names::config_map(name), names::leadership(name)], &["get", "list", "watch"]),
+        rule("configmaps", vec![names::leadership(name)], &["update", "patch"]),
+        rule("services", vec![names::read_write_service(name)], &["get", "patch"]),
+        rule("persistentvolumeclaims", view.instances.iter().map(|instance| instance.name.clone()).collect(), &["get"]),
+    ];
+    let binding = json!({
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": view.snapshot.namespace}],
+    });
+    [
+        (Kind::ServiceAccount, json!({"automountServiceAccountToken": false})),
+        (Kind::Role, json!({"rules": rules})),
+        (Kind::RoleBinding, binding),
+    ]
+    .map(|(kind, body)| Object::owned(view.snapshot, kind.named(name), body))
+}
+
+fn budget(view: &View) -> Option<Object> {
+    let spec = json!({
+        "minAvailable": view.settings.instances - 1,
+        "maxUnavailable": null,
+        "selector": {"matchLabels": all_instances(view.name())},
+    });
+    let key = Kind::PodDisruptionBudget.named(view.name());
+    (view.settings.instances > 1).then(|| Object::owned(view.snapshot, key, json!({"spec": spec})))
+}

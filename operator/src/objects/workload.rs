@@ -1,0 +1,58 @@
+//! An instance's StatefulSet and PersistentVolumeClaim.
+
+use howdah_crds::names;
+use howdah_crds::settings::Settings;
+use serde_json::{Value, json};
+
+use super::{Object, labels, one_instance};
+use crate::snapshot::Instance;
+use crate::view::View;
+
+/// On a claim: the size and class that the spec asked for, before Kubernetes filled in a default class.
+pub const STORAGE_ANNOTATION: &str = "howdah.dev/storage";
+
+pub fn stateful_set(view: &View, instance: &Instance, template: &Value) -> Object {
+    let spec = json!({
+        "replicas": 1,
+        "serviceName": names::pods_service(view.name()),
+        "podManagementPolicy": "Parallel",
+        "updateStrategy": {"type": "OnDelete"},
+        "selector": {"matchLabels": one_instance(view.name(), &instance.name)},
+        "template": template,
+    });
+    labelled(view, instance, Object::owned(view.snapshot, instance.set_key(), json!({"spec": spec})))
+}
+
+pub fn claim(view: &View, instance: &Instance) -> Object {
+    let mut spec = json!({
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": size(view.settings.volume_bytes)}},
+    });
+    if let Some(class) = &view.settings.class_name {
+        spec["storageClassName"] = class.as_str().into();
+    }
+    labelled(view, instance, Object::kept(view.snapshot, instance.claim_key(), json!({"spec": spec})))
+}
+
+pub fn storage_request(settings: &Settings) -> String {
+    format!("{}/{}", size(settings.volume_bytes), settings.class_name.as_deref().unwrap_or_default())
+}
+
+fn labelled(view: &View, instance: &Instance, mut object: Object) -> Object {
+    object.json["metadata"]["labels"] = labels(view.name(), Some(&instance.name));
+    object
+}
+
+/// In the largest unit that loses nothing.
+fn size(bytes: u64) -> String {
+    let units = [
+        ("Ti", 1 << 40),
+        ("T", 10u64.pow(12)),
+        ("Gi", 1 << 30),
+        ("G", 10u64.pow(9)),
+        ("Mi", 1 << 20),
+        ("M", 1_000_000),
+    ];
+    let (unit, scale) = units.into_iter().find(|(_, scale)| bytes.is_multiple_of(*scale)).unwrap_or(("", 1));
+    format!("{}{unit}", bytes / scale)
+}

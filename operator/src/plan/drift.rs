@@ -1,0 +1,70 @@
+//! Brings an object back to what Howdah wants, and leaves alone the fields that others have added.
+//!
+//! Server-side apply would keep a port or a selector's label that someone added, and could not refuse to take over
+//! an object of the same name. A merge patch under `resourceVersion` does both.
+
+use serde_json::{Map, Value, json};
+
+use super::{Event, Step, Write};
+use crate::kind::Kind;
+use crate::objects::Object;
+use crate::objects::merge::drop_nulls;
+use crate::snapshot::Snapshot;
+
+pub fn ensure(snapshot: &Snapshot, wanted: &Object) -> Option<Step> {
+    let key = wanted.key.clone();
+    let (write, done) = match snapshot.objects.get(&key) {
+        None => {
+            let mut object = wanted.json.clone();
+            drop_nulls(&mut object);
+            (Write::Create(object), "Recreated")
+        }
+        Some(live) => {
+            let mut patch = difference(&wanted.json, live)?;
+            // The kubelet keeps writing to a pod, and a label is right whatever it wrote.
+            let precondition = if key.kind == Kind::Pod { "uid" } else { "resourceVersion" };
+            patch["metadata"][precondition] = live["metadata"][precondition].clone();
+            (Write::Patch(patch), "Updated")
+        }
+    };
+    let event = Event::normal(done, format!("{done} {key}."));
+    Some(Step { event: (snapshot.status.established && key.kind != Kind::Pod).then_some(event), key, write })
+}
+
+/// The merge patch that makes `live` satisfy `wanted`, in which null stands for a field that must be absent.
+fn difference(wanted: &Value, live: &Value) -> Option<Value> {
+    let mut patch = Map::new();
+    for (field, wanted) in wanted.as_object()? {
+        let live = &live[field];
+        let change = match wanted {
+            _ if field == "apiVersion" || field == "kind" => None,
+            Value::Object(_) if field == "selector" => (wanted != live).then(|| exactly(wanted, live)),
+            Value::Object(_) => difference(wanted, live),
+            _ => (!covers(live, wanted)).then(|| wanted.clone()),
+        };
+        patch.extend(change.map(|change| (field.clone(), change)));
+    }
+    (!patch.is_empty()).then_some(patch.into())
+}
+
+/// The merge patch that turns `live` into `wanted`.
+fn exactly(wanted: &Value, live: &Value) -> Value {
+    let (Value::Object(fields), Value::Object(present)) = (wanted, live) else { return wanted.clone() };
+    let mut patch = json!({});
+    for field in fields.keys().chain(present.keys()) {
+        patch[field] = exactly(&wanted[field], &live[field]);
+    }
+    patch
+}
+
+/// The API server fills in defaults, and leaves out `false`.
+fn covers(live: &Value, wanted: &Value) -> bool {
+    match (live, wanted) {
+        (Value::Array(live), Value::Array(wanted)) => {
+            live.len() == wanted.len() && live.iter().zip(wanted).all(|(live, wanted)| covers(live, wanted))
+        }
+        (Value::Object(_), Value::Object(wanted)) => wanted.iter().all(|(field, wanted)| covers(&live[field], wanted)),
+        (Value::Null, Value::Bool(false)) => true,
+        _ => live == wanted,
+    }
+}

@@ -1,0 +1,124 @@
+//! Keeps each instance's claim, StatefulSet and pod.
+
+use howdah_crds::cluster::MAX_INSTANCES;
+use howdah_crds::names::ROLE_LABEL;
+use howdah_crds::status::{Phase, Role};
+use jiff::SignedDuration;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{Event, Plan, Step, Write, drift};
+use crate::objects::workload::{self, STORAGE_ANNOTATION, storage_request};
+use crate::objects::{Object, fingerprint, labels, pod};
+use crate::snapshot::Instance;
+use crate::view::View;
+
+/// On a StatefulSet: the digest of the spec that Howdah wrote, and the generation that resulted. Any edit raises the
+/// generation, so this finds additions too, which a comparison could not tell from the API server's defaults.
+pub const STAMP_ANNOTATION: &str = "howdah.dev/written";
+/// How long a pod from another template may stay unready.
+const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
+
+pub fn stamp(digest: &str, generation: i64) -> String {
+    format!("{digest}/{generation}")
+}
+
+pub fn plan(view: &View, plan: &mut Plan) {
+    for (instance, template) in view.instances.iter().zip(&view.templates) {
+        let set = stateful_set(view, instance, template);
+        let replacement = if set.is_none() { replace_pod(view, instance) } else { None };
+        plan.push(claim(view, instance));
+        plan.push(set);
+        plan.push(replacement.or_else(|| label_pod(view, instance)));
+    }
+    // These are left from a spec that was corrected.
+    for instance in (view.settings.instances + 1..=MAX_INSTANCES).map(|ordinal| view.snapshot.instance(ordinal)) {
+        let unbound = (!instance.is_provisioned()).then(|| instance.claim_key());
+        plan.push(unbound.into_iter().chain([instance.set_key()]).filter_map(|key| Step::delete(view.snapshot, key)));
+    }
+}
+
+fn claim(view: &View, instance: &Instance) -> Option<Step> {
+    let (wanted, request) = (workload::claim(view, instance), storage_request(&view.settings));
+    let Some(live) = &instance.claim else {
+        return drift::ensure(view.snapshot, &wanted.annotated(STORAGE_ANNOTATION, request));
+    };
+    if instance.claim_is_deleted() {
+        None
+    } else if !instance.is_provisioned()
+        && live.annotations().get(STORAGE_ANNOTATION).is_some_and(|old| *old != request)
+    {
+        let note =
+            format!("Replacing the unbound claim {}, which was made for an earlier spec.storage.", instance.name);
+        Some(Step::delete(view.snapshot, instance.claim_key())?.announced(Event::normal("ReplacingClaim", note)))
+    } else {
+        drift::ensure(view.snapshot, &wanted.metadata_only())
+    }
+}
+
+fn stateful_set(view: &View, instance: &Instance, template: &Value) -> Option<Step> {
+    let wanted = workload::stateful_set(view, instance, template);
+    let digest = fingerprint(wanted.json["spec"].clone());
+    let Some(live) = &instance.set else {
+        return drift::ensure(view.snapshot, &wanted.annotated(STAMP_ANNOTATION, stamp(&digest, 1)));
+    };
+    if live.metadata.deletion_timestamp.is_some() {
+        return None;
+    }
+    if live.annotations().get(STAMP_ANNOTATION) == Some(&stamp(&digest, live.metadata.generation.unwrap_or(0))) {
+        return drift::ensure(view.snapshot, &wanted.metadata_only());
+    }
+    let mut live = live.clone();
+    live.annotations_mut().remove(STAMP_ANNOTATION);
+    let Object { key, json: mut object } = wanted;
+    object["metadata"] = json!(live.metadata);
+    let event = Event::normal("Updated", format!("Updated {key}."));
+    Some(Step::new(key, Write::Reset { object, digest }).announced(event))
+}
+
+/// The pod was made for a spec that has since been corrected.
+pub fn is_outdated(view: &View, instance: &Instance) -> bool {
+    let made_for = instance.pod.as_ref().and_then(|live| live.annotations().get(pod::SPEC_ANNOTATION));
+    !view.snapshot.status.established && made_for.is_some_and(|it| *it != pod::spec_fingerprint(&view.settings))
+}
+
+fn replace_pod(view: &View, instance: &Instance) -> Option<Step> {
+    let (set, live) = (instance.set.as_ref()?, instance.pod.as_ref()?);
+    let status = set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation)?;
+    let other_template = live.labels().get("controller-revision-hash") != status.update_revision.as_ref();
+    let why = if is_outdated(view, instance) {
+        "it was made for an earlier spec"
+    } else if other_template && is_broken(view, instance) {
+        "it was made from another template, and does not work"
+    } else {
+        return None;
+    };
+    let event = Event::normal("ReplacingPod", format!("Replacing the pod {}: {why}.", live.name_any()));
+    Some(Step::delete(view.snapshot, instance.pod_key())?.announced(event))
+}
+
+/// Whether a new pod has more to gain than to interrupt.
+fn is_broken(view: &View, instance: &Instance) -> bool {
+    let Some(live) = &instance.pod else { return false };
+    let changed = instance.pod_condition("Ready").and_then(|ready| ready.last_transition_time.as_ref());
+    let unready_for = view.snapshot.since(changed.or(live.metadata.creation_timestamp.as_ref()));
+    if instance.pod_is_ready() || unready_for < PATIENCE || instance.claim_is_deleted() {
+        return false;
+    }
+    // An older agent is reason enough for the template to differ, and no reason to stop postgres.
+    let mut containers = live.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
+    let older_agent =
+        containers.any(|it| it.name == pod::AGENT && it.image.as_ref() != Some(&view.environment.agent_image));
+    let working = matches!(instance.phase(), Phase::Initializing | Phase::Cloning | Phase::Rewinding)
+        || view.role(instance) == Some(Role::Primary) && view.primary_is_up();
+    !instance.runs(pod::POSTGRES) || !older_agent && !working
+}
+
+fn label_pod(view: &View, instance: &Instance) -> Option<Step> {
+    instance.pod.as_ref()?;
+    let mut labels = labels(view.name(), Some(&instance.name));
+    if let Some(role) = view.role(instance) {
+        labels[ROLE_LABEL] = json!(role);
+    }
+    drift::ensure(view.snapshot, &Object { key: instance.pod_key(), json: json!({"metadata": {"labels": labels}}) })
+}

@@ -1,0 +1,73 @@
+//! What is wrong with one instance, in words that stay the same while the trouble does.
+
+use howdah_crds::names;
+use howdah_crds::status::{Phase, Role};
+
+use crate::snapshot::Instance;
+use crate::view::View;
+
+/// None for a primary that serves, or a voter that streams.
+pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
+    let pod = names::pod(&instance.name);
+    let leads = view.role(instance) == Some(Role::Primary);
+    let working = if leads { view.primary_phase() == Some(Phase::Serving) } else { view.streams(instance) };
+    let problem = instance.answer.and_then(|answer| answer.problem.as_ref()).filter(|_| !working);
+    let unscheduled = instance.pod_condition("PodScheduled").filter(|condition| condition.status == "False");
+    let what = if instance.claim_is_deleted() {
+        "is losing its volume, whose claim was deleted".to_owned()
+    } else if instance.pod_is_deleted() {
+        format!("is stopping (if its node is gone for good, delete the Node, which frees the pod {pod})")
+    } else if let Some(obstacle) = obstacle(instance) {
+        obstacle
+    } else if instance.pod.is_none() {
+        "has no pod yet".to_owned()
+    } else if let Some(condition) = unscheduled {
+        format!("cannot be scheduled: {}", condition.message.as_deref().unwrap_or("no node fits"))
+    } else if let Some(problem) = problem {
+        format!("reports: {}", problem.message)
+    } else if !working {
+        match instance.phase() {
+            Phase::Pending => "is starting".to_owned(),
+            Phase::Silent => format!("does not answer: check its node, and `kubectl logs {pod} -c agent`"),
+            Phase::Waiting => "is waiting to start PostgreSQL".to_owned(),
+            Phase::Initializing => "is running initdb".to_owned(),
+            Phase::Cloning => "is copying the primary".to_owned(),
+            Phase::Rewinding => "is rewinding to follow the primary".to_owned(),
+            Phase::Detached => "receives no WAL".to_owned(),
+            Phase::Opening => "keeps clients out until enough standbys follow it".to_owned(),
+            Phase::Blocked => "has too few standbys to commit".to_owned(),
+            Phase::Stopping => "is stopping".to_owned(),
+            Phase::Streaming | Phase::Serving => "has not acted on the leadership record yet".to_owned(),
+        }
+    } else if !view.is_voter(instance) {
+        "is catching up, and is not a voter yet".to_owned()
+    } else if !instance.pod_is_ready() {
+        "has a pod that is not ready".to_owned()
+    } else {
+        return None;
+    };
+    Some(format!("{} {what}", instance.name))
+}
+
+/// What keeps the pod from starting, where waiting is unlikely to help.
+pub fn obstacle(instance: &Instance) -> Option<String> {
+    let container = instance.containers().filter(|_| instance.answer.is_none() || !instance.pod_is_ready()).find_map(|it| {
+        let waiting = it.state.as_ref()?.waiting.as_ref()?;
+        let (name, pod) = (&it.name, names::pod(&instance.name));
+        match waiting.reason.as_deref()? {
+            "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => Some(format!(
+                "cannot pull {} for its container {name}: check the name (spec.image, for postgres) and the pull secrets",
+                it.image
+            )),
+            "CreateContainerConfigError" => {
+                Some(format!("cannot start its container {name}: {}", waiting.message.as_deref()?))
+            }
+            "CrashLoopBackOff" => Some(format!("has a container that keeps failing: see `kubectl logs {pod} -c {name}`")),
+            _ => None,
+        }
+    });
+    container.or_else(|| match (instance.warning?, &instance.pod) {
+        (warning, None) => Some(format!("cannot get a pod (check spec.podTemplate and spec.resources): {warning}")),
+        (warning, Some(_)) => Some(format!("cannot get a volume (check spec.storage): {warning}")),
+    })
+}

@@ -1,0 +1,202 @@
+//! The status, the events that its changes call for, and when to look again.
+
+mod instance;
+mod ready;
+mod tolerance;
+
+use std::time::Duration;
+
+use howdah_crds::status::{ConditionType, InstanceStatus, PostgresClusterStatus};
+use howdah_proto::ProblemKind;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+use crate::objects::all_instances_as_text;
+use crate::plan::accept::Verdict;
+use crate::plan::{Event, Plan, Stall, StallReason, workload};
+use crate::snapshot::Snapshot;
+use crate::view::View;
+
+const MAX_MESSAGE_BYTES: usize = 4096;
+
+/// A condition, before it is compared with the last.
+#[derive(Clone)]
+struct Finding {
+    holds: Option<bool>,
+    reason: String,
+    message: String,
+}
+
+impl Finding {
+    fn yes(reason: &str, message: impl Into<String>) -> Self {
+        Self { holds: Some(true), reason: reason.to_owned(), message: message.into() }
+    }
+
+    fn no(reason: &str, message: impl Into<String>) -> Self {
+        Self { holds: Some(false), ..Self::yes(reason, message) }
+    }
+
+    fn is_true(&self) -> bool {
+        self.holds == Some(true)
+    }
+}
+
+pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresClusterStatus {
+    let mut status = snapshot.status.clone();
+    status.observed_generation = snapshot.generation;
+    status.selector = Some(all_instances_as_text(&snapshot.name));
+    status.accepted_spec = verdict.spec.clone();
+    let mut stalls: Vec<Stall> = verdict.refusal.iter().chain(&plan.stalls).cloned().collect();
+
+    let [ready, healthy, tolerant] = match &verdict.view {
+        Some(view) => {
+            describe(view, &mut status);
+            stalls.extend(instance_stalls(view));
+            let ready = ready::ready(view);
+            status.established |= ready.is_true() && !view.instances.iter().any(|it| workload::is_outdated(view, it));
+            [ready.clone(), healthy(view, &ready), tolerance::fault_tolerant(view, &ready)]
+        }
+        None => [(); 3].map(|()| Finding::no("NotStarted", "The spec was refused: see the condition Stalled.")),
+    };
+    stalls.sort_by_key(|stall| stall.reason);
+    stalls.dedup();
+    let stalled = match stalls.first() {
+        Some(first) => Finding::yes(&format!("{:?}", first.reason), sentences(stalls.iter().map(|it| &it.message))),
+        None => Finding::no("NotStalled", ""),
+    };
+    let reconciling = if stalled.is_true() {
+        Finding::no("Stalled", "See the condition Stalled.")
+    } else if healthy.is_true() && plan.waits.is_empty() {
+        Finding::no("Settled", "")
+    } else {
+        let trouble = (!healthy.is_true()).then_some(&healthy.message);
+        let reason = if status.established { "Repairing" } else { "Creating" };
+        Finding::yes(reason, sentences(plan.waits.iter().chain(trouble)))
+    };
+    status.conditions = [
+        (ConditionType::Ready, ready),
+        (ConditionType::Healthy, healthy),
+        (ConditionType::FaultTolerant, tolerant),
+        (ConditionType::Reconciling, reconciling),
+        (ConditionType::Stalled, stalled),
+    ]
+    .map(|(kind, finding)| condition(snapshot, kind, finding))
+    .into();
+    status
+}
+
+fn describe(view: &View, status: &mut PostgresClusterStatus) {
+    status.image = Some(view.settings.image.clone());
+    status.durability = Some(view.settings.durability);
+    if let Some(record) = &view.record {
+        status.primary = view.primary().map(|primary| primary.name.clone());
+        status.incarnation = Some(record.incarnation.to_string());
+        status.system_id = record.system_id.as_ref().map(ToString::to_string).or(status.system_id.take());
+    }
+    let instances = || view.instances.iter();
+    status.replicas = instances().map(|it| i32::from(it.pod.is_some())).sum();
+    status.ready_instances = instances().map(|it| i32::from(it.answer.is_some_and(|answer| answer.ready))).sum();
+    status.instances = instances()
+        .map(|instance| InstanceStatus {
+            name: instance.name.clone(),
+            role: view.role(instance),
+            phase: instance.phase(),
+            voter: view.is_voter(instance),
+            node: instance.node().map(str::to_owned),
+            postgres_version: instance.answer.and_then(|answer| answer.postgres_version.clone()),
+        })
+        .collect();
+}
+
+fn instance_stalls(view: &View) -> Vec<Stall> {
+    let mut stalls = Vec::new();
+    for instance in &view.instances {
+        if let Some(problem) = instance.answer.and_then(|answer| answer.problem.as_ref()) {
+            stalls.extend(match problem.kind() {
+                ProblemKind::BadSpec => Some(StallReason::InvalidSpec.because(&problem.message)),
+                ProblemKind::ForeignData => {
+                    Some(StallReason::ForeignData.because(format!("{}: {}", instance.name, problem.message)))
+                }
+                ProblemKind::Retrying | ProblemKind::Unspecified => None,
+            });
+        }
+    }
+    if !view.snapshot.status.established {
+        let obstacle = view.instances.iter().find_map(|it| Some(format!("{} {}", it.name, instance::obstacle(it)?)));
+        stalls.extend(obstacle.map(|message| StallReason::CannotStart.because(message)));
+    }
+    stalls
+}
+
+fn healthy(view: &View, ready: &Finding) -> Finding {
+    let troubles: Vec<String> = view.instances.iter().filter_map(|it| instance::trouble(view, it)).collect();
+    let (copies, voters) = view.record.as_ref().map_or((0, 0), |it| (it.claim.copies, it.claim.voters.len()));
+    let full = view.settings.full_copies();
+    if !troubles.is_empty() {
+        Finding::no("InstancesNotReady", sentences(&troubles))
+    } else if !ready.is_true() {
+        Finding::no("NotReady", &ready.message)
+    } else if copies < full || voters != view.instances.len() {
+        let message = format!("The record claims {copies} copies on {voters} voters, and the primary is adjusting it.");
+        Finding::no("TooFewCopies", message)
+    } else {
+        Finding::yes("AllInstancesReady", format!("Every instance is up, and each commit is on at least {copies}."))
+    }
+}
+
+fn sentences<'a>(parts: impl IntoIterator<Item = &'a String>) -> String {
+    let stopped = |part: &String| format!("{}.", part.trim_end().trim_end_matches('.'));
+    parts.into_iter().map(stopped).collect::<Vec<_>>().join(" ")
+}
+
+fn condition(snapshot: &Snapshot, kind: ConditionType, mut finding: Finding) -> Condition {
+    let status = finding.holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
+    let unchanged = snapshot.status.condition(kind).filter(|before| before.status == status);
+    finding.message.truncate(finding.message.floor_char_boundary(MAX_MESSAGE_BYTES));
+    Condition {
+        type_: kind.as_str().to_owned(),
+        status: status.to_owned(),
+        reason: finding.reason,
+        message: finding.message,
+        observed_generation: snapshot.generation,
+        last_transition_time: unchanged.map_or(Time(snapshot.now), |before| before.last_transition_time.clone()),
+    }
+}
+
+pub fn events(before: &PostgresClusterStatus, after: &PostgresClusterStatus) -> Vec<Event> {
+    let mut events = Vec::new();
+    if let Some(primary) = after.primary.as_ref().filter(|_| after.primary != before.primary) {
+        events.push(Event::normal("NewPrimary", format!("{primary} is the primary.")));
+    }
+    for kind in [ConditionType::Ready, ConditionType::Healthy] {
+        let note = after.condition(kind).map(|condition| condition.message.clone()).unwrap_or_default();
+        match (before.is(kind), after.is(kind)) {
+            (false, true) => events.push(Event::normal(kind.as_str(), note)),
+            (true, false) => events.push(Event::warning(&format!("Not{}", kind.as_str()), note)),
+            (false, false) | (true, true) => {}
+        }
+    }
+    let stall = |status: &PostgresClusterStatus| {
+        let condition = status.condition(ConditionType::Stalled).filter(|_| status.is(ConditionType::Stalled))?;
+        Some(Event::warning(&condition.reason, condition.message.clone()))
+    };
+    events.extend(stall(after).filter(|event| stall(before).as_ref() != Some(event)));
+    events
+}
+
+/// Agents are polled, and their phases change without any object changing. So look often while something has just
+/// happened, and less often the longer nothing does.
+pub fn next_look(snapshot: &Snapshot, status: &PostgresClusterStatus) -> Duration {
+    const FAST: Duration = Duration::from_millis(500);
+    const SLOW: Duration = Duration::from_secs(5);
+    const AT_REST: Duration = Duration::from_secs(15);
+    if status.is(ConditionType::Healthy) && !status.is(ConditionType::Reconciling) {
+        return AT_REST;
+    }
+    let mut changes: Vec<Time> = status.conditions.iter().map(|it| it.last_transition_time.clone()).collect();
+    for instance in (1..=status.instances.len()).map(|ordinal| snapshot.instance(ordinal)) {
+        changes.extend(instance.pod_condition("Ready").and_then(|ready| ready.last_transition_time.clone()));
+        changes.extend(instance.containers().filter_map(|it| it.state.as_ref()?.running.as_ref()?.started_at.clone()));
+    }
+    let quiet = Duration::try_from(snapshot.since(changes.iter().max())).unwrap_or_default();
+    (quiet / 40).clamp(FAST, SLOW)
+}

@@ -1,0 +1,86 @@
+//! Whether the cluster takes writes.
+
+use howdah_crds::cluster::Durability;
+use howdah_crds::names;
+use howdah_crds::status::{ConditionType, Phase};
+use howdah_quorum::{Member, Record};
+
+use super::{Finding, instance, sentences};
+use crate::plan::route;
+use crate::snapshot::Instance;
+use crate::view::{View, in_words};
+
+pub(super) fn ready(view: &View) -> Finding {
+    let Some(record) = view.founded() else { return unrecorded(view) };
+    let Some(primary) = view.primary() else {
+        return no_quorum(view, record).unwrap_or_else(|| Finding::no("Electing", "A new primary is being elected."));
+    };
+    let name = &primary.name;
+    let serving = |finding| {
+        let service = names::read_write_service(view.name());
+        let routed = route::selected(view) == Some(name);
+        if routed { finding } else { Finding::no("Routing", format!("{service} does not lead to {name} yet.")) }
+    };
+    match view.primary_phase() {
+        Some(Phase::Serving) => serving(Finding::yes("Serving", format!("{name} takes writes."))),
+        Some(Phase::Blocked) => {
+            let away = view.instances.iter().filter(|it| it.name != *name && !view.streams(it)).map(|it| &it.name);
+            let message = format!("Commits on {name} wait, because too few standbys answer.");
+            let advice = Some(in_words(away)).filter(|it| !it.is_empty()).map(|it| format!("Bring back {it}."));
+            Finding::no("TooFewStandbys", sentences([&message].into_iter().chain(&advice)))
+        }
+        _ if primary.answer.is_none() && serves_in_silence(view, record, primary) => {
+            serving(Finding::yes("AgentSilent", format!("{name} takes writes, though its agent does not answer.")))
+        }
+        _ if view.snapshot.answers.is_empty() && primary.pod_is_ready() => Finding {
+            holds: None,
+            ..Finding::no("AgentsUnreachable", "No agent answers the operator. Check the nodes, and any NetworkPolicy.")
+        },
+        _ => {
+            let absent = primary.answer.is_none() || !view.is_voter(primary);
+            no_quorum(view, record).filter(|_| absent).unwrap_or_else(|| {
+                let trouble = instance::trouble(view, primary).unwrap_or_else(|| format!("{name} is starting"));
+                Finding::no("PrimaryNotServing", sentences([&format!("The primary {trouble}")]))
+            })
+        }
+    }
+}
+
+/// Agents carry on without a record, and so does the primary that they last knew.
+fn unrecorded(view: &View) -> Finding {
+    let serves = |it: &&Instance| it.phase() == Phase::Serving && route::selected(view) == Some(&it.name);
+    match view.instances.iter().find(serves) {
+        Some(primary) => Finding::yes("Serving", format!("{} takes writes.", primary.name)),
+        None if view.snapshot.status.system_id.is_some() => {
+            Finding::no("NoRecord", "The leadership record is missing or unreadable.")
+        }
+        None => Finding::no("Starting", "There is no primary yet."),
+    }
+}
+
+/// Judges a primary whose agent does not answer by its standbys or, where it has none, by the kubelet.
+fn serves_in_silence(view: &View, record: &Record, primary: &Instance) -> bool {
+    if view.instances.len() == 1 {
+        return primary.pod_is_ready() && !primary.pod_is_deleted() && view.snapshot.status.is(ConditionType::Ready);
+    }
+    let copies =
+        if view.settings.durability == Durability::Strict { view.settings.full_copies() } else { record.claim.copies };
+    view.streaming_voters().count() + 1 >= copies.max(2)
+}
+
+fn no_quorum(view: &View, record: &Record) -> Option<Finding> {
+    let answer = |voter: &Member| view.instance_of(voter)?.answer;
+    let voters = || record.claim.voters.iter();
+    let present = voters().filter(|voter| answer(voter).is_some_and(|it| it.member == Some(voter.id))).count();
+    let needed = record.claim.read_quorum().checked_sub(present).filter(|needed| *needed > 0)?;
+    let missing = voters().filter_map(|voter| match answer(voter) {
+        None => Some(voter.instance.to_string()),
+        Some(answer) if answer.member == Some(voter.id) => None,
+        Some(_) => Some(format!("{} (on its former volume)", voter.instance)),
+    });
+    let message = format!(
+        "No primary can be elected without risking acknowledged commits. Bring back {needed} of these: {}.",
+        in_words(missing)
+    );
+    Some(Finding::no("NoReadQuorum", message))
+}

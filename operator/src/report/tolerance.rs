@@ -1,0 +1,46 @@
+//! Whether losing any one node or zone would block neither writes nor failover.
+
+use std::collections::BTreeSet;
+
+use howdah_crds::cluster::{Durability, Spread};
+
+use super::Finding;
+use crate::snapshot::Instance;
+use crate::view::{View, in_words};
+
+pub(super) fn fault_tolerant(view: &View, ready: &Finding) -> Finding {
+    if view.instances.len() == 1 {
+        return Finding::no("SingleInstance", "There is no standby to take over.");
+    }
+    let (Some(record), Some(primary), true) = (view.founded(), view.primary(), ready.is_true()) else {
+        return Finding::no("NotReady", "The cluster is not known to take writes.");
+    };
+    let up: Vec<&Instance> = view.streaming_voters().chain([primary]).collect();
+    let to_commit = if view.settings.durability == Durability::Strict { view.settings.full_copies() } else { 1 };
+    let survives = |lost: &[&Instance]| {
+        let left = up.len() - lost.len();
+        left >= to_commit && (left >= record.claim.read_quorum() || lost.iter().all(|it| it.name != primary.name))
+    };
+    if !survives(&[primary]) {
+        let message = format!("Too few voters are up to do without {}: see the condition Healthy.", primary.name);
+        return Finding::no("TooFewVoters", message);
+    }
+    // Where Kubernetes has one zone, or the spec ignores them, a zone is not a fault that the cluster is meant to survive.
+    let zones = &view.snapshot.zones;
+    let zoned = view.settings.placement.zones != Spread::Off && zones.values().collect::<BTreeSet<_>>().len() > 1;
+    let node = |it: &Instance| it.node().map(|node| format!("node {node}"));
+    let zone = |it: &Instance| zones.get(it.node()?).filter(|_| zoned).map(|zone| format!("zone {zone}"));
+    for (reason, place_of) in [("SharedNode", &node as &dyn Fn(&Instance) -> Option<String>), ("SharedZone", &zone)] {
+        for place in up.iter().filter_map(|it| place_of(it)).collect::<BTreeSet<_>>() {
+            let lost: Vec<&Instance> = up.iter().copied().filter(|it| place_of(it).as_ref() == Some(&place)).collect();
+            if !survives(&lost) {
+                let names = in_words(lost.iter().map(|it| &it.name).collect::<BTreeSet<_>>());
+                return Finding::no(
+                    reason,
+                    format!("{names} would be lost together with {place}. Move one elsewhere."),
+                );
+            }
+        }
+    }
+    Finding::yes("Spread", format!("Any one {} can be lost.", if zoned { "node or zone" } else { "node" }))
+}

@@ -1,0 +1,69 @@
+//! Asks a cluster's agents how they are.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::future::join_all;
+use howdah_crds::names;
+use howdah_crds::pod::{AGENT_PORT, PEER_NAME, secret};
+use howdah_crds::status::Phase;
+use howdah_proto::agent_client::AgentClient;
+use howdah_proto::{self as proto, StatusRequest, StatusResponse};
+use howdah_quorum::{Record, RecordError};
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+
+use crate::snapshot::{Answer, Instance, SecretData, Snapshot};
+
+const DEADLINE: Duration = Duration::from_millis(1500);
+
+/// Leaves out those that do not answer in time.
+pub async fn ask_all(snapshot: &Snapshot, instances: &[Instance<'_>]) -> BTreeMap<String, Answer> {
+    let files = snapshot.secret(names::certificate_secret(&snapshot.name));
+    let answers = instances.iter().map(async |instance| {
+        let asking = tokio::time::timeout(DEADLINE, ask(&files, &instance.name, instance.address()?));
+        let answer = asking.await.context("no answer in time").flatten();
+        let answer = answer.inspect_err(|error| tracing::debug!(instance = instance.name, "silent: {error:#}"));
+        Some((instance.name.clone(), answer.ok()?))
+    });
+    join_all(answers).await.into_iter().flatten().collect()
+}
+
+async fn ask(files: &SecretData, instance: &str, address: &str) -> Result<Answer> {
+    let file = |name| files.get(name).with_context(|| format!("there is no {name} yet"));
+    let tls = ClientTlsConfig::new()
+        .domain_name(PEER_NAME)
+        .ca_certificate(Certificate::from_pem(file(secret::CA_CERT)?))
+        .identity(Identity::from_pem(file(secret::PEER_CERT)?, file(secret::PEER_KEY)?));
+    let address = SocketAddr::new(address.parse()?, AGENT_PORT);
+    let channel = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?.connect().await?;
+    let response = AgentClient::new(channel).status(StatusRequest::default()).await?.into_inner();
+    ensure!(response.instance == instance, "the address now belongs to {}", response.instance);
+    Ok(answer(response))
+}
+
+fn answer(response: StatusResponse) -> Answer {
+    let record = Record::from_json(&response.record);
+    Answer {
+        member: response.member_id.parse().ok(),
+        has_data: response.has_data,
+        record_is_newer: matches!(record, Err(RecordError::Newer(_))),
+        record: record.ok(),
+        phase: match response.phase() {
+            proto::Phase::Unspecified | proto::Phase::Waiting => Phase::Waiting,
+            proto::Phase::Initializing => Phase::Initializing,
+            proto::Phase::Cloning => Phase::Cloning,
+            proto::Phase::Rewinding => Phase::Rewinding,
+            proto::Phase::Detached => Phase::Detached,
+            proto::Phase::Streaming => Phase::Streaming,
+            proto::Phase::Opening => Phase::Opening,
+            proto::Phase::Serving => Phase::Serving,
+            proto::Phase::Blocked => Phase::Blocked,
+            proto::Phase::Stopping => Phase::Stopping,
+        },
+        ready: response.ready,
+        problem: response.problem,
+        postgres_version: Some(response.postgres_version).filter(|version| !version.is_empty()),
+    }
+}

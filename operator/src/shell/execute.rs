@@ -1,0 +1,97 @@
+//! Makes one attempt at each write of a plan.
+
+use futures::future::try_join_all;
+use howdah_crds::PostgresCluster;
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions};
+use kube::runtime::events::{self, EventType};
+use kube::{Api, Resource, ResourceExt};
+use serde_json::{Value, json};
+
+use super::{Context, Error, call};
+use crate::plan::workload::{STAMP_ANNOTATION, stamp};
+use crate::plan::{Event, Stall, StallReason, Step, Write};
+
+const FIELD_MANAGER: &str = "howdah-operator";
+const MAX_NOTE_BYTES: usize = 1024;
+
+#[derive(Default)]
+pub struct Outcome {
+    /// Some write found that the snapshot no longer holds.
+    pub stale: bool,
+    pub refusals: Vec<Stall>,
+}
+
+/// Pods come last, so that a new one does not back off for want of its account or its Secrets.
+pub async fn chains(context: &Context, cluster: &PostgresCluster, chains: &[Vec<Step>]) -> Result<Outcome, Error> {
+    let (last, first): (Vec<_>, Vec<_>) =
+        chains.iter().partition(|chain| chain.iter().any(|step| step.key.kind == crate::kind::Kind::StatefulSet));
+    let mut outcome = Outcome::default();
+    for stage in [first, last] {
+        for one in try_join_all(stage.into_iter().map(|steps| chain(context, cluster, steps))).await? {
+            outcome.stale |= one.stale;
+            outcome.refusals.extend(one.refusals);
+        }
+    }
+    Ok(outcome)
+}
+
+async fn chain(context: &Context, cluster: &PostgresCluster, steps: &[Step]) -> Result<Outcome, Error> {
+    for step in steps {
+        if let Err(error) = write(context, &cluster.namespace().unwrap_or_default(), step).await {
+            return match error.status() {
+                _ if error.is_stale() => Ok(Outcome { stale: true, refusals: Vec::new() }),
+                Some(status) if matches!(status.code, 400 | 403 | 413 | 422) => {
+                    let message = format!("Kubernetes refused {}: {}", step.key, status.message);
+                    Ok(Outcome { stale: false, refusals: vec![StallReason::WriteRefused.because(message)] })
+                }
+                _ => Err(error),
+            };
+        }
+        if let Some(event) = &step.event {
+            publish(context, cluster, event).await;
+        }
+    }
+    Ok(Outcome::default())
+}
+
+async fn write(context: &Context, namespace: &str, step: &Step) -> Result<(), Error> {
+    let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &step.key.kind.resource());
+    let name = &step.key.name;
+    let post = PostParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PostParams::default() };
+    let patch = PatchParams { field_manager: post.field_manager.clone(), ..PatchParams::default() };
+    let typed = |json: &Value| serde_json::from_value(json.clone()).map_err(kube::Error::SerdeError);
+    let done = match &step.write {
+        Write::Create(object) => call(api.create(&post, &typed(object)?)).await.map(|_| "created")?,
+        Write::Patch(changes) => call(api.patch(name, &patch, &Patch::Merge(changes))).await.map(|_| "patched")?,
+        Write::Reset { object, digest } => {
+            let written = call(api.replace(name, &post, &typed(object)?)).await?.metadata;
+            let stamped = json!({"metadata": {
+                "resourceVersion": written.resource_version,
+                "annotations": {STAMP_ANNOTATION: stamp(digest, written.generation.unwrap_or(0))},
+            }});
+            call(api.patch(name, &patch, &Patch::Merge(stamped))).await.map(|_| "replaced")?
+        }
+        Write::Delete { uid, resource_version } => {
+            let seen = Preconditions { uid: uid.clone(), resource_version: resource_version.clone() };
+            call(api.delete(name, &DeleteParams::background().preconditions(seen))).await.map(|_| "deleted")?
+        }
+    };
+    tracing::info!("{done} {}", step.key);
+    Ok(())
+}
+
+/// An event that cannot be published is only logged.
+pub async fn publish(context: &Context, cluster: &PostgresCluster, event: &Event) {
+    tracing::info!(reason = event.reason, "{}", event.note);
+    let published = events::Event {
+        type_: if event.warning { EventType::Warning } else { EventType::Normal },
+        reason: event.reason.clone(),
+        note: event.note.get(..event.note.floor_char_boundary(MAX_NOTE_BYTES)).map(str::to_owned),
+        // The recorder folds events that differ only in their notes into the first of them.
+        action: format!("Reconcile-{}", crate::objects::fingerprint(json!(event.note))),
+        secondary: None,
+    };
+    if let Err(error) = call(context.recorder.publish(&published, &cluster.object_ref(&()))).await {
+        tracing::warn!("cannot publish an event: {error}");
+    }
+}

@@ -1,0 +1,185 @@
+//! Everything that one pass knows about a cluster.
+
+use std::collections::BTreeMap;
+
+use howdah_crds::status::{Phase, PostgresClusterStatus};
+use howdah_crds::{PostgresClusterSpec, names, pod};
+use howdah_proto::Problem;
+use howdah_quorum::{MemberId, Record, RecordError};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{ContainerStatus, PersistentVolumeClaim, Pod, PodCondition};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::kind::{Key, Kind};
+
+pub type SecretData = BTreeMap<String, String>;
+
+/// It holds Secrets, and so is not `Debug`.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub now: Timestamp,
+    pub name: String,
+    pub namespace: String,
+    pub uid: String,
+    pub generation: Option<i64>,
+    pub spec: PostgresClusterSpec,
+    /// As an earlier pass wrote it.
+    pub status: PostgresClusterStatus,
+    /// What exists under the names that the cluster uses, whoever made it. The leadership record is from a
+    /// consistent read, made after all the rest and after `answers`.
+    pub objects: BTreeMap<Key, Value>,
+    /// By instance.
+    pub answers: BTreeMap<String, Answer>,
+    /// By instance: Kubernetes' own last word on a pod or volume that it has not managed to make.
+    pub warnings: BTreeMap<String, String>,
+    /// The zone of each node that has one.
+    pub zones: BTreeMap<String, String>,
+}
+
+/// What an agent says of itself.
+#[derive(Clone, Debug)]
+pub struct Answer {
+    pub member: Option<MemberId>,
+    pub has_data: bool,
+    pub record: Option<Record>,
+    /// Its record is in a format that this release cannot read.
+    pub record_is_newer: bool,
+    pub phase: Phase,
+    pub ready: bool,
+    pub problem: Option<Problem>,
+    pub postgres_version: Option<String>,
+}
+
+impl Snapshot {
+    /// Any one mark is enough, so that an edit of the others can be repaired.
+    pub fn owns(&self, object: &Value) -> bool {
+        let metadata = &object["metadata"];
+        ["labels", "annotations"].iter().any(|marks| metadata[marks][names::CLUSTER_LABEL] == *self.name)
+            || metadata["ownerReferences"].as_array().into_iter().flatten().any(|owner| owner["uid"] == *self.uid)
+    }
+
+    pub fn own(&self, key: &Key) -> Option<&Value> {
+        self.objects.get(key).filter(|object| self.owns(object))
+    }
+
+    fn typed<K: DeserializeOwned>(&self, key: &Key) -> Option<K> {
+        K::deserialize(self.own(key)?).ok()
+    }
+
+    /// The entries of a Secret that are text.
+    pub fn secret(&self, name: String) -> SecretData {
+        let text = |encoded| String::from_utf8(<ByteString as serde::Deserialize>::deserialize(encoded).ok()?.0).ok();
+        let data = self.own(&Kind::Secret.named(name)).and_then(|secret| secret["data"].as_object());
+        data.into_iter().flatten().filter_map(|(key, encoded)| Some((key.clone(), text(encoded)?))).collect()
+    }
+
+    pub fn record_key(&self) -> Key {
+        Kind::ConfigMap.named(names::leadership(&self.name))
+    }
+
+    pub fn record(&self) -> Option<Result<Record, RecordError>> {
+        self.own(&self.record_key())?["data"][pod::RECORD_KEY].as_str().map(Record::from_json)
+    }
+
+    pub fn instance(&self, ordinal: usize) -> Instance<'_> {
+        let name = names::instance(&self.name, ordinal);
+        Instance {
+            set: self.typed(&Kind::StatefulSet.named(&name)),
+            claim: self.typed(&Kind::PersistentVolumeClaim.named(&name)),
+            pod: self.typed(&Kind::Pod.named(names::pod(&name))),
+            answer: self.answers.get(&name),
+            warning: self.warnings.get(&name).map(String::as_str),
+            name,
+        }
+    }
+
+    /// Zero for a time that is not known.
+    pub fn since(&self, time: Option<&Time>) -> SignedDuration {
+        time.map_or(SignedDuration::ZERO, |time| self.now.duration_since(time.0))
+    }
+}
+
+/// The cluster's own objects for one instance.
+pub struct Instance<'a> {
+    pub name: String,
+    pub set: Option<StatefulSet>,
+    pub claim: Option<PersistentVolumeClaim>,
+    pub pod: Option<Pod>,
+    pub answer: Option<&'a Answer>,
+    pub warning: Option<&'a str>,
+}
+
+impl Instance<'_> {
+    pub fn claim_key(&self) -> Key {
+        Kind::PersistentVolumeClaim.named(&self.name)
+    }
+
+    pub fn set_key(&self) -> Key {
+        Kind::StatefulSet.named(&self.name)
+    }
+
+    pub fn pod_key(&self) -> Key {
+        Kind::Pod.named(names::pod(&self.name))
+    }
+
+    /// The claim is bound, or asks for a particular volume or a copy of one, so there may be data behind it.
+    pub fn is_provisioned(&self) -> bool {
+        self.claim.as_ref().and_then(|claim| claim.spec.as_ref()).is_some_and(|spec| {
+            spec.volume_name.as_ref().is_some_and(|name| !name.is_empty())
+                || spec.data_source.is_some()
+                || spec.data_source_ref.is_some()
+                || spec.selector.is_some()
+        })
+    }
+
+    pub fn claim_is_deleted(&self) -> bool {
+        self.claim.as_ref().is_some_and(|claim| claim.metadata.deletion_timestamp.is_some())
+    }
+
+    pub fn pod_is_deleted(&self) -> bool {
+        self.pod.as_ref().is_some_and(|pod| pod.metadata.deletion_timestamp.is_some())
+    }
+
+    pub fn node(&self) -> Option<&str> {
+        self.pod.as_ref()?.spec.as_ref()?.node_name.as_deref()
+    }
+
+    pub fn address(&self) -> Option<&str> {
+        self.pod.as_ref()?.status.as_ref()?.pod_ip.as_deref()
+    }
+
+    pub fn pod_condition(&self, kind: &str) -> Option<&PodCondition> {
+        self.pod.as_ref()?.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+    }
+
+    pub fn pod_is_ready(&self) -> bool {
+        self.pod_condition("Ready").is_some_and(|condition| condition.status == "True")
+    }
+
+    pub fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
+        let status = self.pod.iter().filter_map(|pod| pod.status.as_ref());
+        status.flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses).flatten())
+    }
+
+    pub fn runs(&self, container: &str) -> bool {
+        self.containers().any(|status| {
+            status.name == container && status.state.as_ref().is_some_and(|state| state.running.is_some())
+        })
+    }
+
+    pub fn phase(&self) -> Phase {
+        match self.answer {
+            Some(answer) => answer.phase,
+            None if self.runs(crate::objects::pod::AGENT) => Phase::Silent,
+            None => Phase::Pending,
+        }
+    }
+
+    pub fn has_data(&self) -> bool {
+        self.answer.is_some_and(|answer| answer.has_data)
+    }
+}

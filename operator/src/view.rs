@@ -1,0 +1,96 @@
+//! A snapshot read against the spec in force and the leadership record.
+
+use howdah_crds::names;
+use howdah_crds::settings::Settings;
+use howdah_crds::status::{Phase, Role};
+use howdah_quorum::{Member, Record};
+use serde_json::Value;
+
+use crate::environment::Environment;
+use crate::kind::{Key, Kind};
+use crate::snapshot::{Instance, Snapshot};
+
+pub struct View<'a> {
+    pub snapshot: &'a Snapshot,
+    pub environment: &'a Environment,
+    pub settings: Settings,
+    /// `spec.podTemplate`, merged into Howdah's own, for each instance.
+    pub templates: Vec<Value>,
+    pub instances: Vec<Instance<'a>>,
+    /// None if it is missing or cannot be read.
+    pub record: Option<Record>,
+}
+
+impl<'a> View<'a> {
+    pub fn name(&self) -> &'a str {
+        &self.snapshot.name
+    }
+
+    /// The record, once initdb has run.
+    pub fn founded(&self) -> Option<&Record> {
+        self.record.as_ref().filter(|record| record.system_id.is_some())
+    }
+
+    pub fn instance_of(&self, member: &Member) -> Option<&Instance<'a>> {
+        self.instances.iter().find(|instance| instance.name == member.instance.0)
+    }
+
+    pub fn primary(&self) -> Option<&Instance<'a>> {
+        self.instance_of(self.record.as_ref()?.primary.as_ref()?)
+    }
+
+    pub fn role(&self, instance: &Instance) -> Option<Role> {
+        let leads = self.primary().is_some_and(|primary| primary.name == instance.name) && self.is_voter(instance);
+        self.founded().map(|_| if leads { Role::Primary } else { Role::Standby })
+    }
+
+    /// The record lists the instance, and its agent does not say that the volume is another by now.
+    pub fn is_voter(&self, instance: &Instance) -> bool {
+        let mut voters = self.record.iter().flat_map(|record| &record.claim.voters);
+        voters.any(|voter| {
+            voter.instance.0 == instance.name && instance.answer.is_none_or(|answer| answer.member == Some(voter.id))
+        })
+    }
+
+    /// The phase that an agent reports, if it speaks of the record's epoch.
+    fn current_phase(&self, instance: &Instance) -> Option<Phase> {
+        let (answer, record) = (instance.answer?, self.record.as_ref()?);
+        let seen = answer.record.as_ref()?;
+        (seen.epoch == record.epoch && seen.incarnation == record.incarnation).then_some(answer.phase)
+    }
+
+    pub fn primary_phase(&self) -> Option<Phase> {
+        self.current_phase(self.primary().filter(|primary| self.role(primary) == Some(Role::Primary))?)
+    }
+
+    pub fn primary_admits_clients(&self) -> bool {
+        matches!(self.primary_phase(), Some(Phase::Serving | Phase::Blocked))
+    }
+
+    pub fn streams(&self, instance: &Instance) -> bool {
+        self.role(instance) == Some(Role::Standby) && self.current_phase(instance) == Some(Phase::Streaming)
+    }
+
+    pub fn streaming_voters(&self) -> impl Iterator<Item = &Instance<'a>> {
+        self.instances.iter().filter(|instance| self.streams(instance) && self.is_voter(instance))
+    }
+
+    /// The primary's PostgreSQL runs, whether its agent says so or only its standbys do.
+    pub fn primary_is_up(&self) -> bool {
+        self.primary_admits_clients()
+            || self.primary().is_some_and(|primary| primary.answer.is_none()) && self.streaming_voters().count() > 0
+    }
+
+    pub fn read_write_key(&self) -> Key {
+        Kind::Service.named(names::read_write_service(self.name()))
+    }
+}
+
+/// Such as "shop-1, shop-2 and shop-3".
+pub fn in_words<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    match items.pop() {
+        Some(last) if !items.is_empty() => format!("{} and {last}", items.join(", ")),
+        last => last.unwrap_or_default(),
+    }
+}
