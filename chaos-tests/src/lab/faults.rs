@@ -60,9 +60,20 @@ impl Lab {
         self.exec(Host::CONTROL_PLANE, "lab-host stop kube-apiserver").done().await
     }
 
+    /// Starts the API server, unless it answers already.
     pub async fn start_api(&self) -> Result<()> {
+        if self.kubectl().words("get --raw /readyz").succeeds().await {
+            return Ok(());
+        }
         self.exec(Host::CONTROL_PLANE, "lab-host start kube-apiserver").done().await?;
-        self.wait_for_api().await
+        self.wait_for_api().await?;
+        // Left alone, kube-proxy backs off for over a minute. Its rules stay in force while it restarts.
+        try_join_all(running().await?.into_iter().map(|host| async move {
+            self.exec(host, "lab-host stop kube-proxy").done().await?;
+            self.exec(host, "lab-host start kube-proxy").done().await
+        }))
+        .await
+        .map(drop)
     }
 
     /// Sends SIGKILL to a process in a pod. It comes from the node, so the container needs no shell.

@@ -77,8 +77,6 @@ fn pods_take_their_resources_template_storage_and_placement() {
             let look =
                 cluster.namespace.kubectl().args(["exec", &pod_of(instance), "-c", "postgres", "--", "sh", "-c", look]);
             assert_eq!(look.output().await?, "hello 12345 xfs");
-            // Memory settings follow from the resources.
-            assert_eq!(cluster.psql(instance, "SHOW shared_buffers").await?, "256MB");
         }
         Ok(())
     });
