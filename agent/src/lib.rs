@@ -1,0 +1,61 @@
+//! The two programs of an instance's pod.
+//!
+//! The [`runner`] is the first process of the PostgreSQL container, and decides nothing. The agent is its sidecar:
+//! [`run`] drives a [`howdah_quorum::Node`] against the runner, the server, its peers and a [`ControlPlane`].
+
+mod config;
+mod control;
+mod driver;
+mod files;
+pub mod install;
+pub mod kubernetes;
+mod layout;
+mod net;
+mod postgres;
+mod problem;
+pub mod runner;
+mod secrets;
+mod startup;
+pub mod supervise;
+mod volume;
+
+pub use control::ControlPlane;
+pub use layout::{Layout, Pod};
+pub use startup::run;
+
+/// Writes JSON lines to standard output. `RUST_LOG` sets the level.
+pub fn init_logging() {
+    use tracing_subscriber::EnvFilter;
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
+    tracing_subscriber::fmt().json().flatten_event(true).with_span_list(false).with_env_filter(filter).init();
+}
+
+/// Runs a program's main task on one thread, and logs why it failed.
+pub fn main_with(task: impl Future<Output = anyhow::Result<()>>) -> std::process::ExitCode {
+    let result =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
+            let result = runtime.block_on(task);
+            // A thread may be stuck on a hung disk.
+            runtime.shutdown_background();
+            result
+        });
+    match result {
+        Ok(()) => std::process::ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            std::process::ExitCode::FAILURE
+        }
+    }
+}
+
+/// Returns a future that ends when the process is told to stop.
+pub(crate) fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

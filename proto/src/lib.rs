@@ -1,0 +1,27 @@
+//! The gRPC services of the agent and the runner, generated from `howdah/v1/*.proto`.
+
+tonic::include_proto!("howdah.v1");
+
+/// Call this first in `main`, before any thread starts, in every binary that resolves names.
+///
+/// A static glibc has the `files` and `dns` resolvers built in. It would load any other that the image's
+/// `nsswitch.conf` names, and a second libc with it.
+pub fn use_builtin_resolvers() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[allow(unsafe_code)]
+    {
+        use std::ffi::{c_char, c_int};
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+        }
+        // SAFETY: both arguments are NUL-terminated and static.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
+/// Chooses the cryptography behind every TLS connection of this process. Later calls do nothing.
+pub fn install_crypto() {
+    // The provider is deprecated for lacking post-quantum key exchange. It is the one that links statically with no C toolchain beyond cc.
+    #[allow(deprecated)]
+    let _already_installed = rustls::crypto::ring::default_provider().install_default();
+}

@@ -1,0 +1,24 @@
+//! Howdah's failover protocol, with no I/O, clock or async.
+//!
+//! PostgreSQL's quorum commit replicates, and one [`Record`] in the Kubernetes API, changed by compare-and-swap,
+//! says who leads. Each agent drives a [`Node`]: it feeds in [`Event`]s, carries out [`Effect`]s, and passes the
+//! node's [`Report`] to its peers. `docs/architecture.md` explains the rules.
+
+mod claim;
+mod effect;
+mod ids;
+mod local;
+mod mend;
+mod node;
+mod policy;
+mod record;
+mod report;
+
+pub use effect::*;
+pub use ids::*;
+pub use local::*;
+pub use mend::{Mend, Testimony, mend};
+pub use node::{Moment, Node};
+pub use policy::{Durability, Policy, full_copies};
+pub use record::{Claim, Record, RecordError};
+pub use report::*;

@@ -1,0 +1,26 @@
+//! All that an agent needs of the Kubernetes API.
+
+use anyhow::Result;
+use futures::stream::BoxStream;
+use howdah_crds::pod::AgentConfig;
+use howdah_quorum::{Epoch, Record, Serial};
+
+/// The caller puts a deadline on every call.
+#[tonic::async_trait]
+pub trait ControlPlane: Send + Sync + 'static {
+    /// Differs between a volume and any copy of it.
+    async fn volume_uid(&self) -> Result<String>;
+
+    /// A consistent read.
+    async fn read(&self) -> Result<Record>;
+
+    /// Stores `to` if the stored record has serial `from` and the same incarnation. Otherwise returns the stored one.
+    async fn swap(&self, from: Serial, to: &Record) -> Result<Option<Record>>;
+
+    /// Sends writers to this instance, unless they have been sent to the primary of a later epoch.
+    async fn route(&self, epoch: Epoch) -> Result<()>;
+
+    fn records(&self) -> BoxStream<'static, Record>;
+
+    fn configs(&self) -> BoxStream<'static, AgentConfig>;
+}

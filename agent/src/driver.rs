@@ -1,0 +1,209 @@
+//! The loop around the protocol: events in, effects out. It decides nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use howdah_proto::{Problem, StatusResponse};
+use howdah_quorum::{Action, Address, Answer, Call, Condition, Effect, Event, Node, Outcome, Report};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::net::server::Outlook;
+use crate::net::wire;
+use crate::postgres::observe::Observer;
+use crate::postgres::{Postgres, probe};
+use crate::{ControlPlane, problem};
+
+const API_DEADLINE: Duration = Duration::from_secs(3);
+
+pub struct Driver {
+    node: Node,
+    started: Instant,
+    postgres: Arc<Postgres>,
+    observer: Arc<Mutex<Observer>>,
+    control: Arc<dyn ControlPlane>,
+    /// Each task ends with its effect's answer, and an action's with the reason if it failed.
+    effects: JoinSet<(Event, Option<Problem>)>,
+    abort: Option<oneshot::Sender<()>>,
+    failure: Option<Problem>,
+    outlook: watch::Sender<Option<Outlook>>,
+    published: Instant,
+}
+
+impl Driver {
+    pub fn new(postgres: Postgres, control: Arc<dyn ControlPlane>, outlook: watch::Sender<Option<Outlook>>) -> Self {
+        let (instance, address) = (postgres.pod.instance.clone(), Address(postgres.pod.ip.to_string()));
+        let policy = postgres.configuration.borrow().policy.clone();
+        let node = Node::new(instance, address, policy, postgres.member.member.clone(), rand::random(), Duration::ZERO);
+        let postgres = Arc::new(postgres);
+        let observer = Arc::new(Mutex::new(Observer::new(postgres.clone())));
+        let now = Instant::now();
+        let effects = JoinSet::new();
+        Self {
+            node,
+            started: now,
+            postgres,
+            observer,
+            control,
+            effects,
+            abort: None,
+            failure: None,
+            outlook,
+            published: now,
+        }
+    }
+
+    pub async fn run(mut self, mut reports: mpsc::Receiver<Report>) -> Result<()> {
+        let mut records = self.control.records();
+        let mut runner = self.postgres.runner.states();
+        let mut configuration = self.postgres.configuration.clone();
+        let mut secrets = self.postgres.secrets.clone();
+        let mut event = Event::Tick;
+        loop {
+            for effect in self.node.step(self.started.elapsed(), event) {
+                self.launch(effect);
+            }
+            self.publish();
+            event = tokio::select! {
+                Some(finished) = self.effects.join_next() => {
+                    let (event, failure) = finished.context("an effect's task failed")?;
+                    if matches!(event, Event::Acted(_)) {
+                        self.failure = failure;
+                    }
+                    event
+                }
+                Some(report) = reports.recv() => Event::Heard(report),
+                Some(record) = records.next() => Event::Watched(record),
+                Ok(()) = runner.changed() => Event::Changed,
+                Ok(()) = configuration.changed() => Event::Configured(configuration.borrow().policy.clone()),
+                Ok(()) = secrets.changed() => Event::Configured(configuration.borrow().policy.clone()),
+                () = sleep(self.node.pace()) => Event::Tick,
+            };
+        }
+    }
+
+    fn launch(&mut self, effect: Effect) {
+        let (postgres, control) = (self.postgres.clone(), self.control.clone());
+        match effect {
+            Effect::Observe => {
+                let observer = self.observer.clone();
+                self.answer(async move { Event::Observed(observer.lock().await.observe().await) });
+            }
+            Effect::Act(action) => {
+                let (abort, aborted) = oneshot::channel();
+                self.abort = Some(abort);
+                self.effects.spawn(act(postgres, action, aborted));
+            }
+            Effect::Abort => self.abort = None,
+            Effect::Call(request) => self.answer(async move { Event::Answered(call(&*control, request).await) }),
+            Effect::Probe(address) => {
+                self.answer(async move { Event::Probed(probe::is_primary(&postgres, &address).await) })
+            }
+            Effect::Route(epoch) => self.answer(async move {
+                let routed = within_deadline("point the read-write Service here", control.route(epoch)).await;
+                routed.inspect(|()| tracing::info!(%epoch, "the read-write Service leads here"));
+                Event::Routed(routed.map_or(Outcome::Failed, |()| Outcome::Done))
+            }),
+        }
+    }
+
+    fn answer(&mut self, event: impl Future<Output = Event> + Send + 'static) {
+        self.effects.spawn(async { (event.await, None) });
+    }
+
+    /// Heartbeats come from this loop, so that peers hear nothing from a node that is no longer being driven.
+    fn publish(&mut self) {
+        if !self.node.has_looked() {
+            return;
+        }
+        let report = self.node.report();
+        let status = self.status(&report);
+        let outlook = Outlook { report, status };
+        let previous = self.outlook.borrow().clone();
+        let heartbeat = self.postgres.configuration.borrow().policy.heartbeat();
+        if previous.as_ref() == Some(&outlook) && self.published.elapsed() < heartbeat.mul_f32(0.9) {
+            return;
+        }
+        if previous.as_ref().is_none_or(|previous| previous.status.phase != outlook.status.phase) {
+            tracing::info!(phase = ?outlook.status.phase(), "entered a phase");
+        }
+        if previous.is_none_or(|previous| previous.status.record != outlook.status.record) {
+            tracing::info!(record = outlook.status.record, "saw a record");
+        }
+        self.published = Instant::now();
+        self.outlook.send_replace(Some(outlook));
+    }
+
+    fn status(&self, report: &Report) -> StatusResponse {
+        let health = self.node.health();
+        let configuration = self.postgres.configuration.borrow();
+        let exit = || {
+            let failure = self.postgres.runner.state()?.failure;
+            let explains = report.condition == Condition::Down && report.need.is_none() && !failure.is_empty();
+            explains.then(|| problem::of_exit(&failure))
+        };
+        let problem = (health.foreign.then(problem::foreign_data))
+            .or_else(|| configuration.refusal.as_ref().map(problem::of_spec))
+            .or_else(|| self.failure.clone().filter(|_| !health.ready))
+            .or_else(exit);
+        StatusResponse {
+            instance: report.instance.to_string(),
+            member_id: report.id.map(|id| id.to_string()).unwrap_or_default(),
+            has_data: health.has_data,
+            record: wire::record_text(report),
+            phase: wire::phase(health.phase).into(),
+            ready: health.ready,
+            problem,
+            postgres_version: configuration.good.as_ref().map(|(_, version)| version.text.clone()).unwrap_or_default(),
+        }
+    }
+}
+
+/// Carries out an action, unless `aborted` ends first.
+async fn act(postgres: Arc<Postgres>, action: Action, aborted: oneshot::Receiver<()>) -> (Event, Option<Problem>) {
+    let started = Instant::now();
+    let name = crate::postgres::describe(&action);
+    let result = tokio::select! {
+        result = postgres.perform(action) => Some(result),
+        _ = aborted => None,
+    };
+    let millis = started.elapsed().as_millis() as u64;
+    let (outcome, problem) = match result {
+        Some(Ok(())) => {
+            tracing::info!(action = name, millis, "acted");
+            (Outcome::Done, None)
+        }
+        Some(Err(error)) => {
+            tracing::warn!(action = name, millis, "an action failed: {error:#}");
+            (Outcome::Failed, Some(problem::of_error(&error)))
+        }
+        None => {
+            tracing::info!(action = name, millis, "gave up an action");
+            (Outcome::Aborted, None)
+        }
+    };
+    if outcome != Outcome::Done {
+        postgres.quiesce().await;
+    }
+    (Event::Acted(outcome), problem)
+}
+
+async fn call(control: &dyn ControlPlane, call: Call) -> Answer {
+    let answer = match &call {
+        Call::Read => within_deadline("read the record", control.read()).await.map(Answer::Current),
+        Call::Swap { from, to } => {
+            let refusal = within_deadline("swap the record", control.swap(*from, to)).await;
+            tracing::info!(serial = %to.serial, won = refusal.as_ref().map(Option::is_none), "tried a swap");
+            refusal.map(|stored| stored.map_or(Answer::Swapped, Answer::Current))
+        }
+    };
+    answer.unwrap_or(Answer::Unknown)
+}
+
+async fn within_deadline<T>(what: &str, request: impl Future<Output = Result<T>>) -> Option<T> {
+    let result = timeout(API_DEADLINE, request).await.map_err(Into::into).flatten();
+    result.map_err(|error| tracing::warn!("cannot {what}: {error}")).ok()
+}

@@ -1,0 +1,165 @@
+//! The [`ControlPlane`] of a real cluster.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use howdah_crds::names;
+use howdah_crds::pod::{self, AgentConfig};
+use howdah_quorum::{Epoch, Incarnation, Record, Serial};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Service};
+use kube::api::{Patch, PatchParams};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use crate::ControlPlane;
+
+/// The API server ends a watch after this many seconds, so a longer silence means that the connection is dead.
+const WATCH_SECONDS: u32 = 120;
+/// How often a write is tried when others keep changing the object's metadata.
+const ATTEMPTS: usize = 3;
+
+pub struct Kubernetes {
+    client: Client,
+    namespace: String,
+    cluster: String,
+    instance: String,
+    known: Known,
+}
+
+/// The resource version at which the record was last seen, which saves a read before a swap.
+#[derive(Clone, Default)]
+struct Known(Arc<Mutex<Option<(Incarnation, Serial, String)>>>);
+
+impl Known {
+    fn note(&self, map: &ConfigMap) -> Result<(Record, String)> {
+        let record = Record::from_json(entry(map, pod::RECORD_KEY)?)?;
+        let version = map.resource_version().context("the record has no resourceVersion")?;
+        let known = (record.incarnation.clone(), record.serial, version.clone());
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(known);
+        Ok((record, version))
+    }
+
+    fn take(&self, incarnation: &Incarnation, serial: Serial) -> Option<String> {
+        let known = self.0.lock().unwrap_or_else(PoisonError::into_inner).take()?;
+        (known.0 == *incarnation && known.1 == serial).then_some(known.2)
+    }
+}
+
+fn entry<'a>(map: &'a ConfigMap, key: &str) -> Result<&'a str> {
+    let value = map.data.as_ref().and_then(|data| data.get(key));
+    value.map(String::as_str).with_context(|| format!("ConfigMap {} has no key {key}", map.name_any()))
+}
+
+/// Turns the loss of a compare-and-swap into `None`.
+fn unless_conflict<T>(result: kube::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(kube::Error::Api(status)) if status.code == 409 => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}
+
+impl Kubernetes {
+    pub fn connect(namespace: &str, cluster: &str, instance: &str) -> Result<Self> {
+        let mut config = kube::Config::incluster().context("cannot find the pod's API token")?;
+        config.connect_timeout = Some(Duration::from_secs(3));
+        config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
+        let (namespace, cluster, instance) = (namespace.to_owned(), cluster.to_owned(), instance.to_owned());
+        Ok(Self { client: Client::try_from(config)?, namespace, cluster, instance, known: Known::default() })
+    }
+
+    fn maps(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    async fn read_with_version(&self) -> Result<(Record, String)> {
+        self.known.note(&self.maps().get(&names::leadership(&self.cluster)).await?)
+    }
+
+    fn watch<T: Send + 'static>(
+        &self,
+        name: String,
+        decode: impl Fn(&ConfigMap) -> Result<T> + Send + 'static,
+    ) -> BoxStream<'static, T> {
+        let config = watcher::Config::default().fields(&format!("metadata.name={name}")).timeout(WATCH_SECONDS);
+        let decoded = watcher(self.maps(), config).applied_objects().map(move |map| decode(&map?));
+        let values = decoded.filter_map(move |value| {
+            let value = value.map_err(|error| tracing::warn!(name, "cannot watch a ConfigMap: {error}"));
+            async {
+                if value.is_err() {
+                    tokio::time::sleep(Duration::from_millis(rand::random_range(1000..3000))).await;
+                }
+                value.ok()
+            }
+        });
+        values.boxed()
+    }
+}
+
+#[tonic::async_trait]
+impl ControlPlane for Kubernetes {
+    async fn volume_uid(&self) -> Result<String> {
+        let claims: Api<PersistentVolumeClaim> = Api::namespaced(self.client.clone(), &self.namespace);
+        claims.get_metadata(&self.instance).await?.uid().context("the claim has no UID")
+    }
+
+    async fn read(&self) -> Result<Record> {
+        Ok(self.read_with_version().await?.0)
+    }
+
+    async fn swap(&self, from: Serial, to: &Record) -> Result<Option<Record>> {
+        for _ in 0..ATTEMPTS {
+            let version = match self.known.take(&to.incarnation, from) {
+                Some(version) => version,
+                None => match self.read_with_version().await? {
+                    (stored, version) if stored.serial == from && stored.incarnation == to.incarnation => version,
+                    (stored, _) => return Ok(Some(stored)),
+                },
+            };
+            let patch = json!({"metadata": {"resourceVersion": version}, "data": {pod::RECORD_KEY: to.to_json()}});
+            let written = self
+                .maps()
+                .patch(&names::leadership(&self.cluster), &PatchParams::default(), &Patch::Merge(patch))
+                .await;
+            if let Some(map) = unless_conflict(written)? {
+                return self.known.note(&map).map(|_| None);
+            }
+        }
+        bail!("the record's ConfigMap keeps changing")
+    }
+
+    async fn route(&self, epoch: Epoch) -> Result<()> {
+        let services: Api<Service> = Api::namespaced(self.client.clone(), &self.namespace);
+        let name = names::read_write_service(&self.cluster);
+        for _ in 0..ATTEMPTS {
+            let service = services.get(&name).await?;
+            let routed = service.annotations().get(pod::EPOCH_ANNOTATION).and_then(|text| text.parse().ok()).map(Epoch);
+            let selected = service.spec.as_ref().and_then(|spec| spec.selector.as_ref()?.get(names::INSTANCE_LABEL));
+            if routed > Some(epoch) || (routed == Some(epoch) && selected == Some(&self.instance)) {
+                return Ok(());
+            }
+            let patch = json!({
+                "metadata": {"resourceVersion": service.resource_version(), "annotations": {pod::EPOCH_ANNOTATION: epoch.to_string()}},
+                "spec": {"selector": {names::CLUSTER_LABEL: self.cluster, names::INSTANCE_LABEL: self.instance}},
+            });
+            if unless_conflict(services.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await)?.is_some() {
+                return Ok(());
+            }
+        }
+        bail!("Service {name} keeps changing")
+    }
+
+    fn records(&self) -> BoxStream<'static, Record> {
+        let known = self.known.clone();
+        self.watch(names::leadership(&self.cluster), move |map| Ok(known.note(map)?.0))
+    }
+
+    fn configs(&self) -> BoxStream<'static, AgentConfig> {
+        self.watch(names::config_map(&self.cluster), |map| {
+            crate::config::parse(entry(map, pod::CONFIG_KEY)?.as_bytes())
+        })
+    }
+}

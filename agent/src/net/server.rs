@@ -1,0 +1,91 @@
+//! What the agent serves: gRPC over mutual TLS, and the kubelet's readiness probe.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::http::StatusCode;
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use howdah_crds::pod;
+use howdah_proto::agent_server::{Agent, AgentServer};
+use howdah_proto::{ReportsRequest, StatusRequest, StatusResponse};
+use howdah_quorum::Report;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status};
+
+use super::peers::Addresses;
+use super::{changes, wire};
+use crate::secrets::Secrets;
+
+/// All that the agent says of itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outlook {
+    pub report: Report,
+    pub status: StatusResponse,
+}
+
+/// None until the agent has looked at its volume.
+pub type Outlooks = watch::Receiver<Option<Outlook>>;
+
+pub async fn serve(
+    ip: IpAddr,
+    mut secrets: watch::Receiver<Arc<Secrets>>,
+    outlooks: Outlooks,
+    addresses: Addresses,
+) -> Result<()> {
+    let service = Service { outlooks: outlooks.clone(), addresses };
+    let grpc = async {
+        let mut incoming = TcpIncoming::bind(SocketAddr::new(ip, pod::AGENT_PORT))?.with_nodelay(Some(true));
+        // Renewed certificates serve new connections. The open ones carry on.
+        loop {
+            let tls = secrets.borrow_and_update().grpc_server();
+            let server = Server::builder().tls_config(tls)?.http2_keepalive_interval(Some(Duration::from_secs(30)));
+            tokio::select! {
+                result = server.serve_with_incoming(AgentServer::new(service.clone()), &mut incoming) => break anyhow::Ok(result?),
+                changed = secrets.changed() => changed?,
+            }
+        }
+    };
+    let probe = async {
+        let ready = move || {
+            let ready = outlooks.borrow().as_ref().is_some_and(|outlook| outlook.status.ready);
+            std::future::ready(if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE })
+        };
+        let router = axum::Router::new().route(pod::READY_PATH, axum::routing::get(ready));
+        axum::serve(TcpListener::bind((ip, pod::PROBE_PORT)).await?, router).await
+    };
+    tokio::select! {
+        result = grpc => result.context("cannot serve gRPC"),
+        result = probe => result.context("cannot serve the readiness probe"),
+    }
+}
+
+#[derive(Clone)]
+struct Service {
+    outlooks: Outlooks,
+    addresses: Addresses,
+}
+
+#[tonic::async_trait]
+impl Agent for Service {
+    type ReportsStream = BoxStream<'static, Result<howdah_proto::Report, Status>>;
+
+    async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
+        let status = self.outlooks.borrow().as_ref().map(|outlook| outlook.status.clone());
+        status.map(Response::new).ok_or_else(|| Status::unavailable("the agent has not opened its volume yet"))
+    }
+
+    async fn reports(&self, request: Request<ReportsRequest>) -> Result<Response<Self::ReportsStream>, Status> {
+        let ReportsRequest { instance, address } = request.into_inner();
+        let ip = address.parse().map_err(|_| Status::invalid_argument("address must be an IP address"))?;
+        self.addresses.announce(instance.as_str().into(), ip);
+        let reports =
+            changes(self.outlooks.clone()).filter_map(async |outlook| Some(Ok(wire::encode(&outlook?.report))));
+        Ok(Response::new(reports.boxed()))
+    }
+}

@@ -1,0 +1,191 @@
+//! Renders `postgresql.conf`, `pg_hba.conf` and connection strings.
+
+use std::fmt::Display;
+
+use howdah_crds::pod::{self, AgentConfig, secret};
+use howdah_quorum::{Address, Door, Duty, Settings};
+
+use super::names;
+use crate::runner::log;
+use crate::{Layout, Pod};
+
+/// Carries [`Settings`] as JSON, so that the server itself says which it has loaded.
+pub const MARKER: &str = "howdah.settings";
+/// The line of `pg_hba.conf` that holds the first of the user's rules.
+pub const FIRST_USER_RULE: usize = 6;
+
+fn quote(value: &str) -> String {
+    let mut quoted = String::from("'");
+    for c in value.chars() {
+        match c {
+            '\\' | '\'' => quoted.extend(['\\', c]),
+            _ if c.is_ascii_control() => quoted += &format!("\\{:03o}", u32::from(c)),
+            _ => quoted.push(c),
+        }
+    }
+    quoted + "'"
+}
+
+fn line(name: &str, value: impl Display) -> String {
+    format!("{name} = {}\n", quote(&value.to_string()))
+}
+
+pub fn user_parameters(config: &AgentConfig) -> String {
+    config.parameters.iter().map(|(name, value)| line(name, value)).collect()
+}
+
+/// How a member connects to another's PostgreSQL. The CA is this cluster's alone, so the name needs no check.
+pub fn conninfo(layout: &Layout, address: &Address, application: &str) -> String {
+    let file = |name| layout.private_copy(name).display().to_string();
+    let pairs = [
+        ("host", address.to_string()),
+        ("port", pod::POSTGRES_PORT.to_string()),
+        ("user", pod::PEER_ROLE.to_owned()),
+        ("dbname", "postgres".to_owned()),
+        ("application_name", application.to_owned()),
+        ("sslmode", "verify-ca".to_owned()),
+        ("sslrootcert", file(secret::CA_CERT)),
+        ("sslcert", file(secret::PEER_CERT)),
+        ("sslkey", file(secret::PEER_KEY)),
+        ("gssencmode", "disable".to_owned()),
+        ("connect_timeout", "5".to_owned()),
+        ("keepalives_idle", "5".to_owned()),
+        ("keepalives_interval", "2".to_owned()),
+        ("tcp_user_timeout", "30000".to_owned()),
+    ];
+    let pair = |(key, value): (&str, String)| format!("{key}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'"));
+    pairs.map(pair).join(" ")
+}
+
+/// The values of `synchronous_standby_names`, `primary_conninfo` and `primary_slot_name`.
+pub fn replication(layout: &Layout, duty: &Duty) -> [String; 3] {
+    match duty {
+        Duty::Lead { epoch, sync } => [names::sync_names(*epoch, sync), String::new(), String::new()],
+        // A standby that someone promotes by hand acknowledges nothing.
+        Duty::Fenced => [names::NOBODY.to_owned(), String::new(), String::new()],
+        Duty::Follow(upstream) => {
+            let conninfo = conninfo(layout, &upstream.address, &names::application(&upstream.standby, upstream.epoch));
+            // A walsender whose standby lost power holds the slot until this timeout.
+            [
+                names::NOBODY.to_owned(),
+                conninfo + " options='-c wal_sender_timeout=10s'",
+                names::slot(upstream.standby.id),
+            ]
+        }
+    }
+}
+
+/// The last value of a parameter wins: initdb's choices, then Howdah's defaults, the user's, and what Howdah owns.
+pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: u32, settings: &Settings) -> String {
+    let share = |divisor: u64, least: u64, most: u64| {
+        format!("{}MB", ((config.volume_bytes >> 20) / divisor).clamp(least, most))
+    };
+    let path = |path: std::path::PathBuf| path.display().to_string();
+    let [sync_names, conninfo, slot] = replication(layout, &settings.duty);
+    let mut lines = vec![
+        format!("include {}\n", quote(&path(layout.data().join("postgresql.conf")))),
+        line("huge_pages", if config.huge_pages { "try" } else { "off" }),
+        line("lc_messages", "C"),
+        line("max_wal_senders", 32),
+        line("max_replication_slots", 32),
+        line("min_wal_size", share(32, 32, 80)),
+        line("max_wal_size", share(8, 32, 4096)),
+        // Standbys have no slots for each other, so this is what a new primary can offer to those behind it.
+        line("wal_keep_size", share(16, 32, 4096)),
+        line("max_slot_wal_keep_size", share(4, 64, 1 << 20)),
+        line("wal_receiver_timeout", "10s"),
+        line("tcp_keepalives_idle", 60),
+        line("tcp_keepalives_interval", 10),
+        user_parameters(config),
+        line("cluster_name", &pod.instance),
+        line("listen_addresses", if pod.owns_network { "*".to_owned() } else { pod.ip.to_string() }),
+        line("port", pod::POSTGRES_PORT),
+        line("unix_socket_directories", layout.run.display()),
+        line("unix_socket_permissions", "0700"),
+        line("hba_file", path(layout.hba_conf())),
+        line("ssl", "on"),
+        line("ssl_ca_file", path(layout.private_copy(secret::CA_CERT))),
+        line("ssl_cert_file", path(layout.private_copy(secret::SERVER_CERT))),
+        line("ssl_key_file", path(layout.private_copy(secret::SERVER_KEY))),
+        line("logging_collector", "off"),
+        line("log_destination", "stderr"),
+        line("log_line_prefix", log::PREFIX),
+        // A restart must pass the door again.
+        line("restart_after_crash", "off"),
+        line("hot_standby", "on"),
+        line("wal_log_hints", "on"),
+        line("wal_receiver_status_interval", "1s"),
+        line("wal_retrieve_retry_interval", "500ms"),
+        line("synchronous_standby_names", sync_names),
+        line("primary_conninfo", conninfo),
+        line("primary_slot_name", slot),
+    ];
+    if major >= 17 {
+        lines.push(line("allow_alter_system", "off"));
+    }
+    if !matches!(settings.duty, Duty::Follow(_)) {
+        lines.extend([line("max_standby_streaming_delay", 0), line("max_standby_archive_delay", 0)]);
+    }
+    lines.push(line(MARKER, serde_json::json!(settings)));
+    lines.concat()
+}
+
+/// The socket is open to the pod's own UID alone.
+pub fn hba_conf(config: &AgentConfig, door: Door) -> String {
+    let role = pod::PEER_ROLE;
+    let own = format!(
+        "local all postgres trust\n\
+         local replication postgres trust\n\
+         hostssl replication {role} all cert\n\
+         hostssl postgres {role} all cert\n\
+         host all {role} all reject\n"
+    );
+    let user_rules: String = config.hba.iter().map(|rule| format!("{rule}\n")).collect();
+    match door {
+        Door::Closed => own,
+        Door::Open => {
+            own + &user_rules + "local all all trust\nhost all postgres all reject\nhostssl all all all scram-sha-256\n"
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use howdah_quorum::{Epoch, Member, MemberId, Upstream};
+
+    use super::*;
+
+    fn config() -> AgentConfig {
+        AgentConfig {
+            format: 1,
+            instances: [].into(),
+            strict: true,
+            failover_after_millis: 3000,
+            volume_bytes: 10 << 30,
+            huge_pages: false,
+            parameters: [("search_path".to_owned(), "it's\\\nssl = off".to_owned())].into(),
+            hba: vec!["hostssl app app 10.0.0.0/8 scram-sha-256".to_owned()],
+            initdb: vec![],
+        }
+    }
+
+    #[test]
+    fn a_standbys_configuration() {
+        let pod = Pod { instance: "shop-2".into(), uid: String::new(), ip: [10, 0, 0, 2].into(), owns_network: true };
+        let standby = Member { instance: pod.instance.clone(), id: MemberId(0xb2) };
+        let duty = Duty::Follow(Upstream { epoch: Epoch(4), address: "fd00::1".into(), standby });
+        insta::assert_snapshot!(postgresql_conf(
+            &pod,
+            &Layout::default(),
+            &config(),
+            18,
+            &Settings { door: Door::Open, duty }
+        ));
+    }
+
+    #[test]
+    fn the_users_rules_count_only_while_the_door_is_open() {
+        assert_eq!(hba_conf(&config(), Door::Open).lines().nth(FIRST_USER_RULE - 1), Some(config().hba[0].as_str()));
+        assert_eq!(hba_conf(&config(), Door::Closed).lines().count(), FIRST_USER_RULE - 1);
+    }
+}

@@ -1,0 +1,90 @@
+//! The three ways in which a volume gets its data: initdb, a clone, and a rewind.
+//!
+//! A copy takes as long as the database is large. TCP keepalives end one whose source has gone.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use howdah_crds::pod::{APP, PEER_ROLE};
+use howdah_quorum::{StartAs, Upstream};
+use tokio::time::timeout;
+
+use super::{Postgres, args, conf, datadir, names, password};
+use crate::files;
+use crate::problem::BadSpec;
+
+const INITDB_DEADLINE: Duration = Duration::from_secs(600);
+/// No sync setting names it, so a copy in progress never counts towards a commit.
+const COPIER: &str = "howdah-copy";
+
+impl Postgres {
+    pub(super) async fn initdb(&self) -> Result<()> {
+        timeout(INITDB_DEADLINE, self.found()).await.context("initdb took too long")?
+    }
+
+    async fn found(&self) -> Result<()> {
+        let (config, version) = self.config()?;
+        let draft = datadir::draft(&self.layout);
+        self.volume.with(|layout| files::remove(&datadir::draft(layout))).await?;
+
+        let mut options =
+            args!["-D", draft.display(), "--username=postgres", "--auth-local=trust", "--auth-host=reject"];
+        options.extend(args![
+            "--data-checksums",
+            "--no-sync",
+            "--no-instructions",
+            "--encoding=UTF8",
+            "--locale=C.UTF-8"
+        ]);
+        if version.major >= 16 {
+            options.extend(args!["--set=huge_pages=off"]);
+        }
+        options.extend(config.initdb.iter().cloned());
+        self.runner.check("initdb", options, "").await.map_err(|error| {
+            let text = error.to_string();
+            if ["locale", "encoding", "option", "ICU"].iter().any(|word| text.contains(word)) {
+                anyhow!(BadSpec(format!("spec.postgres.initdb: {text}. Choose options that the image supports")))
+            } else {
+                error
+            }
+        })?;
+
+        let mut script = format!("CREATE ROLE {PEER_ROLE} LOGIN REPLICATION\n");
+        // All that `pg_rewind` needs of its source.
+        for function in [
+            "pg_ls_dir(text, boolean, boolean)",
+            "pg_stat_file(text, boolean)",
+            "pg_read_binary_file(text)",
+            "pg_read_binary_file(text, bigint, bigint, boolean)",
+        ] {
+            script += &format!("GRANT EXECUTE ON FUNCTION pg_catalog.{function} TO {PEER_ROLE}\n");
+        }
+        let clause = password::clause(&self.secrets.borrow());
+        script += &format!("CREATE ROLE {APP} LOGIN {clause}\nCREATE DATABASE {APP} OWNER {APP}\n");
+        let mut options = args!["--single", "-D", draft.display(), "-F", "--huge_pages=off", "--exit_on_error=on"];
+        options.extend(args!["--log_min_error_statement=panic", "postgres"]);
+        self.runner.check("postgres", options, &script).await?;
+        self.volume.with(datadir::adopt_draft).await
+    }
+
+    pub(super) async fn clone_from(&self, upstream: &Upstream) -> Result<()> {
+        self.volume.with(datadir::begin_draft).await?;
+        let source = conf::conninfo(&self.layout, &upstream.address, COPIER);
+        let mut options = args!["-D", datadir::draft(&self.layout).display(), "--dbname", source, "--no-password"];
+        options.extend(args!["--slot", names::slot(upstream.standby.id), "--wal-method=stream", "--checkpoint=fast"]);
+        options.extend(args!["--no-manifest", "--no-sync"]);
+        self.runner.check("pg_basebackup", options, "").await?;
+        self.volume.with(datadir::adopt_draft).await
+    }
+
+    pub(super) async fn rewind_to(&self, upstream: &Upstream) -> Result<()> {
+        // After an unclean stop `pg_rewind` recovers in single-user mode, which a standby refuses.
+        self.volume
+            .with(|layout| datadir::tidy(layout).and_then(|()| datadir::set_role(layout, StartAs::Primary)))
+            .await?;
+        let source = conf::conninfo(&self.layout, &upstream.address, COPIER);
+        let options = args!["-D", self.layout.data().display(), "--source-server", source, "--no-sync"];
+        self.runner.check("pg_rewind", options, "").await?;
+        self.volume.with(datadir::sync).await
+    }
+}

@@ -1,0 +1,111 @@
+//! Everything that needs to know PostgreSQL: seeing what the server is doing, and carrying out actions on it.
+
+pub mod check;
+mod conf;
+mod copy;
+mod datadir;
+mod identify;
+mod names;
+pub mod observe;
+pub mod password;
+pub mod probe;
+mod server;
+mod sql;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use howdah_crds::pod::AgentConfig;
+use howdah_quorum::{Action, Duty, Settings};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use self::check::Version;
+use crate::config::Configuration;
+use crate::runner::client::Runner;
+use crate::secrets::Secrets;
+use crate::volume::{MemberFile, Volume};
+use crate::{Layout, Pod};
+
+/// For an action whose length does not grow with the database.
+const DEADLINE: Duration = Duration::from_secs(15);
+
+pub struct Postgres {
+    pub pod: Pod,
+    pub layout: Arc<Layout>,
+    pub volume: Volume,
+    pub runner: Runner,
+    /// As it was when the agent started.
+    pub member: MemberFile,
+    pub configuration: watch::Receiver<Configuration>,
+    pub secrets: watch::Receiver<Arc<Secrets>>,
+}
+
+impl Postgres {
+    pub async fn perform(&self, action: Action) -> Result<()> {
+        match action {
+            Action::Store(member) => {
+                let mut file = self.member.clone();
+                file.member = member;
+                briefly(self.volume.with(move |layout| file.save(layout))).await
+            }
+            Action::Initdb => self.initdb().await,
+            Action::Clone(upstream) => self.clone_from(&upstream).await,
+            Action::Rewind(upstream) => self.rewind_to(&upstream).await,
+            Action::Start(role, settings) => briefly(self.start(role, &settings)).await,
+            Action::Stop(shutdown) => self.stop(shutdown).await,
+            Action::Apply(settings) => briefly(self.apply(&settings)).await,
+            Action::Forget(timeline) => self.forget(timeline).await,
+            Action::Promote { from, onto } => briefly(self.promote(from, onto)).await,
+            Action::Slots(members) => briefly(sql::keep_slots(&self.layout, &members)).await,
+            Action::Mark => briefly(sql::mark(&self.layout)).await,
+            Action::Checkpoint => sql::checkpoint(&self.layout).await,
+            Action::Exit => self.runner.exit().await,
+        }
+    }
+
+    /// Waits until the programs of an action that failed or was given up have ended.
+    pub async fn quiesce(&self) {
+        // They have been killed, so one that lingers is stuck in the kernel and writes nothing more.
+        let _stuck = timeout(DEADLINE, self.runner.until(|state| state.programs == 0)).await;
+    }
+
+    fn config(&self) -> Result<(Arc<AgentConfig>, Version)> {
+        Ok(self.configuration.borrow().good.clone()?)
+    }
+}
+
+async fn briefly(work: impl Future<Output = Result<()>>) -> Result<()> {
+    timeout(DEADLINE, work).await.context("it took too long")?
+}
+
+/// An action in a few words, for the log.
+pub fn describe(action: &Action) -> String {
+    let settings = |Settings { door, duty }: &Settings| match duty {
+        Duty::Fenced => format!("fenced, door {door:?}"),
+        Duty::Follow(upstream) => format!("follow {} in epoch {}, door {door:?}", upstream.address, upstream.epoch),
+        Duty::Lead { epoch, sync } => format!("lead with sync [{}], door {door:?}", names::sync_names(*epoch, sync)),
+    };
+    match action {
+        Action::Store(_) => "store".to_owned(),
+        Action::Initdb => "initdb".to_owned(),
+        Action::Clone(upstream) => format!("clone {}", upstream.address),
+        Action::Rewind(upstream) => format!("rewind to {}", upstream.address),
+        Action::Start(role, wanted) => format!("start as {role:?}: {}", settings(wanted)),
+        Action::Stop(shutdown) => format!("stop: {shutdown:?}"),
+        Action::Apply(wanted) => format!("apply: {}", settings(wanted)),
+        Action::Forget(timeline) => format!("forget the timelines after {timeline}"),
+        Action::Promote { from, onto } => format!("promote from timeline {from} onto {onto}"),
+        Action::Slots(members) => format!("keep {} slots", members.len()),
+        Action::Mark => "mark".to_owned(),
+        Action::Checkpoint => "checkpoint".to_owned(),
+        Action::Exit => "exit".to_owned(),
+    }
+}
+
+/// A program's arguments.
+macro_rules! args {
+    ($($arg:expr),* $(,)?) => { vec![$($arg.to_string()),*] };
+}
+use args;

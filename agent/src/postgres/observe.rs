@@ -1,0 +1,242 @@
+//! Looks at the volume and the server.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use howdah_quorum::{Data, Duty, Lsn, Observation, Position, Primary, Sender, Server, Settings, Standby, Timeline};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_postgres::{Client, Row, Statement};
+
+use super::identify::Replication;
+use super::{Postgres, args, conf, datadir, names, sql};
+use crate::Layout;
+
+const ROLE: &str = "
+    SELECT pg_is_in_recovery(), current_setting($1, true), current_setting('synchronous_standby_names'),
+           current_setting('primary_conninfo'), current_setting('primary_slot_name')";
+
+const STANDBY: &str = "
+    SELECT EXISTS (SELECT FROM pg_stat_wal_receiver WHERE status = 'streaming'),
+           EXISTS (SELECT FROM pg_stat_get_activity(NULL)
+                   WHERE backend_type = 'startup' AND wait_event = 'RecoveryRetrieveRetryInterval'),
+           pg_last_wal_receive_lsn()::text, pg_last_wal_replay_lsn()::text";
+
+const PRIMARY: &str = "
+    SELECT pg_current_wal_flush_lsn()::text, substr(pg_walfile_name(pg_current_wal_flush_lsn()), 1, 8)";
+
+/// Every slot, and its walsender if it has one.
+const SLOTS: &str = "
+    SELECT slot_name::text, application_name, state = 'streaming', flush_lsn::text, sync_priority > 0,
+           (extract(epoch FROM reply_time) * 1000000)::bigint
+    FROM pg_replication_slots LEFT JOIN pg_stat_replication ON pid = active_pid";
+
+pub struct Observer {
+    postgres: Arc<Postgres>,
+    volume_failed: watch::Receiver<bool>,
+    session: Option<Session>,
+    /// The last that was known. It is read again only while postgres is stopped, or not yet known.
+    data: Data,
+    /// The control file of a stopped server, and the position that it gave.
+    clean_end: Option<(Vec<u8>, Option<Position>)>,
+    stopping: bool,
+    complaint: String,
+}
+
+/// A connection to one run of postgres, and what cannot change while it lasts.
+struct Session {
+    client: Client,
+    role: Statement,
+    standby: Statement,
+    primary: Statement,
+    slots: Statement,
+    history: Option<(Timeline, Vec<Position>)>,
+    /// The end of WAL, and what had been received, for as long as no receiver can start.
+    end: Option<(Position, Lsn)>,
+}
+
+impl Observer {
+    pub fn new(postgres: Arc<Postgres>) -> Self {
+        let volume_failed = postgres.volume.watch_failure();
+        let (data, complaint) = (Data::Unreadable, String::new());
+        Self { postgres, volume_failed, session: None, data, clean_end: None, stopping: false, complaint }
+    }
+
+    pub async fn observe(&mut self) -> Observation {
+        let deadline = self.postgres.configuration.borrow().policy.after;
+        let mut exits = self.postgres.runner.states();
+        exits.mark_unchanged();
+        let mut seen = timeout(deadline, self.look()).await.context("it gave no answer").flatten();
+        if seen.is_err() && exits.has_changed().unwrap_or(false) {
+            seen = timeout(deadline, self.look()).await.context("it gave no answer").flatten();
+        }
+        let server = seen.unwrap_or_else(|error| {
+            let complaint = format!("{error:#}");
+            if self.complaint != complaint {
+                tracing::warn!("cannot observe postgres: {complaint}");
+                self.complaint = complaint;
+            }
+            Server::Silent
+        });
+        let volume_failed = *self.volume_failed.borrow();
+        Observation { data: self.data.clone(), server, stopping: self.stopping, volume_failed }
+    }
+
+    async fn look(&mut self) -> Result<Server> {
+        // A stale answer is harmless only if it says that postgres runs.
+        let runner = match self.postgres.runner.state().filter(|state| state.postgres_pid.is_some()) {
+            Some(state) => state,
+            None => self.postgres.runner.current().await?,
+        };
+        self.stopping = runner.stopping;
+        if runner.postgres_pid.is_none() {
+            self.session = None;
+            return self.look_at_files().await;
+        }
+        if !matches!(self.data, Data::Present(_)) {
+            self.read_control().await?;
+        }
+        // A session that fails or is given up on is dropped. Its failure may be a promotion or a shutdown, so ask anew.
+        if let Some(mut session) = self.session.take()
+            && let Ok(server) = session.look(&self.postgres.layout).await
+        {
+            self.session = Some(session);
+            return Ok(server);
+        }
+        if !read(&self.postgres.layout, |layout| Ok(datadir::is_accepting(layout))).await? {
+            return Ok(Server::Starting);
+        }
+        let mut session = Session::open(&self.postgres.layout).await?;
+        let server = session.look(&self.postgres.layout).await?;
+        self.session = Some(session);
+        Ok(server)
+    }
+
+    async fn read_control(&mut self) -> Result<Vec<u8>> {
+        let control = read(&self.postgres.layout, datadir::control).await?;
+        self.data = match &control {
+            None => Data::Absent,
+            Some(control) => datadir::system_id(control).map_or(Data::Unreadable, Data::Present),
+        };
+        Ok(control.unwrap_or_default())
+    }
+
+    async fn look_at_files(&mut self) -> Result<Server> {
+        let control = self.read_control().await?;
+        if !matches!(self.data, Data::Present(_)) {
+            return Ok(Server::Stopped { end: None });
+        }
+        if self.clean_end.as_ref().is_none_or(|(known, _)| *known != control) {
+            let output =
+                self.postgres.runner.run("pg_controldata", args![self.postgres.layout.data().display()], "").await;
+            self.clean_end = Some((control, output.ok().and_then(|output| datadir::clean_end(&output.stdout))));
+        }
+        Ok(Server::Stopped { end: self.clean_end.as_ref().and_then(|(_, end)| *end) })
+    }
+}
+
+/// Reads files off the runtime's thread, and outside the volume's lane, where a long removal may be under way.
+async fn read<T: Send + 'static>(
+    layout: &Arc<Layout>,
+    read: impl FnOnce(&Layout) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let layout = layout.clone();
+    tokio::task::spawn_blocking(move || read(&layout)).await?
+}
+
+fn lsn(row: &Row, index: usize) -> Result<Lsn> {
+    Ok(row.try_get::<_, Option<&str>>(index)?.map(str::parse).transpose()?.unwrap_or_default())
+}
+
+impl Session {
+    async fn open(layout: &Layout) -> Result<Self> {
+        let client = sql::connect(layout).await?;
+        let (role, standby, primary, slots) = tokio::try_join!(
+            client.prepare(ROLE),
+            client.prepare(STANDBY),
+            client.prepare(PRIMARY),
+            client.prepare(SLOTS)
+        )?;
+        Ok(Self { client, role, standby, primary, slots, history: None, end: None })
+    }
+
+    async fn look(&mut self, layout: &Arc<Layout>) -> Result<Server> {
+        let row = self.client.query_one(&self.role, &[&conf::MARKER]).await?;
+        let actual: [String; 3] = [row.try_get(2)?, row.try_get(3)?, row.try_get(4)?];
+        let marked = row.try_get::<_, Option<&str>>(1)?.and_then(|json| serde_json::from_str::<Settings>(json).ok());
+        let settings = marked.filter(|settings| conf::replication(layout, &settings.duty) == actual);
+        if row.try_get(0)? {
+            self.as_standby(layout, settings).await.map(Server::Standby)
+        } else {
+            self.as_primary(layout, settings).await.map(Server::Primary)
+        }
+    }
+
+    async fn as_standby(&mut self, layout: &Arc<Layout>, settings: Option<Settings>) -> Result<Standby> {
+        let row = self.client.query_one(&self.standby, &[]).await?;
+        let (streaming, starved, received, replayed) = (row.try_get(0)?, row.try_get(1)?, lsn(&row, 2)?, lsn(&row, 3)?);
+        let mut newest_history = Timeline::default();
+        if settings.as_ref().is_none_or(|settings| matches!(settings.duty, Duty::Follow(_))) {
+            self.end = None;
+        } else {
+            self.end = self.end.filter(|(end, had)| *had == received && end.lsn >= replayed);
+            if self.end.is_none() && starved {
+                self.end = self.find_end(layout).await?;
+            }
+            newest_history = read(layout, datadir::newest_history).await?;
+        }
+        Ok(Standby {
+            settings,
+            streaming,
+            received,
+            replayed,
+            starved,
+            end: self.end.map(|(end, _)| end),
+            newest_history,
+        })
+    }
+
+    /// Where WAL ends, on a standby whose `primary_conninfo` is empty.
+    ///
+    /// The postmaster forks the new connection only after it has passed the reload on. The startup process enters its
+    /// retry wait only with the receiver stopped, and reloads as it leaves. So if it is seen waiting after that fork,
+    /// no receiver runs or can start, and it has found all the WAL that an earlier run left in `pg_wal`.
+    async fn find_end(&self, layout: &Layout) -> Result<Option<(Position, Lsn)>> {
+        let replication = Replication::connect(layout).await?;
+        let row = self.client.query_one(&self.standby, &[]).await?;
+        let (starved, received) = (row.try_get(1)?, lsn(&row, 2)?);
+        let end = replication.identify().await?;
+        // If it has received more, that is on a newer timeline, which replay is about to enter.
+        Ok((starved && end.lsn >= received).then_some((end, received)))
+    }
+
+    async fn as_primary(&mut self, layout: &Arc<Layout>, settings: Option<Settings>) -> Result<Primary> {
+        let (row, slot_rows) =
+            tokio::try_join!(self.client.query_one(&self.primary, &[]), self.client.query(&self.slots, &[]))?;
+        let timeline = Timeline(u32::from_str_radix(row.try_get(1)?, 16)?);
+        if self.history.as_ref().is_none_or(|(known, _)| *known != timeline) {
+            self.history = Some((timeline, read(layout, move |layout| datadir::history(layout, timeline)).await?));
+        }
+        let Some((_, history)) = self.history.clone() else { bail!("the timeline has no history") };
+        let mut primary =
+            Primary { settings, timeline, flushed: lsn(&row, 0)?, history, slots: [].into(), senders: vec![] };
+        for row in &slot_rows {
+            let Some(id) = names::parse_slot(row.try_get(0)?) else { continue };
+            primary.slots.insert(id);
+            let application = row.try_get::<_, Option<&str>>(1)?.and_then(names::parse_application);
+            if let Some((_, epoch)) = application.filter(|(named, _)| *named == id) {
+                let flag = |index| row.try_get::<_, Option<bool>>(index).map(Option::unwrap_or_default);
+                let reply = row.try_get::<_, Option<i64>>(5)?.unwrap_or_default();
+                primary.senders.push(Sender {
+                    id,
+                    epoch,
+                    streaming: flag(2)?,
+                    flushed: lsn(row, 3)?,
+                    counted: flag(4)?,
+                    reply,
+                });
+            }
+        }
+        Ok(primary)
+    }
+}

@@ -1,0 +1,80 @@
+//! The agent's superuser sessions, and the actions that are a few statements.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Result;
+use howdah_crds::pod::POSTGRES_PORT;
+use howdah_quorum::MemberId;
+use tokio_postgres::{Client, NoTls};
+
+use super::{conf, names};
+use crate::Layout;
+use crate::problem::BadSpec;
+
+/// Whatever the user's parameters say, the agent's statements neither wait for standbys, nor time out, nor are logged.
+const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c jit=off \
+    -c default_transaction_read_only=off -c default_transaction_isolation=read\\ committed \
+    -c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 \
+    -c log_statement=none -c log_duration=off -c log_min_duration_statement=-1 -c log_min_duration_sample=-1 \
+    -c log_transaction_sample_rate=0 -c log_min_error_statement=panic -c pg_stat_statements.track=none -c pgaudit.log=none";
+
+pub async fn connect(layout: &Layout) -> Result<Client, tokio_postgres::Error> {
+    let mut config = tokio_postgres::Config::new();
+    config.host_path(&layout.run).port(POSTGRES_PORT).user("postgres").dbname("postgres");
+    let (client, connection) = config.application_name("howdah-agent").options(OPTIONS).connect(NoTls).await?;
+    // Its error reaches whoever uses the client next.
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+pub async fn slots(client: &Client) -> Result<BTreeSet<MemberId>> {
+    let rows = client.query_typed("SELECT slot_name::text FROM pg_replication_slots", &[]).await?;
+    Ok(rows.iter().filter_map(|row| names::parse_slot(row.try_get(0).ok()?)).collect())
+}
+
+pub async fn keep_slots(layout: &Layout, wanted: &BTreeSet<MemberId>) -> Result<()> {
+    let client = connect(layout).await?;
+    let present = slots(&client).await?;
+    for id in wanted.difference(&present) {
+        client.execute("SELECT pg_create_physical_replication_slot($1, true)", &[&names::slot(*id)]).await?;
+    }
+    for name in present.difference(wanted).map(|id| names::slot(*id)) {
+        let evict = "SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name = $1";
+        client.execute(evict, &[&name]).await?;
+        client.execute("SELECT pg_drop_replication_slot($1)", &[&name]).await?;
+    }
+    Ok(())
+}
+
+pub async fn mark(layout: &Layout) -> Result<()> {
+    Ok(connect(layout).await?.batch_execute("SELECT pg_logical_emit_message(true, 'howdah', '')").await?)
+}
+
+/// The checkpointer looks for new settings between two checkpoints, so the second began after it had.
+pub async fn checkpoint(layout: &Layout) -> Result<()> {
+    let client = connect(layout).await?;
+    client.batch_execute("CHECKPOINT").await?;
+    Ok(client.batch_execute("CHECKPOINT").await?)
+}
+
+pub async fn promote(layout: &Layout) -> Result<()> {
+    Ok(connect(layout).await?.batch_execute("SELECT pg_promote(false) WHERE pg_is_in_recovery()").await?)
+}
+
+/// A standby that someone has paused would never reach the end of its WAL.
+pub async fn resume_replay(layout: Arc<Layout>) -> Result<()> {
+    let resume = "SELECT CASE WHEN NOT pg_is_in_recovery() THEN NULL \
+                  WHEN pg_is_wal_replay_paused() THEN pg_wal_replay_resume()::text END";
+    Ok(connect(&layout).await?.batch_execute(resume).await?)
+}
+
+/// The first rule that PostgreSQL cannot read in `pg_hba.conf` as it is on disk.
+pub async fn bad_hba_rule(layout: &Layout) -> Result<Option<BadSpec>> {
+    let query = "SELECT line_number, coalesce(error, 'the rule is not valid') FROM pg_hba_file_rules \
+                 WHERE error IS NOT NULL OR type IS NULL ORDER BY 1 LIMIT 1";
+    let Some(row) = connect(layout).await?.query_opt(query, &[]).await? else { return Ok(None) };
+    let index = usize::try_from(row.try_get::<_, i32>(0)?)?.saturating_sub(conf::FIRST_USER_RULE);
+    let error: &str = row.try_get(1)?;
+    Ok(Some(BadSpec(format!("spec.postgres.hba[{index}]: {error}. Correct or remove the rule"))))
+}

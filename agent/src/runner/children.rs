@@ -1,0 +1,211 @@
+//! The runner's processes. One reaper waits for all of them, as a container's first process must.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use howdah_proto::{RunRequest, RunResponse, RunnerState};
+use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{oneshot, watch};
+use tonic::Status;
+
+use super::log;
+
+const KEPT_OUTPUT: usize = 64 << 10;
+
+#[derive(Clone)]
+pub struct Children {
+    table: Arc<Mutex<Table>>,
+    state: watch::Sender<RunnerState>,
+}
+
+#[derive(Default)]
+struct Table {
+    postgres: Option<Pid>,
+    programs: HashMap<Pid, oneshot::Sender<WaitStatus>>,
+    stopping: bool,
+    /// The last fatal error of this run of postgres that did not merely end a session.
+    fatal: Option<String>,
+    failure: String,
+}
+
+impl Children {
+    /// Makes this process the parent of every orphan below it, and starts reaping.
+    pub fn adopt() -> io::Result<Self> {
+        process::set_child_subreaper(Some(process::getpid()))?;
+        let mut exits = signal(SignalKind::child())?;
+        let children = Self { table: Arc::default(), state: watch::Sender::default() };
+        let reaper = children.clone();
+        tokio::spawn(async move {
+            while exits.recv().await.is_some() {
+                reaper.update(Table::reap);
+            }
+        });
+        Ok(children)
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Table) -> T) -> T {
+        let mut table = self.table();
+        let result = change(&mut table);
+        let state = RunnerState {
+            postgres_pid: table.postgres.map(|pid| pid.as_raw_pid().unsigned_abs()),
+            stopping: table.stopping,
+            programs: u32::try_from(table.programs.len()).unwrap_or(u32::MAX),
+            failure: table.failure.clone(),
+        };
+        self.state.send_if_modified(|old| std::mem::replace(old, state.clone()) != state);
+        result
+    }
+
+    pub fn state(&self) -> RunnerState {
+        self.state.borrow().clone()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<RunnerState> {
+        self.state.subscribe()
+    }
+
+    pub fn is_watched(&self) -> bool {
+        !self.state.is_closed()
+    }
+
+    pub async fn unwatched(&self) {
+        self.state.closed().await;
+    }
+
+    pub async fn postgres_gone(&self) {
+        let _sender_is_ours = self.watch().wait_for(|state| state.postgres_pid.is_none()).await.map(drop);
+    }
+
+    pub fn announce_stop(&self) {
+        self.update(|table| table.stopping = true);
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if let Some(pid) = self.table().postgres {
+            let _already_exited = process::kill_process(pid, signal);
+        }
+    }
+
+    pub fn start(&self, postgres: &Path, args: &[String]) -> Result<(), Status> {
+        self.update(|table| {
+            if table.postgres.is_some() || !table.strays().is_empty() {
+                return Err(Status::failed_precondition("a process of the last postgres has not ended yet"));
+            }
+            let (output, writer) = io::pipe()?;
+            let mut command = Command::new(postgres);
+            command.args(args).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
+            table.postgres = Some(Pid::from_child(&command.spawn()?));
+            table.fatal = None;
+            let children = self.clone();
+            // On a thread, because the container's log may block.
+            std::thread::spawn(move || log::forward(output, |fatal| children.update(|table| table.note_fatal(fatal))));
+            Ok(())
+        })
+    }
+
+    pub async fn run(&self, program: &Path, request: RunRequest) -> io::Result<RunResponse> {
+        let (exited, status) = oneshot::channel();
+        let mut command = Command::new(program);
+        command.args(request.args).envs(request.env).process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = self.update(|table| {
+            command.spawn().inspect(|child| {
+                table.programs.insert(Pid::from_child(child), exited);
+            })
+        })?;
+        let _guard = KillOnDrop { children: self, pid: Pid::from_child(&child) };
+        let stdin = child.stdin.take().map(OwnedFd::from);
+        let feed = async {
+            if let Some(mut stdin) = stdin.and_then(|fd| pipe::Sender::from_owned_fd(fd).ok()) {
+                let _need_not_read_it = stdin.write_all(&request.stdin).await;
+            }
+        };
+        let (stdout, stderr) = (tail(child.stdout.take().map(Into::into)), tail(child.stderr.take().map(Into::into)));
+        let ((), stdout, stderr, status) = tokio::join!(feed, stdout, stderr, status);
+        Ok(RunResponse {
+            success: status.is_ok_and(|it| it.exit_status() == Some(0)),
+            stdout: stdout?,
+            stderr: stderr?,
+        })
+    }
+}
+
+struct KillOnDrop<'a> {
+    children: &'a Children,
+    pid: Pid,
+}
+
+impl Drop for KillOnDrop<'_> {
+    fn drop(&mut self) {
+        if self.children.table().programs.contains_key(&self.pid) {
+            let _already_exited = process::kill_process_group(self.pid, Signal::KILL);
+        }
+    }
+}
+
+async fn tail(fd: Option<OwnedFd>) -> io::Result<String> {
+    let mut pipe = pipe::Receiver::from_owned_fd(fd.ok_or(io::ErrorKind::BrokenPipe)?)?;
+    let mut kept = Vec::new();
+    while pipe.read_buf(&mut kept).await? > 0 {
+        kept.drain(..kept.len().saturating_sub(KEPT_OUTPUT));
+    }
+    Ok(String::from_utf8_lossy(&kept).into_owned())
+}
+
+impl Table {
+    fn reap(&mut self) {
+        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+            if let Some(exited) = self.programs.remove(&pid) {
+                let _caller_left = exited.send(status);
+            } else if self.postgres == Some(pid) {
+                self.postgres = None;
+                self.failure = match (status.exit_status(), status.terminating_signal()) {
+                    (Some(0), _) => String::new(),
+                    (_, Some(signal)) => format!("killed by signal {signal}"),
+                    (code, None) => self.fatal.take().unwrap_or_else(|| format!("exit code {}", code.unwrap_or(-1))),
+                };
+                tracing::info!(failure = self.failure, "postgres exited");
+            }
+        }
+        if self.postgres.is_none() {
+            // A backend outlives a killed postmaster for as long as its query runs.
+            for stray in self.strays() {
+                let _already_exited = process::kill_process(stray, Signal::KILL);
+            }
+        }
+    }
+
+    /// The log may be read to its end only after postgres has been reaped.
+    fn note_fatal(&mut self, fatal: String) {
+        if self.postgres.is_none() && self.failure.starts_with("exit code") {
+            self.failure = fatal;
+        } else {
+            self.fatal = Some(fatal);
+        }
+    }
+
+    /// The orphans that this process has inherited.
+    fn strays(&self) -> Vec<Pid> {
+        let me = process::getpid().as_raw_pid().to_string();
+        let stray = |entry: io::Result<std::fs::DirEntry>| {
+            let entry = entry.ok()?;
+            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+            let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
+            let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
+            (parent == me && !self.programs.contains_key(&pid)).then_some(pid)
+        };
+        std::fs::read_dir("/proc").into_iter().flatten().filter_map(stray).collect()
+    }
+}

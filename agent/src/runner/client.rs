@@ -1,0 +1,105 @@
+//! The agent's end of the runner's socket.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use howdah_proto::runner_client::RunnerClient;
+use howdah_proto::{ExitRequest, RunRequest, RunResponse, RunnerState, SignalRequest, StartRequest, WatchRequest};
+use hyper_util::rt::TokioIo;
+use rustix::process::Signal;
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tonic::transport::{Channel, Endpoint};
+
+const DEADLINE: Duration = Duration::from_secs(5);
+const RECONNECT: Duration = Duration::from_millis(50);
+
+#[derive(Clone)]
+pub struct Runner {
+    client: RunnerClient<Channel>,
+    /// None while the runner is not connected.
+    state: watch::Receiver<Option<RunnerState>>,
+}
+
+impl Runner {
+    pub fn connect(socket: PathBuf) -> Self {
+        let connector = tower::service_fn(move |_| {
+            let socket = socket.clone();
+            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+        });
+        let client = RunnerClient::new(Endpoint::from_static("http://runner").connect_with_connector_lazy(connector));
+        let (publish, state) = watch::channel(None);
+        let mut watcher = client.clone();
+        tokio::spawn(async move {
+            while !publish.is_closed() {
+                if let Ok(mut states) = watcher.watch(WatchRequest {}).await.map(tonic::Response::into_inner) {
+                    while let Ok(Some(state)) = states.message().await {
+                        publish.send_replace(Some(state));
+                    }
+                    publish.send_replace(None);
+                }
+                sleep(RECONNECT).await;
+            }
+        });
+        Self { client, state }
+    }
+
+    pub fn states(&self) -> watch::Receiver<Option<RunnerState>> {
+        self.state.clone()
+    }
+
+    pub fn state(&self) -> Option<RunnerState> {
+        self.state.borrow().clone()
+    }
+
+    /// Waits until the runner is connected and in such a state.
+    pub async fn until(&self, reached: impl Fn(&RunnerState) -> bool) -> Result<()> {
+        self.states().wait_for(|state| state.as_ref().is_some_and(&reached)).await?;
+        Ok(())
+    }
+
+    /// The state as of now, where [`Self::state`] may be a moment old.
+    pub async fn current(&self) -> Result<RunnerState> {
+        let mut states = call(self.client.clone().watch(WatchRequest {})).await?;
+        timeout(DEADLINE, states.message()).await??.context("the runner went away")
+    }
+
+    pub async fn start(&self, args: Vec<String>) -> Result<()> {
+        call(self.client.clone().start(StartRequest { args })).await.map(drop).context("cannot start postgres")
+    }
+
+    pub async fn signal(&self, signal: Signal) -> Result<()> {
+        call(self.client.clone().signal(SignalRequest { number: signal.as_raw() })).await.map(drop)
+    }
+
+    pub async fn exit(&self) -> Result<()> {
+        call(self.client.clone().exit(ExitRequest {})).await.map(drop)
+    }
+
+    /// Runs one of PostgreSQL's programs, with its messages in English. The caller sets the deadline.
+    pub async fn run(&self, program: &str, args: Vec<String>, stdin: &str) -> Result<RunResponse, tonic::Status> {
+        let env = [("LC_ALL".to_owned(), "C".to_owned())].into();
+        let request = RunRequest { program: program.to_owned(), args, env, stdin: stdin.into() };
+        Ok(self.client.clone().run(request).await?.into_inner())
+    }
+
+    /// As [`Self::run`], where anything but success is an error. Returns the standard output.
+    pub async fn check(&self, program: &str, args: Vec<String>, stdin: &str) -> Result<String> {
+        let output =
+            self.run(program, args, stdin).await.map_err(|it| anyhow!("cannot run {program}: {}", it.message()))?;
+        anyhow::ensure!(output.success, "{program} failed: {}", last_lines(&output.stderr));
+        Ok(output.stdout)
+    }
+}
+
+async fn call<T>(request: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
+    let response = timeout(DEADLINE, request).await.context("the runner did not answer")?;
+    Ok(response.map_err(|status| anyhow!("{}", status.message()))?.into_inner())
+}
+
+fn last_lines(output: &str) -> String {
+    let lines: Vec<&str> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    lines[lines.len().saturating_sub(4)..].join("; ")
+}

@@ -1,0 +1,106 @@
+//! The mounted certificates and password, and their renewal.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use howdah_crds::pod::{self, secret};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use tokio::sync::watch;
+use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+
+use crate::{Layout, files};
+
+const POLL: Duration = Duration::from_secs(5);
+const HANDSHAKE: Duration = Duration::from_secs(5);
+const TLS_FILES: [&str; 5] =
+    [secret::CA_CERT, secret::SERVER_CERT, secret::SERVER_KEY, secret::PEER_CERT, secret::PEER_KEY];
+
+pub fn crypto() -> Result<Arc<CryptoProvider>> {
+    CryptoProvider::get_default().cloned().context("no TLS provider is installed")
+}
+
+/// It has no `Debug`, so that it cannot be logged.
+#[derive(PartialEq)]
+pub struct Secrets(BTreeMap<&'static str, Vec<u8>>);
+
+impl Secrets {
+    fn load(layout: &Layout) -> Result<Self> {
+        let read = |name| {
+            let path = layout.secrets.join(name);
+            Ok((name, files::read(&path)?.with_context(|| format!("{} is missing", path.display()))?))
+        };
+        let secrets = Self(TLS_FILES.into_iter().chain([secret::APP_PASSWORD]).map(read).collect::<Result<_>>()?);
+        // The kubelet may swap the files between two reads.
+        for (cert, key) in [(secret::SERVER_CERT, secret::SERVER_KEY), (secret::PEER_CERT, secret::PEER_KEY)] {
+            CertifiedKey::from_der(secrets.certificates(cert)?, secrets.key(key)?, &*crypto()?)
+                .with_context(|| format!("{key} is not the key of {cert}"))?;
+        }
+        Ok(secrets)
+    }
+
+    fn copy_for_postgres(&self, layout: &Layout) -> Result<()> {
+        TLS_FILES.into_iter().try_for_each(|name| files::replace(&layout.private_copy(name), self.file(name)))
+    }
+
+    /// Loads the secrets, and again whenever they change.
+    pub fn watch(layout: Arc<Layout>) -> Result<watch::Receiver<Arc<Self>>> {
+        let first = Self::load(&layout)?;
+        first.copy_for_postgres(&layout)?;
+        let (publish, receiver) = watch::channel(Arc::new(first));
+        tokio::spawn(async move {
+            while !publish.is_closed() {
+                tokio::time::sleep(POLL).await;
+                let renewed = Self::load(&layout).and_then(|secrets| {
+                    if secrets != **publish.borrow() {
+                        secrets.copy_for_postgres(&layout)?;
+                        tracing::info!("loaded renewed secrets");
+                        publish.send_replace(Arc::new(secrets));
+                    }
+                    Ok(())
+                });
+                if let Err(error) = renewed {
+                    tracing::warn!("keeping the last good secrets: {error:#}");
+                }
+            }
+        });
+        Ok(receiver)
+    }
+
+    fn file(&self, name: &str) -> &[u8] {
+        self.0.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn app_password(&self) -> &[u8] {
+        self.file(secret::APP_PASSWORD)
+    }
+
+    pub fn certificates(&self, name: &str) -> Result<Vec<CertificateDer<'static>>> {
+        let certificates = CertificateDer::pem_slice_iter(self.file(name)).collect::<Result<_, _>>();
+        certificates.with_context(|| format!("{name} is not a PEM certificate"))
+    }
+
+    pub fn key(&self, name: &str) -> Result<PrivateKeyDer<'static>> {
+        // The parser's error may quote the key.
+        PrivateKeyDer::from_pem_slice(self.file(name)).ok().with_context(|| format!("{name} is not a PEM key"))
+    }
+
+    fn peer(&self) -> (Certificate, Identity) {
+        let identity = Identity::from_pem(self.file(secret::PEER_CERT), self.file(secret::PEER_KEY));
+        (Certificate::from_pem(self.file(secret::CA_CERT)), identity)
+    }
+
+    pub fn grpc_server(&self) -> ServerTlsConfig {
+        let (ca, identity) = self.peer();
+        ServerTlsConfig::new().identity(identity).client_ca_root(ca).timeout(HANDSHAKE)
+    }
+
+    pub fn grpc_client(&self) -> ClientTlsConfig {
+        let (ca, identity) = self.peer();
+        ClientTlsConfig::new().identity(identity).ca_certificate(ca).domain_name(pod::PEER_NAME).timeout(HANDSHAKE)
+    }
+}

@@ -1,0 +1,62 @@
+//! Brings an agent up from whatever is on its volume and in the running server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::driver::Driver;
+use crate::net::peers::{self, Addresses};
+use crate::net::server::{self, Outlook};
+use crate::postgres::{Postgres, password};
+use crate::runner::client::Runner;
+use crate::secrets::Secrets;
+use crate::volume::{MemberFile, Volume};
+use crate::{ControlPlane, Layout, Pod, config};
+
+/// Looks after one instance until something fails that a fresh start may cure.
+pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Result<()> {
+    let layout = Arc::new(layout);
+    let secrets = Secrets::watch(layout.clone())?;
+    let (outlook, outlooks) = watch::channel(None::<Outlook>);
+    let addresses = Addresses::default();
+    let serve = server::serve(pod.listen_ip(), secrets.clone(), outlooks.clone(), addresses.clone());
+    let work = async {
+        // The runner answers once it holds the volume. A program that an earlier agent ran may still be writing there.
+        let runner = Runner::connect(layout.runner_socket());
+        runner.until(|state| state.programs == 0).await?;
+        let volume = Volume::open(layout.clone()).await?;
+        let member = identify(&pod, &volume, &*control).await?;
+        let configuration = config::watch(control.configs(), layout.clone(), volume.clone(), runner.clone()).await?;
+        tracing::info!(instance = %pod.instance, id = member.member.id.map(|id| id.to_string()), "the agent is running");
+
+        let (heard, reports) = mpsc::channel(64);
+        tokio::spawn(peers::listen(pod.clone(), configuration.clone(), secrets.clone(), addresses, heard));
+        tokio::spawn(password::keep(layout.clone(), secrets.clone(), outlooks));
+        let postgres = Postgres { pod: pod.clone(), layout, volume, runner, member, configuration, secrets };
+        Driver::new(postgres, control, outlook).run(reports).await
+    };
+    tokio::select! {
+        result = serve => result,
+        result = work => result,
+    }
+}
+
+/// Loads the member's state, and checks that it belongs to this pod's claim.
+async fn identify(pod: &Pod, volume: &Volume, control: &dyn ControlPlane) -> Result<MemberFile> {
+    let found = match volume.with(MemberFile::load).await? {
+        Some(found) if found.was_checked_by(&pod.uid) => return Ok(found),
+        found => found,
+    };
+    let volume_uid = loop {
+        match timeout(Duration::from_secs(5), control.volume_uid()).await.map_err(Into::into).flatten() {
+            Ok(uid) => break uid,
+            Err(error) => tracing::warn!("cannot read this instance's PersistentVolumeClaim yet: {error:#}"),
+        }
+        sleep(Duration::from_secs(1)).await;
+    };
+    let bound = MemberFile::bind(found, volume_uid, pod.uid.clone());
+    volume.with(move |layout| bound.save(layout).map(|()| bound)).await
+}

@@ -1,0 +1,150 @@
+//! The agent's own files on the volume, and the one lane through which it changes anything there.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use howdah_quorum::Durable;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::{Layout, files};
+
+const FORMAT: u32 = 1;
+const PROBE_PERIOD: Duration = Duration::from_secs(3);
+/// A busy disk must never be mistaken for a dead one.
+const PROBE_PATIENCE: Duration = Duration::from_secs(20);
+
+/// The file `member.json`. It lies outside the data directory, so no clone or rewind carries it along.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberFile {
+    format: u32,
+    /// The UID of the PersistentVolumeClaim that `member.id` belongs to.
+    volume_uid: String,
+    /// The pod that last checked `volume_uid`. A pod's claim never changes, so it need not ask the API again.
+    pod_uid: String,
+    pub member: Durable,
+}
+
+impl MemberFile {
+    fn path(layout: &Layout) -> PathBuf {
+        layout.volume.join("member.json")
+    }
+
+    pub fn load(layout: &Layout) -> Result<Option<Self>> {
+        let Some(bytes) = files::read(&Self::path(layout))? else { return Ok(None) };
+        let format = serde_json::from_slice::<serde_json::Value>(&bytes).ok().and_then(|json| json["format"].as_u64());
+        ensure!(
+            format <= Some(FORMAT.into()),
+            "the volume was written by a newer release of Howdah, in format {format:?}: run that release again"
+        );
+        // Without its identity the volume votes no more, and its data is kept until a primary can mend it.
+        let lost = |error| tracing::error!("member.json is damaged, so this volume gets a new identity: {error}");
+        Ok(serde_json::from_slice(&bytes).map_err(lost).ok())
+    }
+
+    pub fn save(&self, layout: &Layout) -> Result<()> {
+        files::replace(&Self::path(layout), serde_json::to_vec(self)?)
+    }
+
+    pub fn was_checked_by(&self, pod_uid: &str) -> bool {
+        self.pod_uid == pod_uid
+    }
+
+    /// A copy of a volume, such as a restored snapshot, may lack WAL that the original acknowledged.
+    pub fn bind(found: Option<Self>, volume_uid: String, pod_uid: String) -> Self {
+        let member = match found {
+            Some(found) if found.volume_uid == volume_uid => found.member,
+            Some(Self { member, .. }) => Durable { record: member.record, repair: member.repair, ..Durable::default() },
+            None => Durable::default(),
+        };
+        Self { format: FORMAT, volume_uid, pod_uid, member }
+    }
+}
+
+#[derive(Clone)]
+pub struct Volume {
+    layout: Arc<Layout>,
+    lane: Arc<Mutex<()>>,
+    _lock: Arc<File>,
+}
+
+impl Volume {
+    pub async fn open(layout: Arc<Layout>) -> Result<Self> {
+        let lock = files::lock(&layout.volume.join("agent.lock")).await?;
+        Ok(Self { layout, lane: Arc::default(), _lock: Arc::new(lock) })
+    }
+
+    /// Runs blocking file work. Work that its caller gave up on still ends before the next begins.
+    pub async fn with<T: Send + 'static>(&self, work: impl FnOnce(&Layout) -> Result<T> + Send + 'static) -> Result<T> {
+        let (turn, volume) = (self.lane.clone().lock_owned().await, self.clone());
+        spawn_blocking(move || (work(&volume.layout), turn).0).await?
+    }
+
+    /// Tells whether the volume has stopped taking writes. A query that only reads would not show it.
+    pub fn watch_failure(&self) -> watch::Receiver<bool> {
+        let (failed, receiver) = watch::channel(false);
+        let path = Arc::new(self.layout.volume.join("probe"));
+        tokio::spawn(async move {
+            while !failed.is_closed() {
+                let path = path.clone();
+                let mut write = spawn_blocking(move || {
+                    let file = OpenOptions::new().write(true).create(true).truncate(false).open(&*path)?;
+                    file.write_all_at(b"howdah\n", 0).and_then(|()| file.sync_data())
+                });
+                let result = timeout(PROBE_PATIENCE, &mut write).await;
+                let hung = result.is_err();
+                let result = result.context("a write hangs").and_then(|joined| Ok(joined??));
+                if failed.send_replace(result.is_err()) != result.is_err() {
+                    tracing::warn!(error = result.err().map(|it| it.to_string()), "the volume's health changed");
+                }
+                if hung {
+                    let _judged_by_the_next = write.await;
+                }
+                sleep(PROBE_PERIOD).await;
+            }
+        });
+        receiver
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use howdah_quorum::{Epoch, MemberId, Record};
+
+    use super::*;
+
+    const STORED: &str = r#"{"format":1,"volumeUid":"v1","podUid":"p1","member":{"id":"00000000000000a1","record":{"format":1,"serial":1,"incarnation":"i","founder":"a","systemId":null,"epoch":0,"timeline":0,"primary":null,"voters":[],"copies":0},"term":{"epoch":1,"timeline":1,"promoted":true,"sync":{"standbys":[{"instance":"b","id":"00000000000000b2"}],"count":1}},"follows":1,"repair":"Rewind"}}"#;
+
+    fn load(text: &str) -> Result<Option<MemberFile>> {
+        let dir = tempfile::tempdir().unwrap();
+        let layout = Layout { volume: dir.path().to_owned(), ..Layout::default() };
+        std::fs::write(MemberFile::path(&layout), text).unwrap();
+        MemberFile::load(&layout)
+    }
+
+    #[test]
+    fn the_stored_form_is_fixed() {
+        assert_eq!(serde_json::to_string(&load(STORED).unwrap()).unwrap(), STORED);
+    }
+
+    #[test]
+    fn damage_costs_the_identity_and_a_newer_format_is_refused() {
+        assert_eq!(load("\0\0\0").unwrap(), None);
+        assert!(load(r#"{"format":2}"#).unwrap_err().to_string().contains("newer release"));
+    }
+
+    #[test]
+    fn a_copy_of_a_volume_is_not_the_same_member() {
+        let bind = |uid: &str| MemberFile::bind(load(STORED).unwrap(), uid.to_owned(), "p2".to_owned()).member;
+        assert_eq!((bind("v1").id, bind("v1").follows), (Some(MemberId(0xa1)), Some(Epoch(1))));
+        assert_eq!((bind("v2").id, bind("v2").term), (None, None));
+        assert_eq!(bind("v2").record, Some(Record::new("i".into(), "a".into())));
+    }
+}

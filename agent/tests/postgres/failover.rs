@@ -1,0 +1,178 @@
+//! Elections, switchovers, and the faults that must cause neither.
+
+use anyhow::Context;
+use howdah_proto::Phase;
+use howdah_quorum::{Epoch, Timeline};
+use rustix::process::Signal;
+
+use crate::harness::{Cluster, eventually};
+
+#[tokio::test]
+async fn postgres_killed_again_and_again_loses_nothing() {
+    let cluster = Cluster::running(3, |_| {}).await;
+    let mut primary = 0;
+    for _ in 0..3 {
+        let epoch = cluster.record().epoch;
+        let kill = async {
+            cluster.write().await;
+            cluster[primary].signal_postgres(Signal::KILL);
+        };
+        tokio::join!(kill, async { (cluster.write().await, cluster.write().await) });
+        cluster.record_where(|record| record.epoch > epoch).await;
+        primary = cluster.assert_nothing_lost().await;
+    }
+}
+
+#[tokio::test]
+async fn five_instances_survive_the_loss_of_the_primary_and_a_standby() {
+    let mut cluster = Cluster::running(5, |_| {}).await;
+    cluster[0].crash();
+    cluster[1].crash();
+    assert!(cluster.write().await > 1);
+    cluster[0].start();
+    cluster[1].start();
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn a_frozen_primary_is_replaced() {
+    let cluster = Cluster::running(3, |_| {}).await;
+    cluster[0].signal_postgres(Signal::STOP);
+    cluster.record_where(|record| record.epoch > Epoch(1)).await;
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn a_stopping_primary_hands_over_and_returns_without_a_rewind() {
+    for size in [2, 3] {
+        let mut cluster = Cluster::running(size, |_| {}).await;
+        let id = cluster.id(0).await;
+        cluster[0].terminate().await;
+        assert!(cluster.record().epoch > Epoch(1), "it stopped before an election was open");
+        assert_ne!(cluster.write().await, 0);
+        cluster[0].start();
+        cluster.assert_nothing_lost().await;
+        assert_eq!(cluster.id(0).await, id);
+    }
+}
+
+#[tokio::test]
+async fn a_stale_standby_is_never_promoted() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    // With the API down, the primary cannot take the absent standby out of the claim.
+    cluster.set_api_down(true);
+    cluster[2].crash();
+    cluster.write().await;
+    cluster[0].crash();
+    cluster[1].crash();
+    cluster.set_api_down(false);
+
+    cluster[2].start();
+    cluster.phase(2, Phase::Detached).await;
+    // Even an open election must wait for a second voter.
+    cluster.register.record.send_modify(|record| *record = record.opened());
+    let open = cluster.record().to_json();
+    eventually("the promise", async || (cluster[2].status().await?.record == open).then_some(()).context("unseen"))
+        .await;
+    cluster[1].start();
+    assert_eq!(cluster.write().await, 1);
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn a_standby_whose_replay_is_paused_still_answers_for_all_that_it_received() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    cluster[1].sql("SELECT pg_wal_replay_pause()").await.unwrap();
+    cluster.set_api_down(true);
+    cluster[2].crash();
+    cluster.write().await;
+    cluster[0].crash();
+    cluster.set_api_down(false);
+    cluster[2].start();
+    assert_eq!(cluster.write().await, 1);
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn a_winner_takes_exactly_the_reserved_timeline_and_the_others_follow_across_the_gap() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    cluster[0].crash();
+    // As if two winners had died before they were promoted.
+    cluster.register.record.send_modify(|record| {
+        *record = record.opened();
+        record.timeline = Timeline(3);
+    });
+    let primary = cluster.write().await;
+    let timeline = cluster[primary].sql("SELECT substr(pg_walfile_name(pg_current_wal_lsn()), 1, 8)").await.unwrap();
+    assert_eq!(timeline, "00000004");
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
+    assert_eq!(cluster[0].logged(r#"action="clone"#), 0);
+}
+
+#[tokio::test]
+async fn dead_agents_and_a_dead_api_disturb_nothing() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    let (record, session) = (cluster.record(), cluster[0].connect("app").await.unwrap());
+    cluster[0].kill_agent();
+    // Each probe is a connection. Ten take the two standbys longer than `failover.after`.
+    let sessions = "SELECT sessions FROM pg_stat_database WHERE datname = 'postgres'";
+    let before = cluster[0].sql(sessions).await.unwrap();
+    cluster.answers(0, &format!("SELECT ({sessions}) >= {before} + 10"), "t").await;
+    cluster.set_api_down(true);
+    for n in 0..3 {
+        cluster[n].kill_agent();
+        cluster.write().await;
+        cluster[n].start_agent();
+    }
+    cluster.assert_nothing_lost().await;
+    session.batch_execute("INSERT INTO t VALUES (-1)").await.unwrap();
+    assert_eq!(cluster.record(), record);
+}
+
+#[tokio::test]
+async fn a_primary_that_reaches_nobody_ends_its_sessions_and_resumes_later() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    cluster[1].crash();
+    cluster[2].crash();
+    let commit = cluster.begin_doomed_commit(0).await;
+    cluster.set_api_down(true);
+    assert!(!commit.await.unwrap());
+
+    // The commit is on this server alone, so nobody may read it until a standby has it too.
+    cluster.set_api_down(false);
+    cluster.phase(0, Phase::Opening).await;
+    assert!(cluster[0].connect("app").await.is_err());
+    cluster[1].start();
+    cluster[2].start();
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn available_goes_on_with_one_copy_and_takes_the_second_back() {
+    let mut cluster = Cluster::running(2, |_| {}).await;
+    cluster[1].crash();
+    cluster.record_where(|record| record.claim.copies == 1).await;
+    cluster.write().await;
+    cluster[1].start();
+    cluster.assert_nothing_lost().await;
+
+    cluster[0].crash();
+    assert_eq!(cluster.write().await, 1);
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn a_single_instance_resumes_without_an_election() {
+    let mut cluster = Cluster::running(1, |_| {}).await;
+    cluster[0].signal_postgres(Signal::KILL);
+    cluster.write().await;
+    cluster[0].terminate().await;
+    cluster.set_api_down(true);
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
+    assert_eq!(cluster.record().epoch, Epoch(1));
+}

@@ -1,0 +1,102 @@
+//! A cluster's first minutes, bad specs, and who may connect.
+
+use std::process::Command;
+
+use anyhow::Context;
+use howdah_crds::pod::secret;
+use howdah_proto::{Phase, ProblemKind};
+
+use crate::harness::{Cluster, eventually, postgres_bin, secrets};
+
+#[tokio::test]
+async fn strict_admits_no_client_until_a_standby_has_the_data_and_initdb_runs_once() {
+    let mut cluster = Cluster::new(3, |_| {});
+    cluster[0].start();
+    cluster.phase(0, Phase::Opening).await;
+    let refusal = cluster[0].connect("app").await.unwrap_err();
+    assert!(format!("{refusal:#}").contains("pg_hba.conf"), "{refusal:#}");
+
+    cluster[1].start();
+    cluster.phase(0, Phase::Serving).await;
+    cluster[2].start();
+    cluster.healthy().await;
+    assert_eq!([0, 1, 2].map(|n| cluster[n].logged(r#"action="initdb""#)), [1, 0, 0]);
+    cluster.answers(0, "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'quorum'", "2").await;
+}
+
+#[tokio::test]
+async fn the_network_admits_the_application_over_tls_and_nobody_else() {
+    let cluster = Cluster::running(1, |_| {}).await;
+    let logs_in = |user: &str, password: &str, sslmode: &str| {
+        let target = format!("host={} dbname=app user={user} sslmode={sslmode}", cluster[0].ip);
+        let mut psql = Command::new(postgres_bin().join("psql"));
+        psql.env_clear().env("PGPASSWORD", password).args([&target, "-wc", "SELECT"]).output().unwrap().status.success()
+    };
+    assert!(logs_in("app", secrets::PASSWORD, "require"));
+    assert!(!logs_in("app", secrets::PASSWORD, "disable"));
+    assert!(!logs_in("app", "wrong", "require"));
+    cluster[0].sql("ALTER ROLE postgres PASSWORD 'set'").await.unwrap();
+    assert!(!logs_in("postgres", "set", "require"));
+
+    std::fs::write(cluster[0].layout.secrets.join(secret::APP_PASSWORD), "renewed").unwrap();
+    eventually("the new password", async || logs_in("app", "renewed", "require").then_some(()).context("refused"))
+        .await;
+    assert_eq!(cluster[0].logged("SCRAM-SHA-256$") + cluster[0].logged(secrets::PASSWORD), 0);
+}
+
+#[tokio::test]
+async fn an_agent_answers_only_to_its_own_clusters_peer_certificate_and_follows_a_renewal() {
+    let cluster = Cluster::running(2, |_| {}).await;
+    let (own, other) = (&cluster[0].layout.secrets, &cluster.dir.path().join("other"));
+    secrets::issue(other);
+    let showing = |dir, cert, key| secrets::anonymous(own).identity(secrets::identity(dir, cert, key));
+    assert!(cluster[0].status_with(showing(own, secret::PEER_CERT, secret::PEER_KEY)).await.is_ok());
+    assert!(cluster[0].status_with(showing(other, secret::PEER_CERT, secret::PEER_KEY)).await.is_err());
+    assert!(cluster[0].status_with(showing(own, secret::SERVER_CERT, secret::SERVER_KEY)).await.is_err());
+    assert!(cluster[0].status_with(secrets::anonymous(own)).await.is_err());
+
+    secrets::issue(own);
+    cluster.healthy().await;
+    cluster[0].sql("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_replication").await.unwrap();
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn each_kind_of_bad_spec_is_named_and_correcting_it_is_enough() {
+    let mut cluster = Cluster::new(1, |config| {
+        config.parameters.insert("wrok_mem".to_owned(), "1MB".to_owned());
+        config.parameters.insert("shared_preload_libraries".to_owned(), "absent".to_owned());
+        config.parameters.insert("my.text".to_owned(), "it's \\ # ü".to_owned());
+        config.initdb = vec!["--locale=xx_XX".to_owned()];
+        config.hba = vec!["hostssl all all 10.0.0.0/8 md5".to_owned(), "host all all all guess".to_owned()];
+    });
+    cluster[0].start();
+    let config = &cluster.register.config;
+    let is_bad_spec = async |text| assert_eq!(cluster.problem(0, text).await.kind(), ProblemKind::BadSpec);
+
+    is_bad_spec(r#"spec.postgres.parameters: unrecognized configuration parameter "wrok_mem""#).await;
+    config.send_modify(|config| drop(config.parameters.remove("wrok_mem")));
+    is_bad_spec("spec.postgres.initdb: initdb failed").await;
+    config.send_modify(|config| config.initdb.clear());
+    is_bad_spec(r#"could not access file "absent""#).await;
+    config.send_modify(|config| drop(config.parameters.remove("shared_preload_libraries")));
+    is_bad_spec(r#"spec.postgres.hba[1]: invalid authentication method "guess""#).await;
+    config.send_modify(|config| config.hba.truncate(1));
+
+    cluster.healthy().await;
+    assert_eq!(cluster[0].sql("SHOW my.text").await.unwrap(), "it's \\ # ü");
+    assert_eq!(cluster[0].status().await.unwrap().problem, None);
+}
+
+#[tokio::test]
+async fn a_twin_pod_waits_for_the_volume() {
+    let cluster = Cluster::running(1, |_| {}).await;
+    let run = cluster.dir.path().join("twin");
+    std::fs::create_dir(&run).unwrap();
+    let mut twin = cluster[0].spawn_runner(&run);
+    let waits = async || (cluster[0].logged("waiting for another process") > 0).then_some(()).context("not logged");
+    eventually("the twin to wait", waits).await;
+    let listens = run.join("runner.sock").exists();
+    twin.kill().and_then(|()| twin.wait()).unwrap();
+    assert!(!listens);
+}

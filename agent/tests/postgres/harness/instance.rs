@@ -1,0 +1,188 @@
+//! One instance: a real runner process, and an agent on a thread that can be killed.
+
+use std::fs::{self, File};
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::thread::JoinHandle;
+
+use anyhow::Result;
+use howdah_agent::{Layout, Pod};
+use howdah_crds::pod::{AGENT_PORT, secret};
+use howdah_proto::agent_client::AgentClient;
+use howdah_proto::{StatusRequest, StatusResponse};
+use nix::unistd::{Gid, Uid};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::sync::oneshot;
+use tokio_postgres::{Client, NoTls};
+use tonic::transport::{ClientTlsConfig, Endpoint};
+
+use super::register::Access;
+use super::secrets;
+
+const NOBODY: u32 = 65534;
+
+/// The runner, held open because the unprivileged user may not be able to reach the build folder.
+static RUNNER: LazyLock<File> = LazyLock::new(|| {
+    howdah_proto::use_builtin_resolvers();
+    howdah_proto::install_crypto();
+    let runner = File::open(env!("CARGO_BIN_EXE_howdah-runner")).unwrap();
+    if Uid::effective().is_root() {
+        // PostgreSQL refuses to run as root.
+        nix::unistd::setgroups(&[]).unwrap();
+        nix::unistd::setgid(Gid::from_raw(NOBODY)).unwrap();
+        nix::unistd::setuid(Uid::from_raw(NOBODY)).unwrap();
+    }
+    runner
+});
+
+pub fn drop_privileges() {
+    LazyLock::force(&RUNNER);
+}
+
+pub fn postgres_bin() -> PathBuf {
+    let folder = std::env::var_os("HOWDAH_TEST_PG_BIN");
+    folder.expect("set HOWDAH_TEST_PG_BIN to the folder that holds postgres, or run ./dev test unit").into()
+}
+
+pub struct Instance {
+    pub layout: Layout,
+    pub ip: IpAddr,
+    pub log: PathBuf,
+    name: String,
+    access: Arc<Access>,
+    runner: Option<Child>,
+    agent: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Instance {
+    pub fn new(root: &Path, name: &str, ip: IpAddr, access: Access) -> Self {
+        let dir = root.join(name);
+        let layout = Layout { volume: dir.join("volume"), run: dir.join("run"), secrets: root.join("secrets") };
+        fs::create_dir_all(layout.volume.join("lost+found")).unwrap();
+        let (log, name, access) = (dir.join("log"), name.to_owned(), Arc::new(access));
+        Self { layout, ip, log, name, access, runner: None, agent: None }
+    }
+
+    fn open_log(&self) -> File {
+        File::options().create(true).append(true).open(&self.log).unwrap()
+    }
+
+    pub fn start(&mut self) {
+        let _first_start = fs::remove_dir_all(&self.layout.run);
+        fs::create_dir(&self.layout.run).unwrap();
+        self.runner = Some(self.spawn_runner(&self.layout.run));
+        self.start_agent();
+    }
+
+    pub fn spawn_runner(&self, run: &Path) -> Child {
+        use std::os::fd::AsRawFd;
+        let mut command = Command::new(format!("/proc/self/fd/{}", RUNNER.as_raw_fd()));
+        command.arg("--volume").arg(&self.layout.volume).arg("--run").arg(run).current_dir(run);
+        command.env_clear().env("PATH", postgres_bin()).stdout(self.open_log()).stderr(self.open_log());
+        command.spawn().unwrap()
+    }
+
+    pub fn start_agent(&mut self) {
+        let (kill, killed) = oneshot::channel::<()>();
+        let pod = Pod { instance: self.name.as_str().into(), uid: "pod".to_owned(), ip: self.ip, owns_network: false };
+        let (layout, access, log) = (self.layout.clone(), self.access.clone(), self.open_log());
+        let thread = std::thread::spawn(move || {
+            let subscriber = tracing_subscriber::fmt().with_ansi(false).with_writer(Mutex::new(log)).finish();
+            let _logging = tracing::subscriber::set_default(subscriber);
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+                tokio::select! {
+                    result = howdah_agent::run(pod, layout, access) => panic!("the agent ended: {result:?}"),
+                    _ = killed => {}
+                }
+            });
+        });
+        self.agent = Some((kill, thread));
+    }
+
+    pub fn kill_agent(&mut self) {
+        if let Some((kill, thread)) = self.agent.take() {
+            drop(kill);
+            assert!(thread.join().is_ok() || std::thread::panicking());
+        }
+    }
+
+    /// Signals postgres and everything else below the runner.
+    pub fn signal_postgres(&self, signal: Signal) {
+        let parent_of = |pid: &i32| -> Option<i32> {
+            fs::read_to_string(format!("/proc/{pid}/stat"))
+                .ok()?
+                .rsplit_once(')')?
+                .1
+                .split_whitespace()
+                .nth(1)?
+                .parse()
+                .ok()
+        };
+        let Some(runner) = &self.runner else { return };
+        let all = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let mut ours: Vec<i32> = all
+            .filter(|pid| std::iter::successors(parent_of(pid), parent_of).any(|it| it == runner.id() as i32))
+            .collect();
+        ours.sort_by_key(|pid| parent_of(pid) != Some(runner.id() as i32));
+        for pid in ours {
+            let _already_exited = kill_process(Pid::from_raw(pid).unwrap(), signal);
+        }
+    }
+
+    /// Ends every process at once.
+    pub fn crash(&mut self) {
+        self.kill_agent();
+        self.signal_postgres(Signal::KILL);
+        if let Some(mut runner) = self.runner.take() {
+            runner.kill().unwrap();
+            runner.wait().unwrap();
+        }
+    }
+
+    /// Stops as a pod does: the runner is told, and the agent outlives it.
+    pub async fn terminate(&mut self) {
+        let mut runner = self.runner.take().unwrap();
+        kill_process(Pid::from_child(&runner), Signal::INT).unwrap();
+        assert!(tokio::task::spawn_blocking(move || runner.wait()).await.unwrap().unwrap().success());
+        self.kill_agent();
+    }
+
+    pub async fn connect(&self, user: &str) -> Result<Client> {
+        let mut config = tokio_postgres::Config::new();
+        let (client, connection) = config.host_path(&self.layout.run).user(user).dbname("app").connect(NoTls).await?;
+        tokio::spawn(connection);
+        Ok(client)
+    }
+
+    /// The first value that the superuser gets from `sql`.
+    pub async fn sql(&self, sql: &str) -> Result<String> {
+        let messages = self.connect("postgres").await?.simple_query(sql).await?;
+        let value = messages.iter().find_map(|message| match message {
+            tokio_postgres::SimpleQueryMessage::Row(row) => row.get(0),
+            _ => None,
+        });
+        Ok(value.unwrap_or_default().to_owned())
+    }
+
+    pub async fn status(&self) -> Result<StatusResponse> {
+        let identity = secrets::identity(&self.layout.secrets, secret::PEER_CERT, secret::PEER_KEY);
+        self.status_with(secrets::anonymous(&self.layout.secrets).identity(identity)).await
+    }
+
+    pub async fn status_with(&self, tls: ClientTlsConfig) -> Result<StatusResponse> {
+        let endpoint = Endpoint::from_shared(format!("https://{}", SocketAddr::new(self.ip, AGENT_PORT)))?;
+        Ok(AgentClient::new(endpoint.tls_config(tls)?.connect().await?).status(StatusRequest {}).await?.into_inner())
+    }
+
+    pub fn logged(&self, text: &str) -> usize {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap()).matches(text).count()
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        self.crash();
+    }
+}

@@ -1,0 +1,212 @@
+//! A cluster of real instances around a register in memory.
+
+mod instance;
+mod register;
+pub mod secrets;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::ops::{Index, IndexMut};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use howdah_crds::pod::AgentConfig;
+use howdah_proto::{Phase, Problem};
+use howdah_quorum::{Record, full_copies};
+use tempfile::TempDir;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+pub use self::instance::{Instance, postgres_bin};
+use self::register::{Access, Register};
+
+/// Generous, because no test here measures time.
+const PATIENCE: Duration = Duration::from_secs(150);
+const POLL: Duration = Duration::from_millis(100);
+
+/// Tries until `attempt` succeeds.
+pub async fn eventually<T>(what: &str, attempt: impl AsyncFn() -> Result<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match timeout(Duration::from_secs(5), attempt()).await.map_err(Into::into).flatten() {
+            Ok(value) => return value,
+            Err(error) => assert!(Instant::now() < deadline, "gave up waiting for {what}: {error:#}"),
+        }
+        sleep(POLL).await;
+    }
+}
+
+pub struct Cluster {
+    instances: Vec<Instance>,
+    pub register: Arc<Register>,
+    next_value: AtomicI64,
+    acknowledged: Mutex<BTreeSet<i64>>,
+    pub dir: TempDir,
+}
+
+impl Cluster {
+    /// A cluster that is not started. Instance 0 is its founder.
+    pub fn new(size: usize, adjust: impl FnOnce(&mut AgentConfig)) -> Self {
+        static CLUSTERS: AtomicU8 = AtomicU8::new(0);
+        instance::drop_privileges();
+        let (process, cluster) = (std::process::id().to_le_bytes(), CLUSTERS.fetch_add(1, Ordering::SeqCst));
+        let ip = |n: usize| IpAddr::from([127, process[1] | 0x80, process[0], cluster * 6 + n as u8 + 1]);
+        let name = |n: usize| format!("db-{n}");
+        let mut config = AgentConfig {
+            format: 1,
+            instances: (0..size).map(|n| (name(n), ip(n).to_string())).collect(),
+            strict: size > 2,
+            failover_after_millis: 3000,
+            volume_bytes: 256 << 20,
+            huge_pages: false,
+            parameters: [("shared_buffers".to_owned(), "16MB".to_owned())].into(),
+            hba: vec![],
+            initdb: vec![],
+        };
+        adjust(&mut config);
+        let register = Arc::new(Register {
+            record: watch::Sender::new(Record::new("first".into(), name(0).as_str().into())),
+            config: watch::Sender::new(config),
+            route: watch::Sender::new(None),
+            down: AtomicBool::new(false),
+        });
+        // A socket's path must be short.
+        let dir = tempfile::Builder::new().prefix("howdah").tempdir_in("/tmp").unwrap();
+        secrets::issue(&dir.path().join("secrets"));
+        let instances =
+            (0..size).map(|n| Instance::new(dir.path(), &name(n), ip(n), Access(register.clone(), n))).collect();
+        Self { instances, register, next_value: AtomicI64::new(0), acknowledged: Mutex::default(), dir }
+    }
+
+    /// A healthy cluster with a few commits, whose primary is instance 0.
+    pub async fn running(size: usize, adjust: impl FnOnce(&mut AgentConfig)) -> Self {
+        let mut cluster = Self::new(size, adjust);
+        cluster.instances.iter_mut().for_each(Instance::start);
+        assert_eq!(cluster.healthy().await, 0);
+        cluster[0].connect("app").await.unwrap().batch_execute("CREATE TABLE t (v bigint)").await.unwrap();
+        cluster.write().await;
+        cluster
+    }
+
+    pub fn record(&self) -> Record {
+        self.register.record.borrow().clone()
+    }
+
+    pub fn set_api_down(&self, down: bool) {
+        self.register.down.store(down, Ordering::SeqCst);
+    }
+
+    pub async fn id(&self, n: usize) -> String {
+        eventually("a status", async || self[n].status().await).await.member_id
+    }
+
+    fn routed(&self) -> Result<usize> {
+        let (epoch, n) = self.register.route.borrow().context("no route")?;
+        ensure!(epoch == self.record().epoch, "the route is of an earlier epoch");
+        Ok(n)
+    }
+
+    /// Waits until every instance is ready and votes, and returns the primary.
+    pub async fn healthy(&self) -> usize {
+        eventually("a healthy cluster", async || {
+            let (record, primary) = (self.record(), self.routed()?);
+            let size = self.instances.len();
+            ensure!((record.claim.voters.len(), record.claim.copies) == (size, full_copies(size)), "{record:?}");
+            for (n, instance) in self.instances.iter().enumerate() {
+                let status = instance.status().await?;
+                let phase = if n == primary { Phase::Serving } else { Phase::Streaming };
+                ensure!(status.ready && status.phase() == phase && status.record == record.to_json(), "{status:?}");
+                ensure!(record.claim.lists(status.member_id.parse()?), "{status:?}");
+            }
+            Ok(primary)
+        })
+        .await
+    }
+
+    pub async fn phase(&self, n: usize, phase: Phase) {
+        let reached = async || {
+            self[n].status().await.and_then(|it| (it.phase() == phase).then_some(()).context(format!("{it:?}")))
+        };
+        eventually(phase.as_str_name(), reached).await;
+    }
+
+    pub async fn problem(&self, n: usize, mentioning: &str) -> Problem {
+        eventually("a problem", async || {
+            let status = self[n].status().await?;
+            status.problem.clone().filter(|it| it.message.contains(mentioning)).context(format!("{status:?}"))
+        })
+        .await
+    }
+
+    pub async fn record_where(&self, test: impl Fn(&Record) -> bool) -> Record {
+        eventually("a record", async || Some(self.record()).filter(&test).context(format!("{:?}", self.record()))).await
+    }
+
+    /// Commits twenty values as the application, wherever the route leads, and returns the instance that took the last.
+    pub async fn write(&self) -> usize {
+        eventually("a commit", async || {
+            let n = self.routed()?;
+            let client = self[n].connect("app").await?;
+            for _ in 0..20 {
+                let value = self.next_value.fetch_add(1, Ordering::SeqCst);
+                client.execute("INSERT INTO t VALUES ($1)", &[&value]).await?;
+                self.acknowledged.lock().unwrap().insert(value);
+            }
+            Ok(n)
+        })
+        .await
+    }
+
+    /// Starts a commit on instance `n`, and returns once it is waiting for standbys.
+    pub async fn begin_doomed_commit(&self, n: usize) -> tokio::task::JoinHandle<bool> {
+        let client = self[n].connect("app").await.unwrap();
+        let commit = tokio::spawn(async move { client.batch_execute("INSERT INTO t VALUES (-1)").await.is_ok() });
+        self.answers(n, "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'", "1").await;
+        commit
+    }
+
+    pub async fn answers(&self, n: usize, sql: &str, expected: &str) {
+        eventually(sql, async || self[n].sql(sql).await.and_then(|it| (it == expected).then_some(()).context(it)))
+            .await;
+    }
+
+    /// Waits for health, and checks that every instance has every acknowledged commit.
+    pub async fn assert_nothing_lost(&self) -> usize {
+        self.healthy().await;
+        let primary = self.write().await;
+        let acknowledged = self.acknowledged.lock().unwrap().clone();
+        let values = acknowledged.iter().map(i64::to_string).collect::<Vec<_>>().join(",");
+        let (count, expected) =
+            (format!("SELECT count(*) FROM t WHERE v IN ({values})"), acknowledged.len().to_string());
+        assert_eq!(self[primary].sql(&count).await.unwrap(), expected);
+        for n in 0..self.instances.len() {
+            self.answers(n, &count, &expected).await;
+        }
+        primary
+    }
+}
+
+impl Index<usize> for Cluster {
+    type Output = Instance;
+
+    fn index(&self, n: usize) -> &Instance {
+        &self.instances[n]
+    }
+}
+
+impl IndexMut<usize> for Cluster {
+    fn index_mut(&mut self, n: usize) -> &mut Instance {
+        &mut self.instances[n]
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() || std::env::var_os("HOWDAH_TEST_KEEP").is_some() {
+            self.dir.disable_cleanup(true);
+            eprintln!("the instances' logs and data are kept in {}", self.dir.path().display());
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! A control plane in memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, ensure};
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use howdah_agent::ControlPlane;
+use howdah_crds::pod::AgentConfig;
+use howdah_quorum::{Epoch, Record, Serial};
+use tokio::sync::watch;
+
+pub struct Register {
+    pub record: watch::Sender<Record>,
+    pub config: watch::Sender<AgentConfig>,
+    /// The epoch and the number of the instance that takes writes.
+    pub route: watch::Sender<Option<(Epoch, usize)>>,
+    pub down: AtomicBool,
+}
+
+/// One instance's view of the register.
+pub struct Access(pub Arc<Register>, pub usize);
+
+impl Access {
+    fn reach(&self) -> Result<&Register> {
+        ensure!(!self.0.down.load(Ordering::SeqCst), "the API is down");
+        Ok(&self.0)
+    }
+
+    fn changes<T: Clone + Send + Sync + 'static>(&self, of: &watch::Sender<T>) -> BoxStream<'static, T> {
+        let (mut receiver, register) = (of.subscribe(), self.0.clone());
+        receiver.mark_changed();
+        let values = futures::stream::unfold(receiver, |mut receiver| async {
+            receiver.changed().await.ok()?;
+            let value = receiver.borrow_and_update().clone();
+            Some((value, receiver))
+        });
+        values.filter(move |_| std::future::ready(!register.down.load(Ordering::SeqCst))).boxed()
+    }
+}
+
+#[tonic::async_trait]
+impl ControlPlane for Access {
+    async fn volume_uid(&self) -> Result<String> {
+        self.reach().map(|_| format!("volume-{}", self.1))
+    }
+
+    async fn read(&self) -> Result<Record> {
+        Ok(self.reach()?.record.borrow().clone())
+    }
+
+    async fn swap(&self, from: Serial, to: &Record) -> Result<Option<Record>> {
+        let mut refusal = None;
+        self.reach()?.record.send_if_modified(|record| {
+            if record.serial == from {
+                *record = to.clone();
+            } else {
+                refusal = Some(record.clone());
+            }
+            refusal.is_none()
+        });
+        Ok(refusal)
+    }
+
+    async fn route(&self, epoch: Epoch) -> Result<()> {
+        self.reach()?.route.send_modify(|route| *route = (*route).max(Some((epoch, self.1))));
+        Ok(())
+    }
+
+    fn records(&self) -> BoxStream<'static, Record> {
+        self.changes(&self.0.record)
+    }
+
+    fn configs(&self) -> BoxStream<'static, AgentConfig> {
+        self.changes(&self.0.config)
+    }
+}

@@ -1,0 +1,8 @@
+//! Agents and runners against real PostgreSQL, on loopback addresses. `./dev test unit` runs them.
+
+#![allow(clippy::unwrap_used)]
+
+mod failover;
+mod founding;
+mod harness;
+mod repair;

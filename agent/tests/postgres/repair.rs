@@ -1,0 +1,95 @@
+//! The repair ladder.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use howdah_proto::ProblemKind;
+
+use crate::harness::Cluster;
+
+#[tokio::test]
+async fn a_diverged_primary_is_rewound_under_a_new_identity() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    let id = cluster.id(0).await;
+    cluster[1].crash();
+    cluster[2].crash();
+    let commit = cluster.begin_doomed_commit(0).await;
+    cluster[0].crash();
+    assert!(!commit.await.unwrap());
+
+    cluster[1].start();
+    cluster[2].start();
+    cluster.write().await;
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
+    assert_ne!(cluster.id(0).await, id);
+    assert_eq!(cluster[0].sql("SELECT count(*) FROM t WHERE v = -1").await.unwrap(), "0");
+    assert_eq!([r#"action="rewind"#, r#"action="clone"#].map(|text| cluster[0].logged(text)), [1, 0]);
+}
+
+#[tokio::test]
+async fn strict_with_two_instances_releases_its_diverged_voter_and_never_commits_alone() {
+    let mut cluster = Cluster::running(2, |config| config.strict = true).await;
+    cluster[1].crash();
+    cluster.begin_doomed_commit(0).await;
+    cluster[0].crash();
+    cluster[1].start();
+    cluster.phase(1, howdah_proto::Phase::Opening).await;
+    cluster[0].start();
+    assert_eq!(cluster.assert_nothing_lost().await, 1);
+    assert_eq!(cluster[1].logged("lead with sync []"), 0);
+}
+
+#[tokio::test]
+async fn an_emptied_data_directory_is_cloned_under_a_new_identity() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    let id = cluster.id(0).await;
+    cluster[0].crash();
+    fs::remove_dir_all(cluster[0].layout.data()).unwrap();
+    cluster[0].start();
+    assert_ne!(cluster.assert_nothing_lost().await, 0);
+    assert_ne!(cluster.id(0).await, id);
+    assert_eq!(cluster[0].logged(r#"action="initdb""#), 1);
+}
+
+#[tokio::test]
+async fn a_standby_whose_wal_is_gone_climbs_to_a_clone() {
+    let mut cluster = Cluster::running(2, |_| {}).await;
+    cluster[1].terminate().await;
+    for _ in 0..8 {
+        cluster.write().await;
+        cluster[0].sql("SELECT pg_switch_wal()").await.unwrap();
+        cluster[0].sql("CHECKPOINT").await.unwrap();
+    }
+    cluster[1].start();
+    cluster.assert_nothing_lost().await;
+    assert_eq!(cluster[1].logged(r#"action="clone"#), 2);
+}
+
+#[tokio::test]
+async fn a_start_mends_the_mode_the_lock_file_and_overrides() {
+    let mut cluster = Cluster::running(1, |_| {}).await;
+    cluster[0].crash();
+    let data = cluster[0].layout.data();
+    fs::set_permissions(&data, Permissions::from_mode(0o2770)).unwrap();
+    fs::write(data.join("postmaster.pid"), "\0\0\0").unwrap();
+    fs::write(data.join("postgresql.auto.conf"), "synchronous_standby_names = 'absent'\n").unwrap();
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn another_clusters_data_is_neither_started_nor_erased() {
+    let mut other = Cluster::running(1, |_| {}).await;
+    let mut cluster = Cluster::running(2, |_| {}).await;
+    other[0].terminate().await;
+    cluster[1].crash();
+    let data = cluster[1].layout.data();
+    fs::remove_dir_all(&data).unwrap();
+    fs::rename(other[0].layout.data(), &data).unwrap();
+    let control = fs::read(data.join("global/pg_control")).unwrap();
+    cluster[1].start();
+    assert_eq!(cluster.problem(1, "another cluster").await.kind(), ProblemKind::ForeignData);
+    cluster.write().await;
+    assert_eq!(fs::read(data.join("global/pg_control")).unwrap(), control);
+}

@@ -1,0 +1,136 @@
+//! What the operator gives an instance's pod, and the agent and runner rely on.
+//!
+//! A pod outlives upgrades of its agent, so nothing here may change its meaning.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub const POSTGRES_PORT: u16 = 5432;
+/// The agent's gRPC service.
+pub const AGENT_PORT: u16 = 7432;
+/// Plain HTTP, for the kubelet.
+pub const PROBE_PORT: u16 = 7433;
+pub const READY_PATH: &str = "/ready";
+
+/// The instance's volume, in both containers.
+pub const VOLUME_DIR: &str = "/var/lib/howdah";
+/// PostgreSQL's data directory, within the volume.
+pub const DATA_SUBDIR: &str = "pgdata";
+/// Sockets, configuration files and keys: memory that both containers share.
+pub const RUN_DIR: &str = "/run/howdah";
+/// Where `howdah-agent install` puts [`RUNNER_FILE`] and [`PASSWD_FILE`].
+pub const INSTALL_DIR: &str = "/howdah";
+pub const RUNNER_FILE: &str = "howdah-runner";
+/// Mounted as `/etc/passwd` beside postgres, because initdb refuses a UID that has no name.
+pub const PASSWD_FILE: &str = "passwd";
+/// The files named in [`secret`], in the agent's container only.
+pub const SECRETS_DIR: &str = "/etc/howdah";
+
+pub mod secret {
+    pub const CA_CERT: &str = "ca.crt";
+    /// What PostgreSQL shows to its clients. It must not be usable as a client certificate.
+    pub const SERVER_CERT: &str = "tls.crt";
+    pub const SERVER_KEY: &str = "tls.key";
+    /// Both ends of gRPC, and the client end of replication.
+    pub const PEER_CERT: &str = "peer.crt";
+    pub const PEER_KEY: &str = "peer.key";
+    pub const APP_PASSWORD: &str = "app-password";
+}
+
+/// The agent's environment.
+pub mod env {
+    pub const CLUSTER: &str = "HOWDAH_CLUSTER";
+    pub const INSTANCE: &str = "HOWDAH_INSTANCE";
+    pub const NAMESPACE: &str = "HOWDAH_NAMESPACE";
+    pub const POD_IP: &str = "HOWDAH_POD_IP";
+    pub const POD_UID: &str = "HOWDAH_POD_UID";
+}
+
+/// The common name of the peer certificate, which is also the role that replicates.
+pub const PEER_ROLE: &str = "howdah_replication";
+/// The DNS name in the peer certificate. The CA is what ties a certificate to one cluster.
+pub const PEER_NAME: &str = "agent.howdah.internal";
+/// The role and the database that every cluster starts with.
+pub const APP: &str = "app";
+
+/// The key of the record in the ConfigMap `NAME-leadership`.
+pub const RECORD_KEY: &str = "record";
+/// The key of [`AgentConfig`], as JSON, in the ConfigMap `NAME-config`.
+pub const CONFIG_KEY: &str = "config";
+/// On the Service `NAME-rw`: the epoch of the primary that its selector names.
+pub const EPOCH_ANNOTATION: &str = "howdah.dev/epoch";
+
+pub const CONFIG_FORMAT: u32 = 1;
+
+/// The part of the spec that agents carry out, validated and with every default filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentConfig {
+    pub format: u32,
+    /// Each instance, and the DNS name of its pod.
+    pub instances: BTreeMap<String, String>,
+    /// Whether commits wait when standbys are too few (`Strict`), or go on with fewer copies (`Available`).
+    pub strict: bool,
+    pub failover_after_millis: u64,
+    pub volume_bytes: u64,
+    /// Whether the pod requests huge pages.
+    pub huge_pages: bool,
+    /// Names in lower case, and values as unquoted text.
+    pub parameters: BTreeMap<String, String>,
+    pub hba: Vec<String>,
+    /// Options for initdb, each of the form `--name=value`.
+    pub initdb: Vec<String>,
+}
+
+/// Parameters that failover or the pod's layout depends on. A spec that sets one is refused.
+pub const OWNED_PARAMETERS: &[&str] = &[
+    "allow_alter_system",
+    "archive_cleanup_command",
+    "archive_command",
+    "archive_library",
+    "archive_mode",
+    "cluster_name",
+    "config_file",
+    "data_directory",
+    "data_sync_retry",
+    "external_pid_file",
+    "fsync",
+    "full_page_writes",
+    "hba_file",
+    "hot_standby",
+    "ident_file",
+    "include",
+    "include_dir",
+    "include_if_exists",
+    "listen_addresses",
+    "log_destination",
+    "log_line_prefix",
+    "logging_collector",
+    "port",
+    "primary_conninfo",
+    "primary_slot_name",
+    "promote_trigger_file",
+    "recovery_end_command",
+    "recovery_min_apply_delay",
+    "recovery_target",
+    "recovery_target_action",
+    "recovery_target_inclusive",
+    "recovery_target_lsn",
+    "recovery_target_name",
+    "recovery_target_time",
+    "recovery_target_timeline",
+    "recovery_target_xid",
+    "restart_after_crash",
+    "restore_command",
+    "ssl",
+    "ssl_ca_file",
+    "ssl_cert_file",
+    "ssl_key_file",
+    "synchronous_standby_names",
+    "unix_socket_directories",
+    "unix_socket_permissions",
+    "wal_log_hints",
+    "wal_receiver_status_interval",
+    "wal_retrieve_retry_interval",
+];

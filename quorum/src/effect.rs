@@ -1,0 +1,110 @@
+//! The boundary between the protocol and whatever drives it.
+//!
+//! Each effect is answered by exactly one event, and at most one of each kind is outstanding.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    Address, Durable, Epoch, MemberId, Observation, Policy, Record, Report, Serial, Settings, Timeline, Upstream,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Due after [`crate::Node::pace`].
+    Tick,
+    /// The last observation may be out of date.
+    Changed,
+    /// The spec or the certificates changed, so the settings must be written again.
+    Configured(Policy),
+    /// A watch delivered a record. It may be an old one.
+    Watched(Record),
+    Heard(Report),
+    Observed(Observation),
+    Acted(Outcome),
+    Answered(Answer),
+    /// Whether the primary's PostgreSQL answered, out of recovery.
+    Probed(bool),
+    Routed(Outcome),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    /// The action may have happened in part.
+    Failed,
+    /// As `Failed`, after [`Effect::Abort`].
+    Aborted,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Swapped,
+    /// A consistent read: the answer to [`Call::Read`], or to a swap that was refused.
+    Current(Record),
+    /// A swap may have happened, or may yet.
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Answered by [`Event::Observed`].
+    Observe,
+    /// Answered by [`Event::Acted`].
+    Act(Action),
+    /// Ends the outstanding action early. Its own answer still comes, once nothing of it runs.
+    Abort,
+    /// Answered by [`Event::Answered`].
+    Call(Call),
+    /// Answered by [`Event::Probed`].
+    Probe(Address),
+    /// Points `NAME-rw` at this instance, unless it carries a later epoch. Answered by [`Event::Routed`].
+    Route(Epoch),
+}
+
+/// A request to the register that holds the record.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Call {
+    Read,
+    Swap { from: Serial, to: Record },
+}
+
+/// Something done to the member's own volume or server.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    Store(Durable),
+    Initdb,
+    Clone(Upstream),
+    Rewind(Upstream),
+    Start(StartAs, Settings),
+    Stop(Shutdown),
+    /// Writes the settings and signals a reload. An observation shows when they are loaded.
+    Apply(Settings),
+    /// Stops the server and removes the history files above this timeline, of which it holds no record.
+    Forget(Timeline),
+    /// Asks for promotion from timeline `from` onto exactly `onto`.
+    Promote {
+        from: Timeline,
+        onto: Timeline,
+    },
+    /// Leaves exactly these members with a replication slot.
+    Slots(BTreeSet<MemberId>),
+    /// Writes and flushes some WAL, from a process that started after every reload so far was signalled.
+    Mark,
+    /// Ends with a checkpoint that began after the checkpointer had loaded the current settings.
+    Checkpoint,
+    /// Lets the stopping pod end.
+    Exit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StartAs {
+    Primary,
+    Standby,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Shutdown {
+    /// Ends sessions, checkpoints, and sends all WAL to the standbys.
+    Clean,
+    Immediate,
+}

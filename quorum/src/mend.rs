@@ -1,0 +1,145 @@
+//! What the operator does when the record is missing, or is not the newest that a member has seen.
+
+use std::collections::BTreeMap;
+
+use crate::{Incarnation, Instance, Record, Serial};
+
+/// A rebuilt record jumps over any write that was still on its way to the members when the old one was lost.
+const SERIAL_GAP: u64 = 1000;
+
+/// What is known of one instance's volume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Testimony {
+    /// The volume may hold anything: its agent did not answer.
+    Silent,
+    /// The claim is bound to no volume yet, and names none to copy.
+    Unprovisioned,
+    Answered {
+        has_data: bool,
+        record: Option<Record>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mend {
+    Keep,
+    Write(Record),
+    /// These instances must answer first.
+    Await(Vec<Instance>),
+    /// These instances hold data that cannot be placed in one history. A person must choose.
+    Conflict(Vec<Instance>),
+}
+
+/// `stored` must come from a consistent read made *after* the testimonies were taken, and a write must be
+/// conditional on that read. `unused` names the incarnation if the cluster turns out to be new.
+pub fn mend(stored: Option<&Record>, volumes: &BTreeMap<Instance, Testimony>, unused: Incarnation) -> Mend {
+    let those = |test: &dyn Fn(&Testimony) -> bool| -> Vec<Instance> {
+        volumes.iter().filter(|(_, testimony)| test(testimony)).map(|(instance, _)| instance.clone()).collect()
+    };
+    let copies = || {
+        volumes.values().filter_map(|testimony| match testimony {
+            Testimony::Answered { has_data, record } => Some((*has_data, record.as_ref()?)),
+            Testimony::Silent | Testimony::Unprovisioned => None,
+        })
+    };
+    let lineage = copies().max_by_key(|(has_data, record)| (*has_data, record.serial)).map(|(_, record)| record);
+    let kin = |record: &&Record| lineage.is_some_and(|lineage| lineage.incarnation == record.incarnation);
+    let newest = copies().map(|(_, record)| record).filter(kin).max_by_key(|record| record.serial);
+
+    if stored.is_some_and(|stored| {
+        newest.is_none_or(|newest| !kin(&stored) || stored == newest || stored.serial > newest.serial)
+    }) {
+        return Mend::Keep;
+    }
+    let silent = those(&|testimony| *testimony == Testimony::Silent);
+    if !silent.is_empty() {
+        return Mend::Await(silent);
+    }
+    let holders = those(&|testimony| matches!(testimony, Testimony::Answered { has_data: true, .. }));
+    match newest {
+        Some(_) if copies().any(|(has_data, record)| has_data && !kin(&record)) => Mend::Conflict(holders),
+        Some(newest) => Mend::Write(rebuilt(newest)),
+        None if !holders.is_empty() => Mend::Conflict(holders),
+        None => match those(&|testimony| matches!(testimony, Testimony::Answered { .. })).first() {
+            Some(founder) => Mend::Write(Record::new(unused, founder.clone())),
+            None => Mend::Await(volumes.keys().cloned().collect()),
+        },
+    }
+}
+
+fn rebuilt(newest: &Record) -> Record {
+    let mut record = newest.clone();
+    if record.election_is_open() {
+        // The lost record may have named a winner, whose epoch and timeline must not be given out again.
+        record = record.opened();
+        record.timeline = record.timeline.next();
+    }
+    record.serial = Serial(newest.serial.0.saturating_add(SERIAL_GAP));
+    record
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Epoch, Member, MemberId, Timeline};
+
+    const EMPTY: Testimony = Testimony::Answered { has_data: false, record: None };
+
+    fn founded(incarnation: &str) -> Record {
+        let founder = Member { instance: "a".into(), id: MemberId(1) };
+        Record::new(incarnation.into(), "a".into()).founded(founder, "7".into())
+    }
+
+    fn holding(record: &Record) -> Testimony {
+        Testimony::Answered { has_data: true, record: Some(record.clone()) }
+    }
+
+    fn decide(stored: Option<&Record>, volumes: [Testimony; 3]) -> Mend {
+        mend(stored, &["a", "b", "c"].map(Instance::from).into_iter().zip(volumes).collect(), "new".into())
+    }
+
+    #[test]
+    fn initdb_is_allowed_only_when_every_volume_is_known_to_be_empty() {
+        let first = Record::new("new".into(), "b".into());
+        assert_eq!(decide(None, [Testimony::Unprovisioned, EMPTY, EMPTY]), Mend::Write(first));
+        assert_eq!(decide(None, [Testimony::Silent, EMPTY, EMPTY]), Mend::Await(vec!["a".into()]));
+        let stranger = Testimony::Answered { has_data: true, record: None };
+        assert_eq!(decide(None, [EMPTY, stranger, EMPTY]), Mend::Conflict(vec!["b".into()]));
+        assert_eq!(decide(Some(&founded("old")), [EMPTY, EMPTY, EMPTY]), Mend::Keep);
+    }
+
+    #[test]
+    fn a_record_at_least_as_new_as_every_copy_is_kept() {
+        let (old, new) = (founded("old"), founded("old").opened());
+        assert_eq!(decide(Some(&new), [holding(&old), holding(&new), Testimony::Silent]), Mend::Keep);
+    }
+
+    #[test]
+    fn a_lost_stale_or_edited_record_is_rebuilt_from_the_newest_copy_once_all_have_answered() {
+        let old = founded("old");
+        let new = old.claiming(old.claim.clone());
+        let mut edited = new.clone();
+        edited.primary = None;
+        let mut expected = new.clone();
+        expected.serial = Serial(1003);
+        for stored in [None, Some(&old), Some(&edited)] {
+            assert_eq!(decide(stored, [holding(&new), holding(&old), EMPTY]), Mend::Write(expected.clone()));
+            assert_eq!(
+                decide(stored, [holding(&new), holding(&old), Testimony::Silent]),
+                Mend::Await(vec!["c".into()])
+            );
+        }
+    }
+
+    #[test]
+    fn a_lost_election_skips_the_epoch_and_timeline_that_it_may_have_given_out() {
+        let Mend::Write(record) = decide(None, [holding(&founded("old").opened()), EMPTY, EMPTY]) else { panic!() };
+        assert_eq!((record.epoch, record.timeline, record.primary), (Epoch(3), Timeline(2), None));
+    }
+
+    #[test]
+    fn volumes_of_two_clusters_are_left_alone() {
+        let volumes = [holding(&founded("old")), holding(&founded("other")), EMPTY];
+        assert_eq!(decide(None, volumes), Mend::Conflict(vec!["a".into(), "b".into()]));
+    }
+}

@@ -1,0 +1,102 @@
+//! Suspecting a primary, opening an election, fencing, and choosing the winner.
+
+use std::cmp::Reverse;
+
+use super::Node;
+use crate::{Condition, Duty, Effect, Member, Position, Record, Server, Settings};
+
+impl Node {
+    /// The record that takes an election a step further, if this member should write one.
+    pub(super) fn electing(&self, record: &Record) -> Option<Record> {
+        if record.election_is_open() {
+            return self.choose(record).map(|winner| record.won_by(winner));
+        }
+        let opens = if self.leads() {
+            self.lead.abdicated_at.is_some() && (self.is_at_rest() || self.lead.is_unfit())
+        } else {
+            self.votes() && self.suspects() && self.can_elect(record) && !self.others_see_primary(record)
+        };
+        opens.then(|| record.opened())
+    }
+
+    pub(super) fn suspects(&self) -> bool {
+        self.since(self.primary_alive_at) >= self.policy.after
+    }
+
+    /// Asks the primary's PostgreSQL itself when its agent has gone quiet: a silent agent is no reason for a failover.
+    pub(super) fn probe(&mut self) -> Option<Effect> {
+        let quiet = self.durable.repair.is_none() && self.since(self.primary_alive_at) > self.policy.after / 3;
+        let due = !self.probing && self.since(self.probed_at) >= self.policy.heartbeat() / 2;
+        if !due || self.leads() || !(quiet || self.is_stalling()) {
+            return None;
+        }
+        let address = self.primary_address()?;
+        self.probing = true;
+        self.probed_at = self.now;
+        Some(Effect::Probe(address))
+    }
+
+    /// How many other voters could answer an election now. A primary counts only if stopping it would be a cure.
+    pub(super) fn reachable_voters(&self, record: &Record) -> usize {
+        let able = |voter: &&Member| match self.report_of(voter).map(|report| report.condition) {
+            None | Some(Condition::Failed) => false,
+            Some(Condition::Hung) => true,
+            Some(Condition::Down | Condition::Up | Condition::Streaming) => !record.is_led_by(voter.id),
+        };
+        record.claim.voters.iter().filter(able).count()
+    }
+
+    fn can_elect(&self, record: &Record) -> bool {
+        1 + self.reachable_voters(record) >= record.claim.read_quorum()
+    }
+
+    /// Whether the primary and the standbys that still see it are enough to commit.
+    fn others_see_primary(&self, record: &Record) -> bool {
+        let standbys = record.claim.voters.iter().filter(|voter| !record.is_led_by(voter.id));
+        let witnesses = standbys.filter_map(|voter| self.word_of(voter)).filter(|report| report.sees_primary).count();
+        witnesses > 0 && witnesses + 1 >= record.claim.copies
+    }
+
+    /// Fixes this member's answer to the open election, once its promise is stored and its WAL cannot grow.
+    pub(super) fn note_fence(&mut self) {
+        let Some(epoch) = self.stored.record.as_ref().map(|record| record.epoch) else { return };
+        let promised = epoch == self.epoch() && self.stored.term.is_none() && self.stored.id == self.durable.id;
+        if !promised || !self.votes() || self.fenced_at().is_some() || self.is_foreign() {
+            return;
+        }
+        let is_fenced = |settings: Option<&Settings>| settings.is_some_and(|settings| settings.duty == Duty::Fenced);
+        let end = match self.settled_server() {
+            Some(Server::Stopped { end }) => *end,
+            Some(Server::Standby(standby)) => {
+                standby.end.filter(|_| is_fenced(self.written.as_ref()) && is_fenced(standby.settings.as_ref()))
+            }
+            Some(Server::Starting | Server::Silent | Server::Primary(_)) | None => None,
+        };
+        self.fenced = end.map(|end| (epoch, end));
+    }
+
+    pub(super) fn fenced_at(&self) -> Option<Position> {
+        self.fenced.filter(|(epoch, _)| *epoch == self.epoch() && self.votes()).map(|(_, end)| end)
+    }
+
+    /// The voter that holds the most, once a read quorum has answered.
+    fn choose(&self, record: &Record) -> Option<Member> {
+        let mut answers = Vec::new();
+        let mut awaited = false;
+        for voter in &record.claim.voters {
+            let (end, stopping) = match self.report_of(voter) {
+                _ if Some(voter.id) == self.durable.id => (self.fenced_at(), self.stopping_since.is_some()),
+                Some(report) => (self.word_of(voter).and_then(|report| report.fenced_at), report.stopping),
+                None => continue,
+            };
+            match end {
+                Some(end) => answers.push((end, !stopping, Reverse(voter))),
+                None => awaited |= !stopping,
+            }
+        }
+        let (_, stays, Reverse(best)) = answers.iter().max().filter(|_| answers.len() >= record.claim.read_quorum())?;
+        // In a switchover the old primary answers first, and a standby that holds its last record is about to.
+        let hold_on = !stays && awaited && self.since(self.reign_since) < self.policy.courtesy();
+        (!hold_on).then(|| (*best).clone())
+    }
+}

@@ -1,0 +1,289 @@
+//! One member of a cluster.
+//!
+//! The node is level-triggered: an event only updates what it knows, and every decision is then derived from that
+//! knowledge afresh. So it can die between any two effects, and carry on from its [`Durable`] and an observation.
+
+mod election;
+mod knowledge;
+mod lifecycle;
+mod primary;
+mod standby;
+mod telling;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::{
+    Action, Address, Call, Durable, Effect, Epoch, Event, Instance, Member, MemberId, Observation, Policy, Position,
+    Record, Repair, Report, Server, Settings,
+};
+
+/// Time on a monotonic clock, from any origin.
+pub type Moment = Duration;
+
+/// After a change, the next one usually follows within this time, so the node looks often.
+const HURRY: Duration = Duration::from_secs(1);
+const HURRIED_PACE: Duration = Duration::from_millis(10);
+/// For a wait that may be long, such as crash recovery, and whose end is urgent.
+const ALERT_PACE: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    instance: Instance,
+    address: Address,
+    policy: Policy,
+    next_id: MemberId,
+    now: Moment,
+
+    /// What the volume should hold. Nothing that depends on a change to it is done until `stored` has caught up.
+    durable: Durable,
+    stored: Durable,
+    /// The settings last written and signalled, if that is known.
+    written: Option<Settings>,
+    seen: Option<Seen>,
+    peers: BTreeMap<Instance, Peer>,
+    /// The API holds a record of another incarnation.
+    estranged: bool,
+    /// When the record's epoch or primary last changed.
+    reign_since: Moment,
+    /// The last sign of life from the primary's PostgreSQL, or the last reason to start counting again.
+    primary_alive_at: Moment,
+    api_reached_at: Option<Moment>,
+    fenced: Option<(Epoch, Position)>,
+    stopping_since: Option<Moment>,
+    hurry_until: Moment,
+
+    observer: Observer,
+    action: Option<Action>,
+    aborting: bool,
+    actions: Retry,
+    call: Option<Call>,
+    calls: Retry,
+    probing: bool,
+    probed_at: Moment,
+
+    lead: primary::Lead,
+    follow: standby::Follow,
+}
+
+#[derive(Clone, Debug)]
+struct Seen {
+    observation: Observation,
+    at: Moment,
+    /// No action has ended since the observation began.
+    current: bool,
+    /// When the server entered this variant of [`Server`], or was last started or stopped.
+    since: Moment,
+}
+
+#[derive(Clone, Debug)]
+struct Peer {
+    report: Report,
+    at: Moment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Observer {
+    Idle,
+    Due,
+    Busy,
+    /// The world changed while it was looking, so it must look again.
+    Overtaken,
+}
+
+/// Exponential backoff.
+#[derive(Clone, Copy, Debug, Default)]
+struct Retry {
+    failures: u32,
+    not_before: Moment,
+}
+
+impl Retry {
+    fn failed(&mut self, now: Moment, longest: Duration) {
+        self.not_before = now + (Duration::from_millis(50) * (1 << self.failures.min(16))).min(longest);
+        self.failures = self.failures.saturating_add(1);
+    }
+
+    fn is_due(&self, now: Moment) -> bool {
+        now >= self.not_before
+    }
+}
+
+impl Node {
+    /// `random` must differ at every start: new member ids are drawn from it.
+    pub fn new(
+        instance: Instance,
+        address: Address,
+        policy: Policy,
+        stored: Durable,
+        random: u64,
+        now: Moment,
+    ) -> Self {
+        // A rewind that was under way has left a directory that nothing can mend.
+        let durable = Durable { repair: stored.repair.and(Some(Repair::Clone)), ..stored.clone() };
+        Self {
+            instance,
+            address,
+            policy,
+            next_id: MemberId(random),
+            now,
+            durable,
+            stored,
+            written: None,
+            seen: None,
+            peers: BTreeMap::new(),
+            estranged: false,
+            reign_since: now,
+            primary_alive_at: now,
+            api_reached_at: None,
+            fenced: None,
+            stopping_since: None,
+            hurry_until: now + HURRY,
+            observer: Observer::Due,
+            action: None,
+            aborting: false,
+            actions: Retry::default(),
+            call: None,
+            calls: Retry::default(),
+            probing: false,
+            probed_at: now,
+            lead: primary::Lead::new(now),
+            follow: standby::Follow::new(now),
+        }
+    }
+
+    pub fn step(&mut self, now: Moment, event: Event) -> Vec<Effect> {
+        self.advance(now);
+        self.learn(event);
+        self.note_fence();
+        [self.act(), self.call().map(Effect::Call), self.probe(), self.route(), self.observe()]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    /// The longest that the driver may wait before the next event.
+    pub fn pace(&self) -> Duration {
+        self.urgency().unwrap_or(self.policy.heartbeat() / 2)
+    }
+
+    fn urgency(&self) -> Option<Duration> {
+        let waiting = self.record().is_some_and(Record::election_is_open)
+            || self.server().is_some_and(|server| *server == Server::Starting)
+            || (self.leads() && !self.is_serving())
+            || (!self.leads() && self.since(self.primary_alive_at) > self.policy.after / 2);
+        if self.now < self.hurry_until {
+            Some(HURRIED_PACE)
+        } else {
+            (waiting && self.since(self.hurry_until) < self.policy.promotion()).then_some(ALERT_PACE)
+        }
+    }
+
+    fn act(&mut self) -> Option<Effect> {
+        if self.aborting || self.action.as_ref().is_some_and(|action| !lifecycle::can_abort(action)) {
+            return None;
+        }
+        let observation = self.seen.as_ref().filter(|seen| seen.current)?.observation.clone();
+        let record = self.record()?.clone();
+        let wanted = self.next_action(&record, &observation);
+        if self.action.is_some() {
+            self.aborting = wanted != self.action;
+            return self.aborting.then_some(Effect::Abort);
+        }
+        let urgent = |action: &Action| matches!(action, Action::Stop(_) | Action::Exit) && self.actions.failures < 3;
+        self.action = wanted.filter(|action| urgent(action) || self.actions.is_due(self.now));
+        self.action.clone().map(Effect::Act)
+    }
+
+    fn call(&mut self) -> Option<Call> {
+        if self.call.is_some() || !self.calls.is_due(self.now) {
+            return None;
+        }
+        let swap = self.record().filter(|_| !self.estranged).and_then(|record| {
+            let to = self.founding(record).or_else(|| self.electing(record)).or_else(|| self.claiming(record))?;
+            Some(Call::Swap { from: record.serial, to })
+        });
+        self.call = swap.or_else(|| self.wants_read().then_some(Call::Read));
+        self.follow.note_call(self.call.as_ref(), self.is_at_rest());
+        self.call.clone()
+    }
+
+    fn wants_read(&self) -> bool {
+        let overdue = self.api_reached_at.is_none_or(|at| self.since(at) >= self.policy.after / 2);
+        self.api_reached_at.is_none() || (self.needs_witness() && overdue) || self.awaits_clearance()
+    }
+
+    fn observe(&mut self) -> Option<Effect> {
+        let period = self.urgency().unwrap_or(self.policy.heartbeat());
+        let due = match self.observer {
+            Observer::Due => true,
+            Observer::Idle => self.seen.as_ref().is_none_or(|seen| self.since(seen.at) >= period.mul_f32(0.9)),
+            Observer::Busy | Observer::Overtaken => false,
+        };
+        due.then(|| {
+            self.observer = Observer::Busy;
+            Effect::Observe
+        })
+    }
+
+    fn since(&self, moment: Moment) -> Duration {
+        self.now.saturating_sub(moment)
+    }
+
+    fn record(&self) -> Option<&Record> {
+        self.durable.record.as_ref()
+    }
+
+    fn epoch(&self) -> Epoch {
+        self.record().map_or(Epoch(0), |record| record.epoch)
+    }
+
+    fn me(&self) -> Option<Member> {
+        self.durable.id.map(|id| Member { instance: self.instance.clone(), id })
+    }
+
+    fn server(&self) -> Option<&Server> {
+        self.seen.as_ref().map(|seen| &seen.observation.server)
+    }
+
+    /// The server, if no action can have changed it since it was seen.
+    fn settled_server(&self) -> Option<&Server> {
+        self.seen.as_ref().filter(|seen| seen.current && self.action.is_none()).map(|seen| &seen.observation.server)
+    }
+
+    fn is_at_rest(&self) -> bool {
+        self.settled_server().is_some_and(Server::is_stopped)
+    }
+
+    /// How long the server has been in its present state.
+    fn server_age(&self) -> Duration {
+        self.seen.as_ref().map_or(Duration::ZERO, |seen| self.since(seen.since))
+    }
+
+    fn leads(&self) -> bool {
+        self.record().zip(self.durable.id).is_some_and(|(record, id)| record.is_led_by(id))
+    }
+
+    fn votes(&self) -> bool {
+        self.record().zip(self.durable.id).is_some_and(|(record, id)| record.claim.lists(id))
+    }
+
+    /// The member's report, if it is recent.
+    fn report_of(&self, member: &Member) -> Option<&Report> {
+        let peer = self.peers.get(&member.instance)?;
+        (self.since(peer.at) < self.policy.after && peer.report.id == Some(member.id)).then_some(&peer.report)
+    }
+
+    /// The member's report, if it is recent and speaks of this node's epoch.
+    fn word_of(&self, member: &Member) -> Option<&Report> {
+        self.report_of(member)
+            .filter(|report| report.record.as_ref().is_some_and(|theirs| theirs.epoch == self.epoch()))
+    }
+
+    /// Writes the settings unless they are known to be written, and loaded or on their way.
+    fn apply(&self, wanted: Settings, server: &Server) -> Option<Action> {
+        let answers = matches!(server, Server::Standby(_) | Server::Primary(_));
+        let ignored = answers && server.settings() != Some(&wanted) && self.now >= self.hurry_until;
+        (self.written.as_ref() != Some(&wanted) || ignored).then_some(Action::Apply(wanted))
+    }
+}

@@ -1,0 +1,261 @@
+//! Every member but the record's primary: following, and the ladder of repairs.
+
+use std::time::Duration;
+
+use super::{Moment, Node, Retry};
+use crate::{
+    Action, Address, Call, Door, Duty, Lsn, Position, Record, Repair, Server, Settings, Shutdown, Source, Standby,
+    StartAs, Upstream,
+};
+
+/// How long a standby may fail to stream from a primary that it can reach, before it climbs a rung. It outlasts
+/// the timeout that frees a slot from a lost connection.
+const PATIENCE: Duration = Duration::from_secs(15);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(600);
+/// A server that refuses connections for this long may need the primary's WAL to become consistent.
+const INCONSISTENT: Duration = Duration::from_secs(10);
+/// A receiver that is refused still shows as streaming for a moment.
+const STEADY: Duration = Duration::from_secs(1);
+/// A standby further behind than this is not ready.
+const LAG_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub(super) struct Follow {
+    /// Spaces the starts of a postgres that keeps exiting.
+    pub restarts: Retry,
+    /// When the primary's PostgreSQL last answered this member.
+    pub reached_at: Option<Moment>,
+    /// The repair that this member's data needs, until it takes a new identity to carry it out.
+    pub need: Option<Repair>,
+    clearance: Clearance,
+    restart_wanted: bool,
+    /// How many repairs have been tried since it last streamed.
+    rung: u32,
+    progress_at: Moment,
+    streaming_since: Option<Moment>,
+    starved_since: Option<Moment>,
+    /// The oldest end of the primary's WAL that is not yet replayed here, and when it was reported.
+    behind: Option<(Lsn, Moment)>,
+}
+
+/// Data may be discarded only if a read that began with postgres stopped shows that the member is no voter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Clearance {
+    None,
+    Asked,
+    Given,
+}
+
+impl Follow {
+    pub fn new(now: Moment) -> Self {
+        Self {
+            restarts: Retry::default(),
+            reached_at: None,
+            need: None,
+            clearance: Clearance::None,
+            restart_wanted: false,
+            rung: 0,
+            progress_at: now,
+            streaming_since: None,
+            starved_since: None,
+            behind: None,
+        }
+    }
+
+    /// What was wrong under one primary may be right under the next, and an election needs the member running.
+    pub fn note_new_reign(&mut self, now: Moment) {
+        *self = Self { restarts: self.restarts, ..Self::new(now) };
+    }
+
+    pub fn note_progress(&mut self, now: Moment) {
+        self.progress_at = now;
+    }
+
+    pub fn note_call(&mut self, call: Option<&Call>, stopped: bool) {
+        if self.clearance != Clearance::Given {
+            let asks = call == Some(&Call::Read) && stopped && self.need.is_some();
+            self.clearance = if asks { Clearance::Asked } else { Clearance::None };
+        }
+    }
+
+    pub fn note_read(&mut self, unlisted: bool) {
+        if self.clearance == Clearance::Asked {
+            self.clearance = if unlisted { Clearance::Given } else { Clearance::None };
+        }
+    }
+
+    pub fn is_within_lag_limit(&self, now: Moment) -> bool {
+        self.behind.is_none_or(|(_, since)| now.saturating_sub(since) <= LAG_LIMIT)
+    }
+}
+
+impl Node {
+    pub(super) fn note_standby(&mut self, previous: Option<&Server>, standby: &Standby) {
+        let now = self.now;
+        let previous = match previous {
+            Some(Server::Standby(previous)) => Some(previous),
+            _ => None,
+        };
+        if previous.is_some_and(|previous| standby.received > previous.received) && self.follows_now(standby) {
+            self.primary_alive_at = now;
+        }
+        let reported = self.source().map(|source| (source.flushed, now));
+        let follow = &mut self.follow;
+        follow.streaming_since =
+            standby.streaming.then(|| follow.streaming_since.filter(|_| previous.is_some()).unwrap_or(now));
+        follow.starved_since = (standby.starved && standby.end.is_none()).then(|| follow.starved_since.unwrap_or(now));
+        let streamed = follow.streaming_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
+        if streamed >= STEADY || previous.is_none_or(|previous| standby.replayed > previous.replayed) {
+            follow.progress_at = now;
+        }
+        if streamed >= PATIENCE {
+            follow.rung = 0;
+        }
+        let unreplayed = |(lsn, _): &(Lsn, Moment)| *lsn > standby.replayed;
+        follow.behind = follow.behind.filter(unreplayed).or(reported.filter(unreplayed));
+    }
+
+    /// Whether the server is set to follow this epoch's primary.
+    pub(super) fn follows_now(&self, standby: &Standby) -> bool {
+        matches!(&standby.settings, Some(Settings { duty: Duty::Follow(upstream), .. }) if upstream.epoch == self.epoch())
+    }
+
+    /// What the record's primary says of itself.
+    fn source(&self) -> Option<&Source> {
+        self.word_of(self.record()?.primary.as_ref()?)?.source.as_ref()
+    }
+
+    /// The source, once it keeps WAL for this member.
+    fn prepared_source(&self) -> Option<&Source> {
+        self.source().filter(|source| self.durable.id.is_some_and(|id| source.slots.contains(&id)))
+    }
+
+    pub(super) fn primary_address(&self) -> Option<Address> {
+        let primary = self.record()?.primary.as_ref()?;
+        let reported = self.peers.get(&primary.instance).map(|peer| &peer.report.address);
+        reported.or(self.set_upstream().map(|upstream| &upstream.address)).cloned()
+    }
+
+    /// The upstream that the server already has, if it is this epoch's.
+    fn set_upstream(&self) -> Option<&Upstream> {
+        match &self.written.as_ref().or(self.server()?.settings())?.duty {
+            Duty::Follow(upstream) if upstream.epoch == self.epoch() => Some(upstream),
+            Duty::Follow(_) | Duty::Fenced | Duty::Lead { .. } => None,
+        }
+    }
+
+    fn upstream(&self) -> Option<Upstream> {
+        Some(Upstream { epoch: self.epoch(), address: self.primary_address()?, standby: self.me()? })
+    }
+
+    pub(super) fn follow_action(&mut self, record: &Record, server: &Server) -> Option<Action> {
+        self.climb(server);
+        if self.durable.repair.is_some() || self.follow.need.is_some() || self.follow.restart_wanted {
+            return if server.is_stopped() { self.repair() } else { self.stop_for_repair(server) };
+        }
+        let known = self.durable.follows == Some(record.epoch);
+        let hoping = *server == Server::Starting && self.server_age() >= INCONSISTENT;
+        let welcome = self.set_upstream().is_some() || self.prepared_source().is_some();
+        let duty = self.upstream().filter(|_| (known || hoping) && welcome).map_or(Duty::Fenced, Duty::Follow);
+        let mut settings = Settings { door: Door::Closed, duty };
+        match server {
+            Server::Stopped { .. } => {
+                self.follow.restarts.is_due(self.now).then_some(Action::Start(StartAs::Standby, settings))
+            }
+            Server::Standby(standby) => {
+                // Readers come in once it streams: before that it may hold commits that a failover discarded.
+                let was_open = standby.settings.as_ref().is_some_and(|settings| settings.door == Door::Open);
+                if was_open || (known && standby.streaming) {
+                    settings.door = Door::Open;
+                }
+                let loaded = standby.settings.as_ref() == Some(&settings);
+                self.apply(settings, server)
+                    .or_else(|| (!known && loaded).then(|| self.compare(record, standby)).flatten())
+            }
+            Server::Starting | Server::Silent | Server::Primary(_) => {
+                let door = self.written.as_ref().map_or(Door::Closed, |written| written.door);
+                // With no answer and no memory of what was written, a follower's settings cannot be told from a fence.
+                let blind = self.written.is_none() && known && settings.duty == Duty::Fenced;
+                if blind { None } else { self.apply(Settings { door, ..settings }, server) }
+            }
+        }
+    }
+
+    /// Decides, for a fenced standby, whether it can follow the new primary as it is.
+    fn compare(&mut self, record: &Record, standby: &Standby) -> Option<Action> {
+        let Some(end) = standby.end else { return self.unsettle(standby) };
+        if !self.source()?.extends(record.timeline, Position { lsn: standby.replayed, ..end }) {
+            self.follow.need = Some(Repair::Rewind);
+            self.follow.rung = 2;
+            return self.stop_for_repair(&Server::Standby(standby.clone()));
+        }
+        if standby.newest_history > end.timeline && standby.newest_history != record.timeline {
+            // It was heading for a timeline that the cluster may have abandoned.
+            return Some(Action::Forget(end.timeline));
+        }
+        self.durable.follows = Some(record.epoch);
+        None
+    }
+
+    /// A fenced server that has replayed everything and still cannot vouch for its position can after a restart.
+    pub(super) fn unsettle(&self, standby: &Standby) -> Option<Action> {
+        let stuck = standby.starved && self.follow.starved_since.is_some_and(|since| self.since(since) >= STEADY * 2);
+        (stuck && self.since(self.reign_since) >= STEADY * 2).then_some(Action::Stop(Shutdown::Clean))
+    }
+
+    /// Whether the member has long failed to stream from a primary that is ready for it.
+    pub(super) fn is_stalling(&self) -> bool {
+        self.durable.repair.is_none()
+            && self.follow.need.is_none()
+            && self.since(self.follow.progress_at) >= PATIENCE / 2
+    }
+
+    fn climb(&mut self, server: &Server) {
+        if self.prepared_source().is_none() || self.durable.repair.is_some() || self.follow.need.is_some() {
+            return self.follow.note_progress(self.now);
+        }
+        let patience = match server {
+            Server::Starting => LONGEST_PATIENCE,
+            Server::Standby(standby) if !standby.starved => LONGEST_PATIENCE,
+            Server::Standby(_) | Server::Stopped { .. } | Server::Silent | Server::Primary(_) => {
+                (PATIENCE * (1 << self.follow.rung.saturating_sub(2).min(8))).min(LONGEST_PATIENCE)
+            }
+        };
+        // No repair of the data mends a network.
+        let reachable = self.follow.reached_at.is_some_and(|at| self.since(at) < self.policy.after);
+        if !reachable || self.since(self.follow.progress_at) < patience {
+            return;
+        }
+        match self.follow.rung {
+            0 => self.follow.restart_wanted = true,
+            1 => self.follow.need = Some(Repair::Rewind),
+            _ => self.follow.need = Some(Repair::Clone),
+        }
+        self.follow.rung = self.follow.rung.saturating_add(1);
+        self.follow.note_progress(self.now);
+    }
+
+    fn stop_for_repair(&self, server: &Server) -> Option<Action> {
+        // `pg_rewind` needs a clean stop, and a server that does not answer would not make one.
+        Some(Action::Stop(if *server == Server::Silent { Shutdown::Immediate } else { Shutdown::Clean }))
+    }
+
+    pub(super) fn awaits_clearance(&self) -> bool {
+        self.follow.need.is_some() && self.follow.clearance != Clearance::Given && !self.votes() && self.is_at_rest()
+    }
+
+    fn repair(&mut self) -> Option<Action> {
+        self.follow.restart_wanted = false;
+        if self.follow.need.is_some() && self.follow.clearance == Clearance::Given && !self.votes() {
+            self.follow.clearance = Clearance::None;
+            let need = self.follow.need.take();
+            self.renew_identity(need);
+            return None;
+        }
+        let source = self.prepared_source()?;
+        match self.durable.repair? {
+            Repair::Rewind => self.upstream().filter(|_| source.checkpointed).map(Action::Rewind),
+            Repair::Clone => self.upstream().map(Action::Clone),
+        }
+    }
+}

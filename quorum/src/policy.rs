@@ -1,0 +1,62 @@
+//! What the user asked for, and the timers that follow from it. Timers decide when to act, never whether an act is safe.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::Instance;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Durability {
+    /// With too few standbys, commits wait.
+    Strict,
+    /// With too few standbys, commits go on with the copies that there are.
+    Available,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub instances: BTreeSet<Instance>,
+    pub durability: Durability,
+    /// How long a primary may give no sign of life.
+    pub after: Duration,
+}
+
+/// How many copies of each commit a cluster of this size keeps, the primary's included.
+pub fn full_copies(instances: usize) -> usize {
+    instances.div_ceil(2).max(2).min(instances.max(1))
+}
+
+impl Policy {
+    pub fn copies(&self) -> usize {
+        full_copies(self.instances.len())
+    }
+
+    /// How often a member looks at its server and repeats its report.
+    pub fn heartbeat(&self) -> Duration {
+        (self.after / 6).min(Duration::from_secs(1))
+    }
+
+    /// How long a voter may be silent before the primary does without it. It is longer than `after`, so that
+    /// when a link fails, standbys that can elect do so before the primary drops them.
+    pub(crate) fn absence(&self) -> Duration {
+        self.after * 2
+    }
+
+    /// How long each step of a planned stop may hold the pod up.
+    pub(crate) fn courtesy(&self) -> Duration {
+        self.after.clamp(Duration::from_secs(3), Duration::from_secs(10))
+    }
+
+    /// How long an election's winner vouches for itself while it is still promoting.
+    pub(crate) fn promotion(&self) -> Duration {
+        (self.after * 10).max(Duration::from_secs(30))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn commits_wait_for_half_of_the_instances_and_at_least_two() {
+        assert_eq!((1..=9).map(super::full_copies).collect::<Vec<_>>(), [1, 2, 2, 2, 3, 3, 4, 4, 5]);
+    }
+}

@@ -1,0 +1,173 @@
+//! The leadership record: the one register that says who leads and where acknowledged commits are.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, Incarnation, Instance, Member, MemberId, Serial, SystemId, Timeline};
+
+const FORMAT: u32 = 1;
+
+/// Every acknowledged commit, past or to come, is on at least `copies` of `voters`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Claim {
+    pub voters: BTreeSet<Member>,
+    pub copies: usize,
+}
+
+impl Claim {
+    /// The claim that is true of any primary.
+    pub fn alone(primary: Member) -> Self {
+        Self { voters: BTreeSet::from([primary]), copies: 1 }
+    }
+
+    /// Any this many voters include one that holds every acknowledged commit.
+    pub fn read_quorum(&self) -> usize {
+        self.voters.len().saturating_sub(self.copies) + 1
+    }
+
+    pub fn lists(&self, id: MemberId) -> bool {
+        self.voters.iter().any(|voter| voter.id == id)
+    }
+}
+
+/// Changes only by compare-and-swap.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    format: u32,
+    pub serial: Serial,
+    pub incarnation: Incarnation,
+    /// The instance that may run initdb. It is cleared by the write that sets `system_id`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub founder: Option<Instance>,
+    pub system_id: Option<SystemId>,
+    pub epoch: Epoch,
+    /// Reserved for the newest primary, and never used by another.
+    pub timeline: Timeline,
+    /// None while an election is open, and before the founder has run initdb.
+    pub primary: Option<Member>,
+    #[serde(flatten)]
+    pub claim: Claim,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("the leadership record has format {0}, and this release of Howdah reads format {FORMAT}: run a newer one")]
+    Newer(u32),
+    #[error("the leadership record is damaged: {0}")]
+    Damaged(String),
+}
+
+impl Record {
+    /// The first record of a cluster whose volumes are all empty.
+    pub fn new(incarnation: Incarnation, founder: Instance) -> Self {
+        Self {
+            format: FORMAT,
+            serial: Serial(1),
+            incarnation,
+            founder: Some(founder),
+            system_id: None,
+            epoch: Epoch(0),
+            timeline: Timeline(0),
+            primary: None,
+            claim: Claim::default(),
+        }
+    }
+
+    pub fn from_json(text: &str) -> Result<Self, RecordError> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        let damaged = |error: serde_json::Error| RecordError::Damaged(error.to_string());
+        let Header { format } = serde_json::from_str(text).map_err(damaged)?;
+        if format > FORMAT {
+            return Err(RecordError::Newer(format));
+        }
+        let record: Self = serde_json::from_str(text).map_err(damaged)?;
+        record.flaw().map_or(Ok(record), |flaw| Err(RecordError::Damaged(flaw.to_owned())))
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a record has only string keys")
+    }
+
+    fn flaw(&self) -> Option<&'static str> {
+        if self.founder.is_some() == self.system_id.is_some() {
+            Some("it must have either a founder or a systemId")
+        } else if self.system_id.is_some() && !(1..=self.claim.voters.len()).contains(&self.claim.copies) {
+            Some("copies must be between 1 and the number of voters")
+        } else if self.primary.as_ref().is_some_and(|primary| !self.claim.voters.contains(primary)) {
+            Some("the primary must be a voter")
+        } else {
+            None
+        }
+    }
+
+    pub fn election_is_open(&self) -> bool {
+        self.system_id.is_some() && self.primary.is_none()
+    }
+
+    pub fn is_led_by(&self, id: MemberId) -> bool {
+        self.primary.as_ref().is_some_and(|primary| primary.id == id)
+    }
+
+    fn successor(&self) -> Self {
+        Self { serial: self.serial.next(), ..self.clone() }
+    }
+
+    /// The founder has run initdb, and leads.
+    pub fn founded(&self, founder: Member, system_id: SystemId) -> Self {
+        let opened =
+            Self { founder: None, system_id: Some(system_id), claim: Claim::alone(founder.clone()), ..self.opened() };
+        Self { serial: opened.serial, ..opened.won_by(founder) }
+    }
+
+    /// An election is open. With no primary, nobody can change the claim.
+    pub fn opened(&self) -> Self {
+        Self { epoch: self.epoch.next(), primary: None, ..self.successor() }
+    }
+
+    pub fn won_by(&self, winner: Member) -> Self {
+        Self { timeline: self.timeline.next(), primary: Some(winner), ..self.successor() }
+    }
+
+    pub fn claiming(&self, claim: Claim) -> Self {
+        Self { claim, ..self.successor() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STORED: &str = r#"{"format":1,"serial":2,"incarnation":"first","systemId":"7001","epoch":1,"timeline":1,"primary":{"instance":"shop-1","id":"00000000000000a1"},"voters":[{"instance":"shop-1","id":"00000000000000a1"}],"copies":1}"#;
+
+    #[test]
+    fn the_stored_form_is_fixed() {
+        let founder = Member { instance: "shop-1".into(), id: MemberId(0xa1) };
+        let record = Record::new("first".into(), "shop-1".into()).founded(founder, "7001".into());
+        assert_eq!(record.to_json(), STORED);
+        assert_eq!(Record::from_json(STORED).unwrap(), record);
+    }
+
+    #[test]
+    fn impossible_records_are_refused() {
+        let edits = [
+            (r#""copies":1"#, r#""copies":0"#),
+            (r#""copies":1"#, r#""copies":2"#),
+            (r#""systemId":"7001""#, r#""systemId":null"#),
+            (r#""primary":{"instance":"shop-1""#, r#""primary":{"instance":"shop-2""#),
+            ("}", ""),
+        ];
+        for (from, to) in edits {
+            assert!(matches!(Record::from_json(&STORED.replace(from, to)), Err(RecordError::Damaged(_))), "{to}");
+        }
+    }
+
+    #[test]
+    fn a_newer_format_is_not_mistaken_for_damage() {
+        assert!(matches!(Record::from_json(r#"{"format":2}"#), Err(RecordError::Newer(2))));
+    }
+}
