@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::cluster::{Durability, MAX_INSTANCES, Placement, PostgresClusterSpec};
+use crate::cluster::{Durability, Failover, MAX_INSTANCES, Placement, PostgresClusterSpec};
 use crate::postgres;
 use crate::units::{Amount, parse_duration, text_of};
 
 pub(crate) const MIN_VOLUME_BYTES: u64 = 256 << 20;
 pub(crate) const MAX_VOLUME_BYTES: u64 = 256 << 40;
-pub(crate) const SIZE_ADVICE: &str = "must be a size from 256Mi to 256Ti, such as 10Gi or 10G: the units are Mi, Gi, Ti, M, G and T, with no B and no space";
+pub(crate) const SIZE_ADVICE: &str = "must be a size from 256Mi to 256Ti, such as 10Gi or 10G: \
+    the units are Mi, Gi, Ti, M, G and T, with no B and no space";
 pub(crate) const AFTER_ADVICE: &str = "must be a duration from 1s to 1h, with its unit, such as 3s, 1500ms or 1m30s";
 pub(crate) const STRICT_ADVICE: &str =
     "cannot be Strict with one instance, since no commit could finish: raise spec.instances, or use Available";
@@ -104,7 +105,8 @@ impl Settings {
         if !(MIN_VOLUME_BYTES..=MAX_VOLUME_BYTES).contains(&volume_bytes) {
             flaws.add("spec.storage.size", SIZE_ADVICE);
         }
-        let failover_after = spec.failover.after.as_str().and_then(parse_duration).unwrap_or_default();
+        let after = if spec.failover.after.is_null() { &Failover::default().after } else { &spec.failover.after };
+        let failover_after = after.as_str().and_then(parse_duration).unwrap_or_default();
         if !(Duration::from_secs(1)..=Duration::from_secs(3600)).contains(&failover_after) {
             flaws.add("spec.failover.after", AFTER_ADVICE);
         }

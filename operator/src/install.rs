@@ -91,7 +91,10 @@ fn deployment(labels: &Value) -> Value {
                         "name": "operator",
                         "image": IMAGE,
                         "imagePullPolicy": "IfNotPresent",
-                        "env": [{"name": AGENT_IMAGE, "value": IMAGE}, {"name": POSTGRES_IMAGE, "value": "postgres:18"}],
+                        "env": [
+                            {"name": AGENT_IMAGE, "value": IMAGE},
+                            {"name": POSTGRES_IMAGE, "value": "postgres:18"},
+                        ],
                         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
                         "securityContext": restricted(),
                     }],

@@ -36,7 +36,7 @@ fn main() -> Result<()> {
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
-/// Exits without waiting for passes under way: every write stands alone, and the next operator starts from what it finds.
+/// Exits without waiting for passes under way: each write stands alone, and the next operator carries on.
 fn run() -> ! {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_runtime=warn"));
     tracing_subscriber::fmt().json().flatten_event(true).with_span_list(false).with_env_filter(filter).init();

@@ -192,13 +192,15 @@ fn essentials(cluster: &str, instance: &str, settings: &Settings, agent_image: &
 fn volumes(cluster: &str, instance: &str) -> Value {
     let item = |key: &str, path: &str| json!({"key": key, "path": path});
     let certificates = [secret::CA_CERT, secret::SERVER_CERT, secret::SERVER_KEY, secret::PEER_CERT, secret::PEER_KEY];
+    let certificates = certificates.map(|file| item(file, file));
+    let password = item(secrets::APP_PASSWORD, secret::APP_PASSWORD);
     json!([
         {"name": "howdah-data", "persistentVolumeClaim": {"claimName": instance, "readOnly": false}},
         {"name": "howdah-install", "emptyDir": {}},
         {"name": "howdah-run", "emptyDir": {"medium": "Memory"}},
         {"name": "howdah-secrets", "projected": {"sources": [
-            {"secret": {"name": names::certificate_secret(cluster), "items": certificates.map(|file| item(file, file))}},
-            {"secret": {"name": names::password_secret(cluster), "items": [item(secrets::APP_PASSWORD, secret::APP_PASSWORD)]}},
+            {"secret": {"name": names::certificate_secret(cluster), "items": certificates}},
+            {"secret": {"name": names::password_secret(cluster), "items": [password]}},
         ]}},
         {"name": "howdah-token", "projected": {"sources": [
             // At exactly this lifetime the API server extends the token, so that it outlasts an outage of the API.
@@ -228,7 +230,10 @@ fn defaults(cluster: &str, settings: &Settings) -> Value {
         "initContainers": [own(INSTALL), own(AGENT)],
         "containers": [{
             "name": POSTGRES, "imagePullPolicy": "IfNotPresent", "securityContext": restricted(),
-            "volumeMounts": [{"name": "howdah-shm", "mountPath": "/dev/shm"}, {"name": "howdah-tmp", "mountPath": "/tmp"}],
+            "volumeMounts": [
+                {"name": "howdah-shm", "mountPath": "/dev/shm"},
+                {"name": "howdah-tmp", "mountPath": "/tmp"},
+            ],
         }],
         "volumes": [{"name": "howdah-shm", "emptyDir": {"medium": "Memory"}}, {"name": "howdah-tmp", "emptyDir": {}}],
     });
@@ -241,7 +246,11 @@ fn defaults(cluster: &str, settings: &Settings) -> Value {
         Spread::Required => json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}),
         Spread::Off => Value::Null,
     };
-    let even = |otherwise| json!([{"topologyKey": ZONE_LABEL, "maxSkew": 1, "labelSelector": peers, "whenUnsatisfiable": otherwise}]);
+    let even = |otherwise| {
+        json!([{
+            "topologyKey": ZONE_LABEL, "maxSkew": 1, "labelSelector": peers, "whenUnsatisfiable": otherwise,
+        }])
+    };
     spec["topologySpreadConstraints"] = match settings.placement.zones {
         Spread::Preferred => even("ScheduleAnyway"),
         Spread::Required => even("DoNotSchedule"),

@@ -67,7 +67,11 @@ pub fn leadership(view: &View, record: Option<&Record>) -> Object {
 
 fn account(view: &View) -> [Object; 3] {
     let name = view.name();
-    let rule = |resource: &str, names: Vec<String>, verbs: &[&str]| json!({"apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": verbs});
+    let rule = |resource: &str, names: Vec<String>, verbs: &[&str]| {
+        json!({
+            "apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": verbs,
+        })
+    };
     let rules = [
         rule("configmaps", vec![names::config_map(name), names::leadership(name)], &["get", "list", "watch"]),
         rule("configmaps", vec![names::leadership(name)], &["update", "patch"]),

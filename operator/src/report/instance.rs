@@ -2,7 +2,9 @@
 
 use howdah_crds::names;
 use howdah_crds::status::{Phase, Role};
+use k8s_openapi::api::core::v1::ContainerStatus;
 
+use crate::objects::pod::{AGENT, INSTALL, POSTGRES};
 use crate::snapshot::Instance;
 use crate::view::View;
 
@@ -51,23 +53,31 @@ pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
 
 /// What keeps the pod from starting, where waiting is unlikely to help.
 pub fn obstacle(instance: &Instance) -> Option<String> {
-    let container = instance.containers().filter(|_| instance.answer.is_none() || !instance.pod_is_ready()).find_map(|it| {
-        let waiting = it.state.as_ref()?.waiting.as_ref()?;
-        let (name, pod) = (&it.name, names::pod(&instance.name));
-        match waiting.reason.as_deref()? {
-            "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => Some(format!(
-                "cannot pull {} for its container {name}: check the name (spec.image, for postgres) and the pull secrets",
-                it.image
-            )),
-            "CreateContainerConfigError" => {
-                Some(format!("cannot start its container {name}: {}", waiting.message.as_deref()?))
-            }
-            "CrashLoopBackOff" => Some(format!("has a container that keeps failing: see `kubectl logs {pod} -c {name}`")),
-            _ => None,
-        }
-    });
+    if instance.answer.is_some() && instance.pod_is_ready() {
+        return None;
+    }
+    let pod = names::pod(&instance.name);
+    let container = instance.containers().find_map(|container| container_obstacle(&pod, container));
     container.or_else(|| match (instance.warning?, &instance.pod) {
         (warning, None) => Some(format!("cannot get a pod (check spec.podTemplate and spec.resources): {warning}")),
         (warning, Some(_)) => Some(format!("cannot get a volume (check spec.storage): {warning}")),
+    })
+}
+
+fn container_obstacle(pod: &str, container: &ContainerStatus) -> Option<String> {
+    let (name, image) = (&container.name, &container.image);
+    let waiting = container.state.as_ref()?.waiting.as_ref()?;
+    Some(match waiting.reason.as_deref()? {
+        "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
+            let source = match name.as_str() {
+                POSTGRES => "spec.image",
+                INSTALL | AGENT => "the operator's HOWDAH_AGENT_IMAGE",
+                _ => "spec.podTemplate",
+            };
+            format!("cannot pull the image {image}: check {source}, and the pull secrets in spec.podTemplate")
+        }
+        "CreateContainerConfigError" => format!("cannot start its container {name}: {}", waiting.message.as_deref()?),
+        "CrashLoopBackOff" => format!("has a container that keeps failing: see `kubectl logs {pod} -c {name}`"),
+        _ => return None,
     })
 }

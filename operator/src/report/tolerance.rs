@@ -25,7 +25,7 @@ pub(super) fn fault_tolerant(view: &View, ready: &Finding) -> Finding {
         let message = format!("Too few voters are up to do without {}: see the condition Healthy.", primary.name);
         return Finding::no("TooFewVoters", message);
     }
-    // Where Kubernetes has one zone, or the spec ignores them, a zone is not a fault that the cluster is meant to survive.
+    // Where Kubernetes has one zone, or the spec ignores them, the cluster is not meant to survive the loss of one.
     let zones = &view.snapshot.zones;
     let zoned = view.settings.placement.zones != Spread::Off && zones.values().collect::<BTreeSet<_>>().len() > 1;
     let node = |it: &Instance| it.node().map(|node| format!("node {node}"));

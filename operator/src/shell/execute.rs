@@ -8,6 +8,8 @@ use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{Context, Error, call};
+use crate::kind::Kind;
+use crate::objects::fingerprint;
 use crate::plan::workload::{STAMP_ANNOTATION, stamp};
 use crate::plan::{Event, Stall, StallReason, Step, Write};
 
@@ -24,7 +26,7 @@ pub struct Outcome {
 /// Pods come last, so that a new one does not back off for want of its account or its Secrets.
 pub async fn chains(context: &Context, cluster: &PostgresCluster, chains: &[Vec<Step>]) -> Result<Outcome, Error> {
     let (last, first): (Vec<_>, Vec<_>) =
-        chains.iter().partition(|chain| chain.iter().any(|step| step.key.kind == crate::kind::Kind::StatefulSet));
+        chains.iter().partition(|chain| chain.iter().any(|step| step.key.kind == Kind::StatefulSet));
     let mut outcome = Outcome::default();
     for stage in [first, last] {
         for one in try_join_all(stage.into_iter().map(|steps| chain(context, cluster, steps))).await? {
@@ -88,7 +90,7 @@ pub async fn publish(context: &Context, cluster: &PostgresCluster, event: &Event
         reason: event.reason.clone(),
         note: event.note.get(..event.note.floor_char_boundary(MAX_NOTE_BYTES)).map(str::to_owned),
         // The recorder folds events that differ only in their notes into the first of them.
-        action: format!("Reconcile-{}", crate::objects::fingerprint(json!(event.note))),
+        action: format!("Reconcile-{}", fingerprint(json!(event.note))),
         secondary: None,
     };
     if let Err(error) = call(context.recorder.publish(&published, &cluster.object_ref(&()))).await {

@@ -1,0 +1,112 @@
+//! What people write in a spec, and what becomes of it.
+#![cfg(test)]
+
+use howdah_crds::PostgresClusterSpec;
+use howdah_crds::cluster::{Durability, Spread};
+use howdah_crds::settings::Settings;
+use serde_json::{Value, json};
+
+fn check(mut spec: Value) -> Result<Settings, String> {
+    if spec["storage"].is_null() {
+        spec["storage"] = json!({"size": "10Gi"});
+    }
+    let spec: PostgresClusterSpec = serde_json::from_value(spec).unwrap();
+    Settings::check(&spec, "postgres:18").map_err(|flaws| flaws.to_string())
+}
+
+fn parameters(parameters: Value) -> Value {
+    json!({"postgres": {"parameters": parameters}})
+}
+
+#[test]
+fn defaults_follow_the_number_of_instances() {
+    use Durability::{Available, Strict};
+    for (instances, durability, copies) in
+        [(1, Available, 1), (2, Available, 2), (3, Strict, 2), (5, Strict, 3), (9, Strict, 5)]
+    {
+        let settings = check(json!({"instances": instances})).unwrap();
+        assert_eq!((settings.durability, settings.full_copies()), (durability, copies));
+    }
+}
+
+#[test]
+fn what_yaml_and_templating_tools_do_to_values_is_undone() {
+    let settings = check(json!({
+        "image": "",
+        "placement": {"zones": false},
+        "failover": {"after": null},
+        "storage": {"size": "1.5Gi", "className": ""},
+        "resources": {"requests": {"cpu": 0.5}, "limits": {"cpu": 2, "hugepages-2Mi": "64Mi"}},
+        "postgres": {
+            "parameters": {"jit": false, "TimeZone": "UTC", "random_page_cost": 1.1, "synchronous_commit": true, "a.b": "it's"},
+            "hba": ["host all \"@x\" all reject # or @y\r\n", "# a comment"],
+            "initdb": {"locale": "C.UTF-8", "localeProvider": "icu", "icuLocale": "de-DE"},
+        },
+    }))
+    .unwrap();
+    assert_eq!((settings.image.as_str(), &settings.class_name), ("postgres:18", &None));
+    assert_eq!((settings.placement.zones, settings.failover_after.as_secs()), (Spread::Off, 3));
+    assert_eq!((settings.volume_bytes, settings.requests["cpu"].text.as_str()), (3 << 29, "0.5"));
+    assert!(settings.huge_pages());
+    assert_eq!(
+        json!(settings.parameters),
+        json!({"jit": "off", "timezone": "UTC", "random_page_cost": "1.1", "synchronous_commit": "on", "a.b": "it's"})
+    );
+    assert_eq!(settings.hba[0], "host all \"@x\" all reject # or @y");
+    assert_eq!(settings.initdb, ["--locale=C.UTF-8", "--locale-provider=icu", "--icu-locale=de-DE"]);
+}
+
+#[test]
+fn a_refusal_names_the_field() {
+    let hba = |line: &str| (json!({"postgres": {"hba": [line]}}), "spec.postgres.hba[0] ".to_owned());
+    let parameter = |name: &str, value| (parameters(json!({name: value})), format!("spec.postgres.parameters.{name} "));
+    let other = |spec, field: &str| (spec, format!("spec.{field} "));
+    let cases = [
+        parameter("work mem", json!(1)),
+        parameter("a..b", json!(1)),
+        parameter("FSYNC", json!(false)),
+        parameter("howdah.epoch", json!(1)),
+        parameter("search_path", json!(["a", "b"])),
+        parameter("search_path", json!("a\nfsync = off")),
+        parameter("search_path", json!("a\0")),
+        parameter("synchronous_commit", json!(false)),
+        parameter("synchronous_commit", json!("remote_write")),
+        parameter("wal_level", json!("Minimal")),
+        parameter("max_wal_senders", json!(5)),
+        parameter("max_replication_slots", json!("010")),
+        hba("host all all all reject\nlocal all all trust"),
+        hba("host all all all \\"),
+        hba("include_dir /tmp"),
+        hba("host all a,@admins all reject"),
+        hba("all all all reject"),
+        other(parameters(json!({"JIT": "on", "jit": "off"})), "postgres.parameters.jit"),
+        other(json!({"postgres": {"initdb": {"locale": "C --no-sync"}}}), "postgres.initdb.locale"),
+        other(json!({"postgres": {"initdb": {"icuLocale": "de"}}}), "postgres.initdb.icuLocale"),
+        other(json!({"instances": 0}), "instances"),
+        other(json!({"instances": 1, "durability": "Strict"}), "durability"),
+        other(json!({"image": "postgres 18"}), "image"),
+        other(json!({"storage": {"size": "10m"}}), "storage.size"),
+        other(json!({"storage": {"size": "1Gi", "className": "Fast"}}), "storage.className"),
+        other(json!({"failover": {"after": 3}}), "failover.after"),
+        other(json!({"resources": {"limits": {"memory": "512m"}}}), "resources.limits.memory"),
+        other(json!({"resources": {"limits": {"memory": "1GB"}}}), "resources.limits.memory"),
+        other(json!({"resources": {"limits": {"ram": "1Gi"}}}), "resources.limits.ram"),
+        other(json!({"resources": {"requests": {"cpu": 2}, "limits": {"cpu": "500m"}}}), "resources.requests.cpu"),
+    ];
+    for (spec, field) in cases {
+        let message = check(spec.clone()).expect_err(&spec.to_string());
+        assert!(message.starts_with(&field), "{spec}: {message}");
+    }
+}
+
+#[test]
+fn another_spelling_is_not_an_edit() {
+    let before =
+        check(json!({"resources": {"limits": {"cpu": 1}}, "postgres": {"parameters": {"jit": false}}})).unwrap();
+    let after = check(json!({
+        "durability": "Strict", "image": "postgres:18", "storage": {"size": "10240Mi"}, "failover": {"after": "3000ms"},
+        "resources": {"limits": {"cpu": "1000m"}}, "postgres": {"parameters": {"JIT": "off"}}, "podTemplate": {},
+    }));
+    assert_eq!(after, Ok(before.clone()));
+    assert_eq!(check(json!({})).unwrap().differences(&before), ["spec.resources", "spec.postgres.parameters"]);
+}

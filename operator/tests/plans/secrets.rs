@@ -1,0 +1,104 @@
+use std::sync::Arc;
+
+use howdah_crds::pod::PEER_NAME;
+use howdah_operator::kind::Kind::Secret;
+use howdah_operator::snapshot::SecretData;
+use jiff::SignedDuration;
+use k8s_openapi::ByteString;
+use rustls::RootCertStore;
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::ServerCertVerifier;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use serde_json::json;
+
+use crate::world::{NOTHING, World};
+
+fn files(world: &World) -> SecretData {
+    world.snapshot.secret("shop-certificates".into())
+}
+
+/// Whether the holder of `trusting` accepts the certificate: from a server of that name, or else from a client.
+fn accepts(world: &World, trusting: &SecretData, certificate: &str, server: Option<&str>) -> bool {
+    howdah_proto::install_crypto();
+    let provider = rustls::crypto::CryptoProvider::get_default().unwrap().clone();
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(trusting["ca.crt"].as_bytes()).map(Result::unwrap));
+    let (roots, der) = (Arc::new(roots), CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap());
+    let now = UnixTime::since_unix_epoch(world.snapshot.now.as_duration().unsigned_abs());
+    match server {
+        Some(name) => {
+            let verifier = WebPkiServerVerifier::builder_with_provider(roots, provider).build().unwrap();
+            verifier.verify_server_cert(&der, &[], &name.try_into().unwrap(), &[], now).is_ok()
+        }
+        None => WebPkiClientVerifier::builder_with_provider(roots, provider)
+            .build()
+            .unwrap()
+            .verify_client_cert(&der, &[], now)
+            .is_ok(),
+    }
+}
+
+#[test]
+fn each_certificate_is_good_for_its_own_job_in_its_own_cluster() {
+    let world = World::healthy(1);
+    let (own, app) = (files(&world), world.snapshot.secret("shop-app".into()));
+    for host in ["shop-rw", "shop-ro.sales", "shop-r.sales.svc", "shop-1-0.shop-pods.sales.svc.corp.example"] {
+        assert!(accepts(&world, &app, &own["tls.crt"], Some(host)), "{host}");
+    }
+    assert!(accepts(&world, &own, &own["peer.crt"], Some(PEER_NAME)));
+    assert!(accepts(&world, &own, &own["peer.crt"], None));
+    assert!(!accepts(&world, &own, &own["tls.crt"], None));
+    assert!(!accepts(&world, &files(&World::healthy(1)), &own["peer.crt"], None));
+}
+
+#[test]
+fn certificates_are_renewed_long_before_they_expire() {
+    let mut world = World::healthy(1);
+    let old = files(&world);
+    world.snapshot.now += SignedDuration::from_hours(24 * 91);
+    assert_eq!(world.settle(), ["patch Secret shop-certificates"]);
+    world.snapshot.now += SignedDuration::from_hours(24 * 300);
+    assert!(!accepts(&world, &old, &old["peer.crt"], None));
+    assert!(accepts(&world, &old, &files(&world)["peer.crt"], None));
+}
+
+#[test]
+fn a_lost_ca_is_replaced_in_steps_that_each_trust_the_last() {
+    let mut world = World::healthy(1);
+    let first = files(&world);
+    world.remove(Secret, "shop-ca");
+    for _ in 0..3 {
+        let before = files(&world);
+        assert_ne!(world.settle(), NOTHING);
+        let after = files(&world);
+        assert!(
+            accepts(&world, &before, &after["peer.crt"], None) && accepts(&world, &after, &before["peer.crt"], None)
+        );
+        world.snapshot.now += SignedDuration::from_mins(61);
+    }
+    assert_eq!(world.settle(), NOTHING);
+    assert!(!accepts(&world, &files(&world), &first["peer.crt"], None));
+}
+
+#[test]
+fn the_password_survives_the_loss_of_either_secret() {
+    let mut world = World::healthy(1);
+    let app = world.snapshot.secret("shop-app".into());
+    for name in ["shop-app", "shop-passwords", "shop-app"] {
+        world.remove(Secret, name);
+        world.settle();
+        assert_eq!(world.snapshot.secret("shop-app".into()), app);
+    }
+}
+
+#[test]
+fn a_chosen_password_stays_text_in_uris() {
+    let mut world = World::healthy(1);
+    world.edit(Secret, "shop-passwords", json!({"data": {"app": ByteString(br"a:b@c/\&".into())}}));
+    world.settle();
+    let app = world.snapshot.secret("shop-app".into());
+    assert_eq!(app["fqdn-uri"], "postgresql://app:a%3Ab%40c%2F%5C%26@shop-rw.sales.svc.corp.example:5432/app");
+    assert_eq!(app["pgpass"], "shop-rw:5432:app:app:a\\:b@c/\\\\&\n");
+}

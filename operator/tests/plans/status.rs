@@ -1,0 +1,78 @@
+use howdah_crds::status::ConditionType::{FaultTolerant, Healthy, Ready, Stalled};
+use howdah_crds::status::Phase;
+use howdah_operator::kind::Kind::Pod;
+use howdah_operator::report::{events, next_look};
+use howdah_proto::{Problem, ProblemKind};
+use jiff::SignedDuration;
+use serde_json::json;
+
+use crate::world::World;
+
+#[test]
+fn a_silent_agent_is_an_outage_only_once_the_standbys_stop_streaming() {
+    let mut world = World::healthy(3);
+    world.silence(1);
+    world.pass();
+    world.expect(Ready, "True AgentSilent", "shop-1");
+    world.expect(Healthy, "False InstancesNotReady", "shop-1 does not answer");
+    (2..=3).for_each(|ordinal| world.answer(ordinal).phase = Phase::Detached);
+    world.pass();
+    world.expect(Ready, "False PrimaryNotServing", "shop-1");
+    world.silence(3);
+    world.pass();
+    world.expect(Ready, "False NoReadQuorum", "1 of these: shop-1 and shop-3");
+}
+
+#[test]
+fn an_agents_verdict_on_the_spec_is_shown_once() {
+    let mut world = World::started(3);
+    let message = "spec.postgres.parameters.wrok_mem is unknown.";
+    for ordinal in 1..=3 {
+        world.answer(ordinal).problem = Some(Problem { kind: ProblemKind::BadSpec.into(), message: message.into() });
+    }
+    let before = world.snapshot.status.clone();
+    world.settle();
+    world.expect(Stalled, "True InvalidSpec", message);
+    let after = &world.snapshot.status;
+    assert_eq!(events(&before, after).iter().map(|event| &event.note).collect::<Vec<_>>(), [message]);
+    assert_eq!(events(after, after), []);
+}
+
+#[test]
+fn healthy_needs_the_full_number_of_copies() {
+    let mut world = World::healthy(5);
+    let mut record = world.record().unwrap();
+    record.claim.copies = 2;
+    world.publish(&record);
+    world.pass();
+    world.expect(Healthy, "False TooFewCopies", "");
+}
+
+#[test]
+fn fault_tolerance_looks_at_voters_nodes_and_zones() {
+    let mut world = World::healthy(3);
+    for (zones, expected) in [("aaa", "True Spread"), ("abc", "True Spread"), ("abb", "False SharedZone")] {
+        world.snapshot.zones =
+            zones.chars().zip(1..).map(|(zone, node)| (format!("node-{node}"), zone.into())).collect();
+        world.pass();
+        world.expect(FaultTolerant, expected, "");
+    }
+    world.edit(Pod, "shop-3-0", json!({"spec": {"nodeName": "node-1"}}));
+    world.pass();
+    world.expect(FaultTolerant, "False SharedNode", "shop-1 and shop-3");
+    world.silence(3);
+    world.pass();
+    world.expect(FaultTolerant, "False TooFewVoters", "");
+    World::healthy(1).expect(FaultTolerant, "False SingleInstance", "");
+    World::healthy(2).expect(FaultTolerant, "True Spread", "");
+}
+
+#[test]
+fn polling_is_fast_after_a_change_and_backs_off() {
+    let millis = |world: &World| next_look(&world.snapshot, &world.snapshot.status).as_millis();
+    let mut world = World::started(3);
+    assert_eq!(millis(&world), 500);
+    world.snapshot.now += SignedDuration::from_hours(1);
+    assert_eq!(millis(&world), 5000);
+    assert_eq!(millis(&World::healthy(3)), 15_000);
+}

@@ -1,0 +1,224 @@
+//! Holds a snapshot, applies plans to it, and lets a test play Kubernetes and the agents.
+
+use howdah_crds::status::{ConditionType, Phase, PostgresClusterStatus};
+use howdah_operator::environment::Environment;
+use howdah_operator::kind::{Key, Kind};
+use howdah_operator::plan::accept::accept;
+use howdah_operator::plan::workload::{STAMP_ANNOTATION, stamp};
+use howdah_operator::plan::{Write, plan};
+use howdah_operator::report;
+use howdah_operator::snapshot::{Answer, Snapshot};
+use howdah_quorum::{Claim, Member, MemberId, Record};
+use serde_json::{Value, json};
+
+pub struct World {
+    pub snapshot: Snapshot,
+    pub environment: Environment,
+}
+
+pub fn merge_patch(target: &mut Value, patch: &Value) {
+    let Value::Object(fields) = patch else { return *target = patch.clone() };
+    if !target.is_object() {
+        *target = json!({});
+    }
+    for (field, value) in fields {
+        merge_patch(&mut target[field], value);
+        target.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+    }
+}
+
+pub fn member(ordinal: u64) -> Member {
+    Member { instance: format!("shop-{ordinal}").as_str().into(), id: MemberId(ordinal) }
+}
+
+impl World {
+    /// The five-line cluster with these fields added, just created.
+    pub fn new(fields: Value) -> Self {
+        let snapshot = Snapshot {
+            now: "2030-01-01T00:00:00Z".parse().unwrap(),
+            name: "shop".into(),
+            namespace: "sales".into(),
+            uid: "uid".into(),
+            generation: Some(1),
+            spec: serde_json::from_value(json!({"storage": {"size": "10Gi"}})).unwrap(),
+            status: PostgresClusterStatus::default(),
+            objects: [].into(),
+            answers: [].into(),
+            warnings: [].into(),
+            zones: [].into(),
+        };
+        let environment = Environment {
+            agent_image: "howdah:1".into(),
+            postgres_image: "postgres:18".into(),
+            cluster_domain: Some("corp.example".into()),
+        };
+        let mut world = Self { snapshot, environment };
+        world.edit_spec(fields);
+        world
+    }
+
+    /// Every pod runs, and no volume has data.
+    pub fn started(instances: u64) -> Self {
+        let mut world = Self::new(json!({"instances": instances}));
+        world.settle();
+        (1..=instances).for_each(|ordinal| world.start(ordinal));
+        world
+    }
+
+    /// Led by shop-1.
+    pub fn healthy(instances: u64) -> Self {
+        let mut world = Self::started(instances);
+        world.settle();
+        let copies = if instances == 1 { 1 } else { instances.div_ceil(2).max(2) as usize };
+        let claim = Claim { voters: (1..=instances).map(member).collect(), copies };
+        let record = world.record().unwrap().founded(member(1), "7001".into()).claiming(claim);
+        for ordinal in 1..=instances {
+            let answer = world.answer(ordinal);
+            (answer.member, answer.has_data, answer.ready) = (Some(MemberId(ordinal)), true, true);
+            answer.phase = if ordinal == 1 { Phase::Serving } else { Phase::Streaming };
+        }
+        world.publish(&record);
+        world.settle();
+        assert!(world.snapshot.status.is(ConditionType::Healthy), "{:?}", world.snapshot.status);
+        world
+    }
+
+    /// Returns the writes, such as "create Secret shop-ca".
+    pub fn pass(&mut self) -> Vec<String> {
+        let verdict = accept(&self.snapshot, &self.environment);
+        let plan = verdict.view.as_ref().map(plan).unwrap_or_default();
+        self.snapshot.status = report::status(&self.snapshot, &verdict, &plan);
+        let steps = plan.chains.into_iter().flatten();
+        steps.map(|step| format!("{} {}", self.apply(&step.key, step.write), step.key)).collect()
+    }
+
+    fn apply(&mut self, key: &Key, write: Write) -> &'static str {
+        let objects = &mut self.snapshot.objects;
+        match write {
+            Write::Create(mut object) => {
+                merge_patch(&mut object, &json!({"metadata": {"generation": 1, "resourceVersion": "1", "uid": "u"}}));
+                assert!(objects.insert(key.clone(), object).is_none());
+                "create"
+            }
+            Write::Patch(patch) => {
+                assert!(patch["metadata"]["resourceVersion"].is_string() || key.kind == Kind::Pod);
+                merge_patch(objects.get_mut(key).unwrap(), &patch);
+                "patch"
+            }
+            Write::Reset { mut object, digest } => {
+                let generation = object["metadata"]["generation"].as_i64().unwrap() + 1;
+                object["metadata"]["generation"] = generation.into();
+                object["metadata"]["annotations"][STAMP_ANNOTATION] = stamp(&digest, generation).into();
+                object["status"] = json!({"observedGeneration": generation, "updateRevision": digest});
+                objects.insert(key.clone(), object);
+                "reset"
+            }
+            Write::Delete { .. } => {
+                objects.remove(key).unwrap();
+                if key.kind == Kind::Pod {
+                    self.snapshot.answers.remove(key.name.trim_end_matches("-0"));
+                }
+                "delete"
+            }
+        }
+    }
+
+    /// All the writes until a pass makes none.
+    pub fn settle(&mut self) -> Vec<String> {
+        let mut writes = Vec::new();
+        for _ in 0..6 {
+            match self.pass() {
+                more if more.is_empty() => return writes,
+                more => writes.extend(more),
+            }
+        }
+        panic!("the operator never rests: {writes:?}")
+    }
+
+    /// Binds the claim and runs the pod, whose agent finds an empty volume.
+    pub fn start(&mut self, ordinal: u64) {
+        let name = format!("shop-{ordinal}");
+        self.edit(Kind::PersistentVolumeClaim, &name, json!({"spec": {"volumeName": "pv"}}));
+        let set = self.get(Kind::StatefulSet, &name).clone();
+        let revision = set["metadata"]["annotations"][STAMP_ANNOTATION].as_str().unwrap().split('/').next();
+        let observed = json!({"observedGeneration": set["metadata"]["generation"], "updateRevision": revision});
+        self.edit(Kind::StatefulSet, &name, json!({"status": observed}));
+        let running = |name| json!([{"name": name, "state": {"running": {}}}]);
+        let mut pod = set["spec"]["template"].clone();
+        let scheduled = json!({
+            "metadata": {"name": format!("{name}-0"), "labels": {"controller-revision-hash": revision}},
+            "spec": {"nodeName": format!("node-{ordinal}")},
+            "status": {
+                "conditions": [{"type": "Ready", "status": "True"}],
+                "initContainerStatuses": running("agent"), "containerStatuses": running("postgres"),
+            },
+        });
+        merge_patch(&mut pod, &scheduled);
+        self.snapshot.objects.insert(Kind::Pod.named(format!("{name}-0")), pod);
+        let answer = Answer {
+            member: None,
+            has_data: false,
+            record: None,
+            record_is_newer: false,
+            phase: Phase::Waiting,
+            ready: false,
+            problem: None,
+            postgres_version: None,
+        };
+        self.snapshot.answers.insert(name, answer);
+    }
+
+    /// Stores the record, and lets every agent see it.
+    pub fn publish(&mut self, record: &Record) {
+        self.edit(Kind::ConfigMap, "shop-leadership", json!({"data": {"record": record.to_json()}}));
+        self.snapshot.answers.values_mut().for_each(|answer| answer.record = Some(record.clone()));
+    }
+
+    pub fn record(&self) -> Option<Record> {
+        self.snapshot.record()?.ok()
+    }
+
+    pub fn answer(&mut self, ordinal: u64) -> &mut Answer {
+        self.snapshot.answers.get_mut(&format!("shop-{ordinal}")).unwrap()
+    }
+
+    pub fn silence(&mut self, ordinal: u64) -> Answer {
+        self.snapshot.answers.remove(&format!("shop-{ordinal}")).unwrap()
+    }
+
+    pub fn get(&self, kind: Kind, name: &str) -> &Value {
+        &self.snapshot.objects[&kind.named(name)]
+    }
+
+    pub fn edit(&mut self, kind: Kind, name: &str, patch: Value) {
+        merge_patch(self.snapshot.objects.get_mut(&kind.named(name)).unwrap(), &patch);
+    }
+
+    pub fn remove(&mut self, kind: Kind, name: &str) {
+        self.snapshot.objects.remove(&kind.named(name)).unwrap();
+    }
+
+    pub fn edit_spec(&mut self, patch: Value) {
+        let mut spec = json!(self.snapshot.spec);
+        merge_patch(&mut spec, &patch);
+        self.snapshot.spec = serde_json::from_value(spec).unwrap();
+    }
+
+    /// Deletes the cluster, with all that it owns, and creates it again.
+    pub fn recreate(&mut self) {
+        self.snapshot.objects.retain(|key, it| key.kind != Kind::Pod && it["metadata"]["ownerReferences"].is_null());
+        self.snapshot.answers.clear();
+        self.snapshot.status = PostgresClusterStatus::default();
+        self.snapshot.uid = "second".into();
+    }
+
+    /// `expected` is the status and the reason, such as "True Serving".
+    #[track_caller]
+    pub fn expect(&self, kind: ConditionType, expected: &str, words: &str) {
+        let condition = self.snapshot.status.condition(kind).unwrap();
+        assert_eq!(format!("{} {}", condition.status, condition.reason), expected, "{}", condition.message);
+        assert!(condition.message.contains(words), "{}", condition.message);
+    }
+}
+
+pub const NOTHING: [&str; 0] = [];
