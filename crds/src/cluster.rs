@@ -3,6 +3,8 @@
 //! Whatever the schema admits must deserialize, or one odd resource would break the watch of all. So values that the
 //! schema cannot type stay JSON here, and [`crate::settings`] judges them.
 
+#![allow(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
+
 use std::collections::BTreeMap;
 
 use kube::CustomResource;

@@ -26,7 +26,9 @@ pub fn stamp(digest: &str, generation: i64) -> String {
 pub fn plan(view: &View, plan: &mut Plan) {
     for (instance, template) in view.instances.iter().zip(&view.templates) {
         let set = stateful_set(view, instance, template);
-        let replacement = if set.is_none() { replace_pod(view, instance) } else { None };
+        // A pod is all that keeps a deleted claim's data, so its fate is left to `volumes`.
+        let replacement =
+            if set.is_none() && !instance.claim_is_deleted() { replace_pod(view, instance) } else { None };
         plan.push(claim(view, instance));
         plan.push(set);
         plan.push(replacement.or_else(|| label_pod(view, instance)));
@@ -102,7 +104,7 @@ fn is_broken(view: &View, instance: &Instance) -> bool {
     let Some(live) = &instance.pod else { return false };
     let changed = instance.pod_condition("Ready").and_then(|ready| ready.last_transition_time.as_ref());
     let unready_for = view.snapshot.since(changed.or(live.metadata.creation_timestamp.as_ref()));
-    if instance.pod_is_ready() || unready_for < PATIENCE || instance.claim_is_deleted() {
+    if instance.pod_is_ready() || unready_for < PATIENCE {
         return false;
     }
     // An older agent is reason enough for the template to differ, and no reason to stop postgres.

@@ -65,6 +65,16 @@ fn the_last_copy_is_never_released() {
 }
 
 #[test]
+fn correcting_the_spec_does_not_release_the_last_copy_either() {
+    let mut world = World::healthy(1);
+    world.answer(1).phase = Phase::Opening;
+    world.snapshot.status.established = false;
+    delete_claim(&mut world, 1);
+    world.edit_spec(json!({"image": "postgres:18.1"}));
+    assert_eq!(world.settle(), ["reset StatefulSet shop-1"]);
+}
+
+#[test]
 fn a_cluster_that_lost_all_its_data_is_not_founded_again() {
     let mut world = World::healthy(3);
     (1..=3).for_each(|ordinal| world.start(ordinal));
