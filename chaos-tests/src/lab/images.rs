@@ -24,6 +24,7 @@ pub enum Image {
     Rust,
     Host,
     Pause,
+    Shell,
     PostgresBase,
     /// The default for clusters on the lab.
     Postgres,
@@ -42,6 +43,7 @@ impl Image {
             Self::Rust => "howdah-lab/rust:1.95",
             Self::Host => "howdah-lab/host:1",
             Self::Pause => "howdah-lab/pause:1",
+            Self::Shell => "howdah-lab/shell:1",
             Self::PostgresBase => "howdah-lab/postgres-base:1",
             Self::Postgres => "howdah-lab/postgres:18",
             Self::PostgresDebian => "howdah-lab/postgres:17",
@@ -55,7 +57,7 @@ impl Image {
             Self::Rust => Some("rust:1.95-trixie"),
             Self::Postgres => Some("postgres:18"),
             Self::PostgresDebian => Some("postgres:17"),
-            Self::Host | Self::Pause | Self::PostgresBase => None,
+            Self::Host | Self::Pause | Self::Shell | Self::PostgresBase => None,
         }
     }
 
@@ -67,6 +69,7 @@ impl Image {
             Self::Rust => (include_str!("../../images/rust.Dockerfile"), Self::Debian),
             Self::Host => (include_str!("../../images/host.Dockerfile"), Self::Debian),
             Self::Pause => (include_str!("../../images/pause.Dockerfile"), Self::Host),
+            Self::Shell => (include_str!("../../images/shell.Dockerfile"), Self::Host),
             Self::PostgresBase => (include_str!("../../images/postgres-base.Dockerfile"), Self::Debian),
             Self::Postgres => (include_str!("../../images/postgres-conda.Dockerfile"), Self::PostgresBase),
             Self::PostgresDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::PostgresBase),
@@ -133,7 +136,7 @@ impl Image {
                 fs::write(folder.join(".dockerignore"), "conda-meta\ninclude\nman\nshare/doc\nshare/man\n**/*.a\n")?;
                 return Ok(folder);
             }
-            Self::Debian | Self::Host | Self::Pause | Self::PostgresBase | Self::PostgresDebian => {}
+            Self::Debian | Self::Host | Self::Pause | Self::Shell | Self::PostgresBase | Self::PostgresDebian => {}
         }
         Ok(scratch.to_owned())
     }

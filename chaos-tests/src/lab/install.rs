@@ -46,7 +46,7 @@ pub async fn build_howdah(cache: &Cache, build: Build) -> Result<String> {
 async fn build_on_machine(cache: &Cache, dockerfile: &str) -> Result<String> {
     let compile = Run::line("cargo build --quiet --workspace --manifest-path").arg(checkout().join("Cargo.toml"));
     let compile = compile.args(BINARIES.map(|name| format!("--bin={name}"))).deadline(docker::PATIENCE);
-    tokio::try_join!(step("Compile Howdah", compile.done()), Image::Host.provide(cache))?;
+    tokio::try_join!(step("Compile Howdah", compile.done()), Image::Shell.provide(cache))?;
 
     let context = cache.scratch()?;
     let folder = context.path().join("bin");
@@ -60,7 +60,7 @@ async fn build_on_machine(cache: &Cache, dockerfile: &str) -> Result<String> {
     let image = format!("{REPOSITORY}:{tag}");
     if docker::inspect_image(&image, "{{.Id}}").await.is_none() {
         let build = docker::build(&image, dockerfile, context.path())
-            .words(&format!("--build-arg BINARIES=prebuilt --build-arg BUILD_IMAGE={}", Image::Host.name()));
+            .words(&format!("--build-arg BINARIES=prebuilt --build-arg BUILD_IMAGE={}", Image::Shell.name()));
         step("Build Howdah's image", build.done()).await?;
     }
     Ok(image)
@@ -85,7 +85,7 @@ impl Lab {
         let manifest = fs::read_to_string(checkout().join("deploy/howdah.yaml"))?;
         let manifest = with_images(&manifest, image, Image::Postgres.name())?;
         step("Install Howdah", async {
-            self.kubectl().words("apply -f -").input(manifest.to_string()).done().await?;
+            self.kubectl().words("apply -f -").input(manifest).done().await?;
             self.kubectl().words("wait --for condition=Established crd/postgresclusters.howdah.dev").done().await?;
             self.scale_operator(1).await
         })
@@ -112,8 +112,8 @@ impl Lab {
     }
 }
 
-/// The install manifest as one list, with the operator's own image and the two that it hands out replaced.
-fn with_images(manifest: &str, howdah: &str, postgres: &str) -> Result<Value> {
+/// The install manifest as a stream of JSON objects, with the operator's own image and the two that it hands out replaced.
+fn with_images(manifest: &str, howdah: &str, postgres: &str) -> Result<String> {
     let documents = serde_yaml_ng::Deserializer::from_str(manifest).map(Value::deserialize);
     let mut objects = documents.collect::<Result<Vec<_>, _>>()?;
     objects.retain(|object| !object.is_null());
@@ -129,5 +129,5 @@ fn with_images(manifest: &str, howdah: &str, postgres: &str) -> Result<Value> {
             operator["env"].as_array_mut().and_then(|env| env.iter_mut().find(|entry| entry["name"] == name));
         variable.with_context(|| format!("the operator's container does not set {name}"))?["value"] = image.into();
     }
-    Ok(json!({"apiVersion": "v1", "kind": "List", "items": objects}))
+    Ok(objects.iter().map(Value::to_string).collect::<Vec<_>>().join("\n"))
 }
