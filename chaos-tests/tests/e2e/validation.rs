@@ -36,7 +36,7 @@ fn a_bad_size_count_or_name_is_refused_with_its_remedy() {
             ("hasty", json!({"failover": {"after": "100ms"}}), ["failover.after", "1s"]),
             ("1st", json!({}), ["metadata.name", "letter"]),
             ("shop.eu", json!({}), ["metadata.name", "letter"]),
-            (&long, json!({}), ["metadata.name", "characters"]),
+            (&long, json!({}), ["metadata.name", "at most"]),
         ];
         for (name, fields, expected) in cases {
             let complaint = complaint(&namespace, name, fields).await?;
