@@ -54,7 +54,7 @@ fn version(output: &str) -> Result<Version, BadSpec> {
 fn refusal(stderr: &str) -> BadSpec {
     let messages = stderr.lines().map(|line| line.split_once(":  ").map_or(line, |(_, message)| message));
     let reasons: Vec<&str> = messages
-        .filter(|message| !message.ends_with("contains errors"))
+        .filter(|message| !message.ends_with("contains errors") && !message.starts_with("skipping missing"))
         .map(|message| message.split(" in file \"").next().unwrap_or(message).trim_end_matches('.'))
         .take(6)
         .collect();

@@ -92,7 +92,8 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
         line("max_wal_size", share(8, 32, 4096)),
         // Standbys have no slots for each other, so this is what a new primary can offer to those behind it.
         line("wal_keep_size", share(16, 32, 4096)),
-        line("max_slot_wal_keep_size", share(4, 64, 1 << 20)),
+        // A clone ends two segments, so the least lets a new standby wait out three more.
+        line("max_slot_wal_keep_size", share(4, 112, 1 << 20)),
         line("wal_receiver_timeout", "10s"),
         line("tcp_keepalives_idle", 60),
         line("tcp_keepalives_interval", 10),

@@ -25,11 +25,12 @@ const STANDBY: &str = "
 const PRIMARY: &str = "
     SELECT pg_current_wal_flush_lsn()::text, substr(pg_walfile_name(pg_current_wal_flush_lsn()), 1, 8)";
 
-/// Every slot, and its walsender if it has one.
+/// Every usable slot, and its walsender if it has one.
 const SLOTS: &str = "
     SELECT slot_name::text, application_name, state = 'streaming', flush_lsn::text, sync_priority > 0,
            (extract(epoch FROM reply_time) * 1000000)::bigint
-    FROM pg_replication_slots LEFT JOIN pg_stat_replication ON pid = active_pid";
+    FROM pg_replication_slots LEFT JOIN pg_stat_replication ON pid = active_pid
+    WHERE wal_status IS DISTINCT FROM 'lost'";
 
 pub struct Observer {
     postgres: Arc<Postgres>,

@@ -28,21 +28,21 @@ pub async fn connect(layout: &Layout) -> Result<Client, tokio_postgres::Error> {
     Ok(client)
 }
 
-pub async fn slots(client: &Client) -> Result<BTreeSet<MemberId>> {
-    let rows = client.query_typed("SELECT slot_name::text FROM pg_replication_slots", &[]).await?;
-    Ok(rows.iter().filter_map(|row| names::parse_slot(row.try_get(0).ok()?)).collect())
-}
-
+/// A slot that has outrun `max_slot_wal_keep_size` can never be used again, so it is replaced.
 pub async fn keep_slots(layout: &Layout, wanted: &BTreeSet<MemberId>) -> Result<()> {
     let client = connect(layout).await?;
-    let present = slots(&client).await?;
-    for id in wanted.difference(&present) {
-        client.execute("SELECT pg_create_physical_replication_slot($1, true)", &[&names::slot(*id)]).await?;
+    let mut missing = wanted.clone();
+    let slots = "SELECT slot_name::text, wal_status IS DISTINCT FROM 'lost' FROM pg_replication_slots";
+    for row in client.query_typed(slots, &[]).await? {
+        let (name, usable): (&str, bool) = (row.try_get(0)?, row.try_get(1)?);
+        if names::parse_slot(name).is_some_and(|id| !(usable && missing.remove(&id))) {
+            let evict = "SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name = $1";
+            client.execute(evict, &[&name]).await?;
+            client.execute("SELECT pg_drop_replication_slot($1)", &[&name]).await?;
+        }
     }
-    for name in present.difference(wanted).map(|id| names::slot(*id)) {
-        let evict = "SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name = $1";
-        client.execute(evict, &[&name]).await?;
-        client.execute("SELECT pg_drop_replication_slot($1)", &[&name]).await?;
+    for id in missing {
+        client.execute("SELECT pg_create_physical_replication_slot($1, true)", &[&names::slot(id)]).await?;
     }
     Ok(())
 }

@@ -56,7 +56,7 @@ async fn an_emptied_data_directory_is_cloned_under_a_new_identity() {
 async fn a_standby_whose_wal_is_gone_climbs_to_a_clone() {
     let mut cluster = Cluster::running(2, |_| {}).await;
     cluster[1].terminate().await;
-    for _ in 0..8 {
+    for _ in 0..10 {
         cluster.write().await;
         cluster[0].sql("SELECT pg_switch_wal()").await.unwrap();
         cluster[0].sql("CHECKPOINT").await.unwrap();

@@ -16,6 +16,8 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(600);
 const INCONSISTENT: Duration = Duration::from_secs(10);
 /// A receiver that is refused still shows as streaming for a moment.
 const STEADY: Duration = Duration::from_secs(1);
+/// How long a member lets others clone before it.
+const LONGEST_QUEUE: Duration = Duration::from_secs(30);
 /// A standby further behind than this is not ready.
 const LAG_LIMIT: Duration = Duration::from_secs(30);
 
@@ -211,7 +213,7 @@ impl Node {
     }
 
     fn climb(&mut self, server: &Server) {
-        if self.prepared_source().is_none() || self.durable.repair.is_some() || self.follow.need.is_some() {
+        if self.source().is_none() || self.durable.repair.is_some() || self.follow.need.is_some() {
             return self.follow.note_progress(self.now);
         }
         let patience = match server {
@@ -223,7 +225,7 @@ impl Node {
         };
         // No repair of the data mends a network.
         let reachable = self.follow.reached_at.is_some_and(|at| self.since(at) < self.policy.after);
-        if !reachable || self.since(self.follow.progress_at) < patience {
+        if !reachable || self.prepared_source().is_none() || self.since(self.follow.progress_at) < patience {
             return;
         }
         match self.follow.rung {
@@ -255,7 +257,14 @@ impl Node {
         let source = self.prepared_source()?;
         match self.durable.repair? {
             Repair::Rewind => self.upstream().filter(|_| source.checkpointed).map(Action::Rewind),
-            Repair::Clone => self.upstream().map(Action::Clone),
+            Repair::Clone => self.upstream().filter(|_| self.has_turn_to_clone()).map(Action::Clone),
         }
+    }
+
+    /// Each clone ends two WAL segments, so several at once can outrun the slots of a small volume.
+    fn has_turn_to_clone(&self) -> bool {
+        let mut earlier = self.peers.range(..self.instance.clone()).map(|(_, peer)| peer);
+        self.server_age() >= LONGEST_QUEUE
+            || !earlier.any(|peer| peer.report.need == Some(Repair::Clone) && self.since(peer.at) < self.policy.after)
     }
 }
