@@ -18,5 +18,8 @@ pub async fn configure(host: Host) -> Result<()> {
         Run::line(&command).done().await?;
     }
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
-    Run::line("nft --file -").input(include_str!("../../config/faults.nft")).done().await
+    Run::line("nft --file -").input(include_str!("../../config/faults.nft")).done().await?;
+    // An unanswered attempt to connect through a Service is remembered, with the pod that it was sent to. For two
+    // minutes by default, a later connection that drew the same port would go to that pod too, and hang.
+    Ok(std::fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_syn_sent", "2")?)
 }
