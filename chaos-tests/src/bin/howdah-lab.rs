@@ -41,6 +41,9 @@ enum Command {
         #[command(subcommand)]
         only: Option<dev::test::Suite>,
     },
+    /// Look for faults in the failover protocol, and exit with 1 if one is found
+    #[command(subcommand)]
+    Chaos(dev::chaos::Scenario),
     /// Time a cluster's start and its failovers, and exit with 1 if a target is missed
     Bench {
         /// How many clusters to time, one after another
@@ -76,7 +79,9 @@ async fn main() -> ExitCode {
 }
 
 async fn run(command: Command) -> Result<()> {
-    lab::check_docker().await?;
+    if !matches!(command, Command::Chaos(_)) {
+        lab::check_docker().await?;
+    }
     match command {
         Command::Up { bare, from_source } => {
             let build = if from_source { Build::InDocker } else { Build::OnMachine };
@@ -87,6 +92,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Down { purge } => dev::down(purge).await,
         Command::Demo => dev::demo::run().await,
         Command::Bench { runs } => dev::bench::run(runs).await,
+        Command::Chaos(scenario) => dev::chaos::run(scenario).await,
         Command::Env => dev::env().await,
         Command::Load { image } => Lab::attach().await?.load(&image).await,
         Command::Fault(fault) => {

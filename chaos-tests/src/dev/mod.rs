@@ -1,6 +1,7 @@
 //! The verbs of `./dev`.
 
 pub mod bench;
+pub mod chaos;
 pub mod demo;
 pub mod test;
 

@@ -1,0 +1,88 @@
+//! Remembers what clients were told, apart from every member's own state.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use howdah_quorum::{MemberId, Record, Timeline};
+
+use crate::postgres::Entry;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error("an acknowledged commit is lost: {0}")]
+    Lost(String),
+    /// One more fault, of a kind that the claim allows, would lose it.
+    #[error("a read quorum lacks an acknowledged commit: it is on {holders} voters of {record}")]
+    Exposed { holders: usize, record: String },
+    #[error("the data is damaged: {0}")]
+    Damaged(&'static str),
+    #[error("the cluster did not recover once the faults had stopped: {0}")]
+    Stuck(String),
+}
+
+impl Violation {
+    pub fn risks_a_commit(&self) -> bool {
+        matches!(self, Self::Lost(_) | Self::Exposed { .. })
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// The WAL up to the last commit that was acknowledged, or shown to a client of a restarted primary.
+    acknowledged: Vec<Entry>,
+    /// The WAL of members that a fault took away. The claim goes on counting them, as it would a node that is off.
+    departed: BTreeMap<MemberId, Vec<Entry>>,
+    timelines: BTreeSet<Timeline>,
+    entries: u32,
+    pub violation: Option<Violation>,
+}
+
+impl Ledger {
+    pub fn entry(&mut self, timeline: Timeline) -> Entry {
+        self.entries += 1;
+        Entry { timeline, id: self.entries }
+    }
+
+    pub fn fail(&mut self, violation: Violation) {
+        self.violation.get_or_insert(violation);
+    }
+
+    pub fn commits(&self) -> usize {
+        self.acknowledged.len()
+    }
+
+    pub fn acknowledge(&mut self, wal: &[Entry]) {
+        let common = wal.len().min(self.acknowledged.len());
+        if wal[..common].last() == self.acknowledged[..common].last() {
+            self.acknowledged.extend(&wal[common..]);
+        } else {
+            self.fail(Violation::Lost("a commit was acknowledged on a history that lacks an earlier one".to_owned()));
+        }
+    }
+
+    pub fn depart(&mut self, id: MemberId, wal: Vec<Entry>) {
+        self.departed.insert(id, wal);
+    }
+
+    pub fn begin_timeline(&mut self, timeline: Timeline) -> bool {
+        self.timelines.insert(timeline)
+    }
+
+    /// Entries are unique, so WAL that has the last acknowledged one has them all.
+    pub fn is_within(&self, wal: &[Entry]) -> bool {
+        wal.get(..self.acknowledged.len()).is_some_and(|wal| wal.last() == self.acknowledged.last())
+    }
+
+    /// `wal_of` gives the WAL of a member that still exists.
+    pub fn check<'a>(&mut self, record: &Record, wal_of: impl Fn(MemberId) -> Option<&'a [Entry]>) {
+        let holds = |id| match wal_of(id) {
+            Some(wal) => self.is_within(wal),
+            None => self.is_within(self.departed.get(&id).map_or(&[], Vec::as_slice)),
+        };
+        let holders = record.claim.voters.iter().filter(|voter| holds(voter.id)).count();
+        if record.primary.as_ref().is_some_and(|primary| !holds(primary.id)) {
+            self.fail(Violation::Lost(format!("the primary of {} lacks it", record.to_json())));
+        } else if holders < record.claim.copies {
+            self.fail(Violation::Exposed { holders, record: record.to_json() });
+        }
+    }
+}

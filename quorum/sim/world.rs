@@ -1,0 +1,418 @@
+//! The event loop: agents, the network between them, and the API.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use howdah_quorum::{
+    Action, Address, Answer, Call, Durability, Durable, Duty, Effect, Event, Instance, MemberId, Node, Outcome, Phase,
+    Policy, Record, Report,
+};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::faults::{Cure, Weather};
+use crate::ledger::{Ledger, Violation};
+use crate::postgres::Postgres;
+use crate::rule::Rule;
+
+pub const MOST_HOSTS: usize = 5;
+/// The API's index in [`World::links`].
+pub const API: usize = MOST_HOSTS;
+
+// All times are in milliseconds.
+const AFTER: u64 = 1000;
+const STORM: u64 = 12_000;
+/// Enough for every rung of the repair ladder, several times over.
+const RECOVERY: u64 = 300_000;
+/// Time passes in steps no finer than this. A late tick is always allowed.
+const GRAIN: u64 = 40;
+
+pub fn host_at(address: &Address) -> usize {
+    address.0.parse().unwrap_or(0)
+}
+
+fn instance(host: usize) -> Instance {
+    Instance(host.to_string())
+}
+
+#[derive(Default)]
+pub struct Host {
+    pub agent: Option<Agent>,
+    pub durable: Durable,
+    pub postgres: Postgres,
+    pub powered: bool,
+    pub stopping: bool,
+    pub paused_until: u64,
+    /// Without [`Rule::StopOldPrimary`]: the agent believes that it has stopped postgres.
+    pub left_running: bool,
+}
+
+pub struct Agent {
+    node: Node,
+    /// Tells this agent's answers from those owed to a dead one.
+    life: u64,
+    pub action: Option<(u64, Action)>,
+    stepped_at: u64,
+    told: Option<(Report, u64)>,
+}
+
+pub enum Happening {
+    Grain,
+    Deliver {
+        host: usize,
+        life: u64,
+        event: Event,
+    },
+    Finish {
+        host: usize,
+        token: u64,
+    },
+    /// A call reaches the API. With no `life`, its caller has given up on it.
+    Request {
+        host: usize,
+        life: Option<u64>,
+        call: Call,
+    },
+    Configure(usize),
+    Strike,
+    Cure(Cure),
+}
+
+pub struct World {
+    pub rng: SmallRng,
+    pub now: u64,
+    pub hosts: Vec<Host>,
+    /// How many of the hosts are instances.
+    pub size: usize,
+    pub links: [[bool; API + 1]; API + 1],
+    pub weather: Weather,
+    pub ledger: Ledger,
+    pub without: Option<Rule>,
+    durability: Durability,
+    record: Record,
+    queue: BTreeMap<(u64, u64), Happening>,
+    scheduled: u64,
+    verbose: bool,
+}
+
+impl World {
+    pub fn new(seed: u64, without: Option<Rule>, verbose: bool) -> Self {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let size = without.map_or([1, 2, 2, 3, 3, 3, 3, 4, 5, 5][rng.random_range(0..10)], Rule::instances);
+        Self {
+            durability: if size > 1 && rng.random() { Durability::Strict } else { Durability::Available },
+            rng,
+            now: 0,
+            hosts: (0..MOST_HOSTS).map(|_| Host::default()).collect(),
+            size,
+            links: [[true; API + 1]; API + 1],
+            weather: Weather::CALM,
+            ledger: Ledger::default(),
+            without,
+            record: Record::new("first".into(), instance(0)),
+            queue: BTreeMap::new(),
+            scheduled: 0,
+            verbose,
+        }
+    }
+
+    /// A storm, and then a calm in which the cluster must recover. Returns the last record and the count of steps.
+    pub fn run(mut self) -> Result<(Record, u64), Violation> {
+        self.trace(API, || format!("{} instances, {:?}", self.size, self.durability));
+        (0..self.size).for_each(|host| self.start_agent(host));
+        self.schedule(0, Happening::Grain);
+        if self.rng.random_bool(0.7) {
+            self.recover_within(RECOVERY)?;
+        }
+        self.weather = Weather::stormy(&mut self.rng);
+        self.run_until(self.now + STORM)?;
+        self.weather = Weather::CALM;
+        if self.without.is_none() {
+            self.recover_within(RECOVERY)?;
+        }
+        Ok((self.record, self.scheduled))
+    }
+
+    /// Runs until the cluster is healthy and has taken a commit.
+    fn recover_within(&mut self, limit: u64) -> Result<(), Violation> {
+        let (start, mut commits_when_healthy) = (self.now, None);
+        while self.now < start + limit {
+            self.run_until(self.now + 5 * GRAIN)?;
+            commits_when_healthy = self.is_healthy().then(|| commits_when_healthy.unwrap_or(self.ledger.commits()));
+            let hopeless = self.is_beyond_recovery() && self.now > start + STORM;
+            if hopeless || commits_when_healthy.is_some_and(|commits| self.ledger.commits() > commits) {
+                return Ok(());
+            }
+        }
+        Err(Violation::Stuck(self.record.to_json()))
+    }
+
+    fn run_until(&mut self, end: u64) -> Result<(), Violation> {
+        while let Some(entry) = self.queue.first_entry().filter(|entry| entry.key().0 <= end) {
+            self.now = entry.key().0;
+            let happening = entry.remove();
+            self.handle(happening);
+            let hosts = &self.hosts;
+            let wal_of = |id| {
+                let directory = hosts.iter().find(|host| host.durable.id == Some(id))?.postgres.directory.as_ref();
+                Some(directory.filter(|it| !it.torn).map_or(&[][..], |it| &it.wal))
+            };
+            self.ledger.check(&self.record, wal_of);
+            if let Some(violation) = self.ledger.violation.take() {
+                return Err(violation);
+            }
+        }
+        Ok(())
+    }
+
+    fn exists(&self, id: MemberId) -> bool {
+        self.hosts[..self.size].iter().any(|host| host.durable.id == Some(id))
+    }
+
+    /// Too many volumes are gone for a safe election, so refusing one is the right outcome.
+    fn is_beyond_recovery(&self) -> bool {
+        let Record { primary, claim, system_id, .. } = &self.record;
+        let left = claim.voters.iter().filter(|voter| self.exists(voter.id)).count();
+        system_id.is_some() && left < claim.read_quorum() && !primary.as_ref().is_some_and(|it| self.exists(it.id))
+    }
+
+    fn is_healthy(&self) -> bool {
+        let well = |(host, this): (usize, &Host)| {
+            let phase = if self.primary() == Some(host) { Phase::Serving } else { Phase::Streaming };
+            this.agent
+                .as_ref()
+                .map(|agent| agent.node.health())
+                .is_some_and(|health| health.ready && health.phase == phase)
+                && this.durable.id.is_some_and(|id| self.record.claim.lists(id))
+        };
+        let claim = &self.record.claim;
+        (claim.voters.len(), claim.copies) == (self.size, self.policy().copies())
+            && self.hosts[..self.size].iter().enumerate().all(well)
+    }
+
+    pub fn primary(&self) -> Option<usize> {
+        self.record.primary.as_ref()?.instance.0.parse().ok()
+    }
+
+    pub fn least_size(&self) -> usize {
+        1 + usize::from(self.durability == Durability::Strict)
+    }
+
+    fn policy(&self) -> Policy {
+        Policy {
+            instances: (0..self.size).map(instance).collect(),
+            durability: self.durability,
+            after: Duration::from_millis(AFTER),
+        }
+    }
+
+    pub fn lacks(&self, rule: Rule) -> bool {
+        self.without == Some(rule)
+    }
+
+    pub fn is_awake(&mut self) -> bool {
+        !self.rng.random_bool(self.weather.drowsy)
+    }
+
+    pub fn can_talk(&self, a: usize, b: usize) -> bool {
+        self.links[a][b] && self.links[b][a]
+    }
+
+    pub fn delay(&mut self) -> u64 {
+        let longest = if self.rng.random_bool(self.weather.slow) { 2 * AFTER } else { 20 };
+        self.rng.random_range(1..longest)
+    }
+
+    fn gets_through(&mut self, from: usize, to: usize) -> bool {
+        self.links[from][to] && !self.rng.random_bool(self.weather.loss)
+    }
+
+    pub fn trace(&self, host: usize, text: impl FnOnce() -> String) {
+        if self.verbose {
+            println!("{:6} {} {}", self.now, if host == API { "api".to_owned() } else { format!("  {host}") }, text());
+        }
+    }
+
+    pub fn schedule(&mut self, after: u64, happening: Happening) {
+        self.scheduled += 1;
+        self.queue.insert((self.now + after, self.scheduled), happening);
+    }
+
+    /// Sends an event to the host's present agent.
+    pub fn tell(&mut self, host: usize, event: Event) {
+        let delay = self.delay();
+        self.tell_after(delay, host, event);
+    }
+
+    fn tell_after(&mut self, delay: u64, host: usize, event: Event) {
+        if let Some(life) = self.hosts[host].agent.as_ref().map(|agent| agent.life) {
+            self.schedule(delay, Happening::Deliver { host, life, event });
+        }
+    }
+
+    pub fn start_agent(&mut self, host: usize) {
+        let (stored, now) = (self.hosts[host].durable.clone(), Duration::from_millis(self.now));
+        let node = Node::new(instance(host), Address(host.to_string()), self.policy(), stored, self.rng.random(), now);
+        self.trace(host, || "starts".to_owned());
+        self.hosts[host].agent =
+            Some(Agent { node, life: self.rng.random(), action: None, stepped_at: self.now, told: None });
+        self.hosts[host].powered = true;
+    }
+
+    fn handle(&mut self, happening: Happening) {
+        match happening {
+            Happening::Grain => self.pass_grain(),
+            Happening::Deliver { host, .. } | Happening::Configure(host)
+                if self.now < self.hosts[host].paused_until =>
+            {
+                self.schedule(self.hosts[host].paused_until - self.now, happening);
+            }
+            Happening::Deliver { host, life, event } => {
+                if self.hosts[host].agent.as_ref().is_some_and(|agent| agent.life == life) {
+                    self.step(host, event);
+                }
+            }
+            Happening::Finish { host, token } => {
+                let agent = self.hosts[host].agent.as_mut();
+                if let Some((_, action)) = agent.and_then(|agent| agent.action.take_if(|(own, _)| *own == token)) {
+                    let outcome = self.finish(host, action);
+                    // An action that timed out may have been carried out.
+                    let lost = self.rng.random_bool(self.weather.loss / 4.0);
+                    self.tell(host, Event::Acted(if lost { Outcome::Failed } else { outcome }));
+                }
+            }
+            Happening::Request { host, life, call } => self.serve(host, life, call),
+            Happening::Configure(host) => self.step(host, Event::Configured(self.policy())),
+            Happening::Strike => self.strike(),
+            Happening::Cure(cure) => self.cure(cure),
+        }
+    }
+
+    fn pass_grain(&mut self) {
+        self.schedule(GRAIN, Happening::Grain);
+        self.run_servers();
+        if self.rng.random_bool(self.weather.fault_rate) {
+            self.strike();
+        }
+        for host in 0..MOST_HOSTS {
+            let due = |agent: &Agent| Duration::from_millis(self.now - agent.stepped_at) >= agent.node.pace();
+            if self.now >= self.hosts[host].paused_until && self.hosts[host].agent.as_ref().is_some_and(due) {
+                self.step(host, Event::Tick);
+            }
+            // A watch that broke lists the record again.
+            if self.now.is_multiple_of(50 * GRAIN) && self.links[API][host] {
+                self.tell(host, Event::Watched(self.record.clone()));
+            }
+        }
+    }
+
+    fn step(&mut self, host: usize, event: Event) {
+        if matches!(event, Event::Acted(_) | Event::Answered(Answer::Unknown)) {
+            self.trace(host, || format!("  {event:?}"));
+        }
+        let Some(agent) = &mut self.hosts[host].agent else { return };
+        agent.stepped_at = self.now;
+        let effects = agent.node.step(Duration::from_millis(self.now), event);
+        let report = agent.node.report();
+        if agent.told.as_ref().is_none_or(|(told, at)| *told != report || self.now - at >= AFTER / 6) {
+            agent.told = Some((report.clone(), self.now));
+            self.broadcast(host, &report);
+        }
+        effects.into_iter().for_each(|effect| self.launch(host, effect));
+    }
+
+    fn broadcast(&mut self, host: usize, report: &Report) {
+        for peer in (0..self.size).filter(|peer| *peer != host) {
+            if self.gets_through(host, peer) {
+                let mut report = report.clone();
+                if let (true, Some(end), Some(theirs)) =
+                    (self.lacks(Rule::TimelineFirst), &mut report.fenced_at, &self.hosts[peer].postgres.directory)
+                {
+                    end.timeline = theirs.end().timeline;
+                }
+                self.tell(peer, Event::Heard(report));
+            }
+        }
+    }
+
+    fn launch(&mut self, host: usize, effect: Effect) {
+        if !matches!(effect, Effect::Observe | Effect::Probe(_) | Effect::Call(Call::Read)) {
+            self.trace(host, || format!("{effect:?}"));
+        }
+        match effect {
+            Effect::Observe => self.tell(host, Event::Observed(self.observe(host))),
+            Effect::Act(action) => {
+                let (takes, token) = (self.begin(host, &action), self.scheduled);
+                self.schedule(takes, Happening::Finish { host, token });
+                if let Some(agent) = &mut self.hosts[host].agent {
+                    agent.action = Some((token, action));
+                }
+            }
+            Effect::Abort => {
+                if self.hosts[host].agent.as_mut().and_then(|agent| agent.action.take()).is_some() {
+                    self.tell(host, Event::Acted(Outcome::Aborted));
+                }
+            }
+            Effect::Call(call) => self.call(host, call),
+            Effect::Probe(address) => {
+                let target = host_at(&address);
+                let answers = self.can_talk(host, target) && self.hosts[target].postgres.serving().is_some();
+                let takes = if answers { self.delay() } else { AFTER };
+                self.tell_after(takes, host, Event::Probed(answers));
+            }
+            Effect::Route(_) => {
+                self.tell(host, Event::Routed(if self.can_talk(host, API) { Outcome::Done } else { Outcome::Failed }))
+            }
+        }
+    }
+
+    fn call(&mut self, host: usize, call: Call) {
+        if let (Call::Swap { to, .. }, Some(known)) = (&call, &self.hosts[host].durable.record) {
+            if self.without == Some(Rule::ConfirmSwap) && *to == known.claiming(known.claim.clone()) {
+                return self.tell(host, Event::Answered(Answer::Swapped));
+            }
+            if self.without == Some(Rule::RecordFirst)
+                && let Some((process, _)) = self.hosts[host].postgres.serving()
+                && let Duty::Lead { sync, .. } = &mut process.signalled.duty
+            {
+                sync.standbys
+                    .extend(to.claim.voters.iter().filter(|voter| Some(*voter) != to.primary.as_ref()).cloned());
+            }
+        }
+        let life = self.hosts[host].agent.as_ref().map(|agent| agent.life);
+        if self.gets_through(host, API) {
+            let delay = self.delay();
+            return self.schedule(delay, Happening::Request { host, life, call });
+        }
+        self.tell_after(AFTER / 2, host, Event::Answered(Answer::Unknown));
+        if self.rng.random() {
+            let late = self.rng.random_range(0..4 * AFTER);
+            self.schedule(late, Happening::Request { host, life: None, call });
+        }
+    }
+
+    fn serve(&mut self, host: usize, life: Option<u64>, call: Call) {
+        let answer = match call {
+            Call::Swap { from, to } if from == self.record.serial => {
+                self.record = to;
+                self.trace(API, || self.record.to_json());
+                for watcher in 0..self.size {
+                    if self.gets_through(API, watcher) {
+                        self.tell(watcher, Event::Watched(self.record.clone()));
+                    }
+                }
+                if self.rng.random_bool(self.weather.aftershock) {
+                    let soon = self.rng.random_range(0..200);
+                    self.schedule(soon, Happening::Strike);
+                }
+                Answer::Swapped
+            }
+            Call::Swap { .. } | Call::Read => Answer::Current(self.record.clone()),
+        };
+        if let Some(life) = life {
+            let (delay, answer) =
+                if self.gets_through(API, host) { (self.delay(), answer) } else { (AFTER / 2, Answer::Unknown) };
+            self.schedule(delay, Happening::Deliver { host, life, event: Event::Answered(answer) });
+        }
+    }
+}
