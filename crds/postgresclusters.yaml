@@ -45,16 +45,16 @@ spec:
             description: What the cluster should be. Until the cluster has first been Ready, the spec can be corrected. A later edit is reported in the Stalled condition and changes nothing.
             properties:
               durability:
-                description: What commits do when too few standbys answer. With Strict they wait. With Available they go on with fewer copies, and failover is refused if the last copy is then lost. Unset, it is Strict for 3 or more instances.
+                description: What commits do when too few standbys answer. With Strict they wait. With Available they go on with fewer copies, and failover is refused if the last copy is then lost. With Async they never wait, and a failover can lose them. Unset, it is Strict for 3 or more instances, and Available for fewer.
                 enum:
                 - Strict
                 - Available
-                - null
-                nullable: true
+                - Async
                 type: string
               failover:
                 default:
                   after: 3s
+                  maxLagBytes: 16Mi
                 description: When the primary is replaced.
                 properties:
                   after:
@@ -66,6 +66,15 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a duration from 1s to 1h, with its unit, such as 3s, 1500ms or 1m30s
                       rule: type(self) == string && self.matches('^([0-9]{1,6}([.][0-9]+)?(ms|s|m|h))+$') && duration(self) >= duration('1s') && duration(self) <= duration('1h')
+                  maxLagBytes:
+                    default: 16Mi
+                    description: With durability Async, a standby that is further behind than this is not promoted. From 0 to 1Ti.
+                    maxLength: 20
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: 'must be a size from 0 to 1Ti, such as 16Mi: the units are Ki, Mi, Gi and Ti, with no B'
+                      rule: 'type(self) == int ? self >= 0 && self <= 1099511627776 : self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])?$'') && !quantity(self).isLessThan(quantity(''0'')) && !quantity(self).isGreaterThan(quantity(''1099511627776''))'
                 type: object
               image:
                 description: Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the operator's default at the time the cluster is created, which status.image then keeps.
@@ -151,8 +160,6 @@ spec:
                         - libc
                         - icu
                         - builtin
-                        - null
-                        nullable: true
                         type: string
                     type: object
                   parameters:
@@ -252,13 +259,24 @@ spec:
                 enum:
                 - Strict
                 - Available
+                - Async
                 - null
                 nullable: true
                 type: string
+              epoch:
+                description: Rises with every election. A request for a switchover names it.
+                format: int64
+                nullable: true
+                type: integer
               established:
                 default: false
                 description: Whether the cluster has been Ready. From then on, edits of the spec change nothing.
                 type: boolean
+              forcedEpoch:
+                description: The last epoch whose election was forced, and may have lost acknowledged commits.
+                format: int64
+                nullable: true
+                type: integer
               image:
                 description: The PostgreSQL image in force.
                 nullable: true

@@ -12,6 +12,7 @@ spec:
     zones: Preferred
   failover:
     after: 5s
+    maxLagBytes: 16Mi          # used with durability: Async
   storage:
     size: 1Gi
     # className: fast          # default: the default StorageClass

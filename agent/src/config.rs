@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use howdah_crds::cluster;
 use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT};
 use howdah_quorum::{Durability, Policy};
 use tokio::sync::watch;
@@ -46,13 +47,22 @@ pub fn parse(json: &[u8]) -> Result<AgentConfig> {
 fn policy(config: &AgentConfig) -> Policy {
     Policy {
         instances: config.instances.keys().map(|name| name.as_str().into()).collect(),
-        durability: if config.strict { Durability::Strict } else { Durability::Available },
+        durability: match config.durability {
+            cluster::Durability::Strict => Durability::Strict,
+            cluster::Durability::Available => Durability::Available,
+            cluster::Durability::Async => Durability::Async { max_lag_bytes: config.max_lag_bytes },
+        },
         after: Duration::from_millis(config.failover_after_millis),
     }
 }
 
 fn cache(layout: &Layout) -> PathBuf {
     layout.volume.join("config.json")
+}
+
+/// Drops the copy that an earlier pod left, which may be of an earlier spec or cluster.
+pub fn forget(layout: &Layout) -> Result<()> {
+    files::remove(&cache(layout))
 }
 
 /// Waits for the first configuration. With a copy on the volume, that needs no API.

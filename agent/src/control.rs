@@ -3,7 +3,7 @@
 use anyhow::Result;
 use futures::stream::BoxStream;
 use howdah_crds::pod::AgentConfig;
-use howdah_quorum::{Epoch, Record, Serial};
+use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 
 /// The caller puts a deadline on every call.
 #[tonic::async_trait]
@@ -20,7 +20,10 @@ pub trait ControlPlane: Send + Sync + 'static {
     /// Sends writers to this instance, unless they have been sent to the primary of a later epoch.
     async fn route(&self, epoch: Epoch) -> Result<()>;
 
-    fn records(&self) -> BoxStream<'static, Record>;
+    /// Removes a request.
+    async fn dismiss(&self, verb: Verb) -> Result<()>;
+
+    fn records(&self) -> BoxStream<'static, (Record, Requests)>;
 
     fn configs(&self) -> BoxStream<'static, AgentConfig>;
 }

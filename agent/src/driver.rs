@@ -24,6 +24,7 @@ pub struct Driver {
     started: Instant,
     postgres: Arc<Postgres>,
     observer: Arc<Mutex<Observer>>,
+    refusal: watch::Receiver<Option<Problem>>,
     control: Arc<dyn ControlPlane>,
     /// Each task ends with its effect's answer, and an action's with the reason if it failed.
     effects: JoinSet<(Event, Option<Problem>)>,
@@ -39,7 +40,8 @@ impl Driver {
         let policy = postgres.configuration.borrow().policy.clone();
         let node = Node::new(instance, address, policy, postgres.member.member.clone(), rand::random(), Duration::ZERO);
         let postgres = Arc::new(postgres);
-        let observer = Arc::new(Mutex::new(Observer::new(postgres.clone())));
+        let observer = Observer::new(postgres.clone());
+        let (refusal, observer) = (observer.refusal.subscribe(), Arc::new(Mutex::new(observer)));
         let now = Instant::now();
         let effects = JoinSet::new();
         Self {
@@ -47,6 +49,7 @@ impl Driver {
             started: now,
             postgres,
             observer,
+            refusal,
             control,
             effects,
             abort: None,
@@ -76,7 +79,7 @@ impl Driver {
                     event
                 }
                 Some(report) = reports.recv() => Event::Heard(report),
-                Some(record) = records.next() => Event::Watched(record),
+                Some((record, requests)) = records.next() => Event::Watched(record, requests),
                 Ok(()) = runner.changed() => Event::Changed,
                 Ok(()) = configuration.changed() => Event::Configured(configuration.borrow().policy.clone()),
                 Ok(()) = secrets.changed() => Event::Configured(configuration.borrow().policy.clone()),
@@ -97,6 +100,14 @@ impl Driver {
                 self.abort = Some(abort);
                 self.effects.spawn(act(postgres, action, aborted));
             }
+            Effect::Dismiss(verb) => self.answer(async move {
+                tracing::warn!(
+                    request = verb.annotation(),
+                    "refused: a switchover needs a standby that streams, and a forced promotion a dead primary"
+                );
+                within_deadline("remove a refused request", control.dismiss(verb)).await;
+                Event::Tick
+            }),
             Effect::Abort => self.abort = None,
             Effect::Call(request) => self.answer(async move { Event::Answered(call(&*control, request).await) }),
             Effect::Probe(address) => {
@@ -143,12 +154,13 @@ impl Driver {
         let exit = || {
             let failure = self.postgres.runner.state()?.failure;
             let explains = report.condition == Condition::Down && report.need.is_none() && !failure.is_empty();
-            explains.then(|| problem::of_exit(&failure))
+            explains.then(|| problem::of_postgres("exited", &failure))
         };
         let problem = (health.foreign.then(problem::foreign_data))
             .or_else(|| configuration.refusal.as_ref().map(problem::of_spec))
             .or_else(|| self.failure.clone().filter(|_| !health.ready))
-            .or_else(exit);
+            .or_else(exit)
+            .or_else(|| self.refusal.borrow().clone());
         StatusResponse {
             instance: report.instance.to_string(),
             member_id: report.id.map(|id| id.to_string()).unwrap_or_default(),

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use howdah_crds::names;
 use howdah_crds::pod::{self, AgentConfig};
-use howdah_quorum::{Epoch, Incarnation, Record, Serial};
+use howdah_quorum::{Epoch, Incarnation, Record, Requests, Serial, Verb};
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Service};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::{WatchStreamExt, watcher};
@@ -52,6 +52,14 @@ impl Known {
 fn entry<'a>(map: &'a ConfigMap, key: &str) -> Result<&'a str> {
     let value = map.data.as_ref().and_then(|data| data.get(key));
     value.map(String::as_str).with_context(|| format!("ConfigMap {} has no key {key}", map.name_any()))
+}
+
+fn requests(map: &ConfigMap) -> Requests {
+    let request = |verb: Verb| {
+        let request = map.annotations().get(verb.annotation())?.parse();
+        Some((verb, request.map_err(|error| tracing::warn!("ignoring {}, which {error}", verb.annotation())).ok()?))
+    };
+    Verb::ALL.into_iter().filter_map(request).collect()
 }
 
 /// Turns the loss of a compare-and-swap into `None`.
@@ -152,9 +160,15 @@ impl ControlPlane for Kubernetes {
         bail!("Service {name} keeps changing")
     }
 
-    fn records(&self) -> BoxStream<'static, Record> {
+    async fn dismiss(&self, verb: Verb) -> Result<()> {
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {verb.annotation(): null}}}));
+        self.maps().patch(&names::leadership(&self.cluster), &PatchParams::default(), &patch).await?;
+        Ok(())
+    }
+
+    fn records(&self) -> BoxStream<'static, (Record, Requests)> {
         let known = self.known.clone();
-        self.watch(names::leadership(&self.cluster), move |map| Ok(known.note(map)?.0))
+        self.watch(names::leadership(&self.cluster), move |map| Ok((known.note(map)?.0, requests(map))))
     }
 
     fn configs(&self) -> BoxStream<'static, AgentConfig> {

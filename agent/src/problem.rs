@@ -1,6 +1,9 @@
 //! What the agent tells the operator is wrong.
 
 use howdah_proto::{Problem, ProblemKind};
+use tokio_postgres::error::Severity;
+
+const FULL: &str = "No space left on device";
 
 /// A failure that only an edit of the spec cures. Its text names the field and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -12,10 +15,13 @@ fn problem(kind: ProblemKind, message: String) -> Problem {
 }
 
 pub fn of_error(error: &anyhow::Error) -> Problem {
-    match error.downcast_ref::<BadSpec>() {
-        Some(bad) => of_spec(bad),
-        None => problem(ProblemKind::Retrying, format!("{error:#}")),
-    }
+    (error.downcast_ref().map(of_spec).or_else(|| of_refusal(error))).unwrap_or_else(|| retrying(format!("{error:#}")))
+}
+
+/// None unless the error is the server's ending or refusing a session.
+pub fn of_refusal(error: &anyhow::Error) -> Option<Problem> {
+    let error = error.downcast_ref::<tokio_postgres::Error>()?.as_db_error()?;
+    (error.parsed_severity() == Some(Severity::Fatal)).then(|| of_postgres("refuses connections", error.message()))
 }
 
 pub fn of_spec(bad: &BadSpec) -> Problem {
@@ -28,23 +34,30 @@ pub fn foreign_data() -> Problem {
     problem(ProblemKind::ForeignData, message.to_owned())
 }
 
-/// Some parameters pass `postgres -C` and fail only when the server starts.
-pub fn of_exit(failure: &str) -> Problem {
-    const SIGNS: [&str; 6] = [
+/// Some parameters pass `postgres -C`, and fail only when the server starts or a session does.
+pub fn of_postgres(what: &str, error: &str) -> Problem {
+    const SIGNS: [&str; 8] = [
         "could not access file",
         "could not load library",
         "shared memory",
         "semaphores",
         "must be less than",
         "parameter",
+        "SSL",
+        "cipher",
     ];
-    if SIGNS.iter().any(|sign| failure.contains(sign)) {
-        of_spec(&BadSpec(format!(
-            "spec.postgres.parameters: postgres cannot start: {failure}. Correct or remove the parameter"
-        )))
+    let message = format!("postgres {what}: {}", error.trim_end_matches('.'));
+    if SIGNS.iter().any(|sign| error.contains(sign)) && !error.contains(FULL) {
+        of_spec(&BadSpec(format!("spec.postgres.parameters: {message}. Correct or remove the parameter")))
     } else {
-        problem(ProblemKind::Retrying, format!("postgres exited: {failure}"))
+        retrying(message)
     }
+}
+
+fn retrying(message: String) -> Problem {
+    let advice =
+        if message.contains(FULL) { ". The volume is full: expand the instance's PersistentVolumeClaim" } else { "" };
+    problem(ProblemKind::Retrying, message + advice)
 }
 
 #[cfg(test)]
@@ -53,11 +66,17 @@ mod tests {
 
     #[test]
     fn an_exit_is_blamed_on_the_spec_only_when_a_parameter_explains_it() {
-        assert_eq!(of_exit(r#"could not access file "nope": No such file or directory"#).kind(), ProblemKind::BadSpec);
-        assert_eq!(
-            of_exit("could not map anonymous shared memory: Cannot allocate memory").kind(),
-            ProblemKind::BadSpec
-        );
+        let of_exit = |error| of_postgres("exited", error);
+        for error in [
+            r#"could not access file "nope""#,
+            "could not map anonymous shared memory",
+            "could not set the cipher list",
+        ] {
+            assert_eq!(of_exit(error).kind(), ProblemKind::BadSpec, "{error}");
+        }
         assert_eq!(of_exit("killed by signal 9").kind(), ProblemKind::Retrying);
+        assert!(
+            of_exit("could not resize shared memory: No space left on device").message.contains("The volume is full")
+        );
     }
 }

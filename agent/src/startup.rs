@@ -58,5 +58,5 @@ async fn identify(pod: &Pod, volume: &Volume, control: &dyn ControlPlane) -> Res
         sleep(Duration::from_secs(1)).await;
     };
     let bound = MemberFile::bind(found, volume_uid, pod.uid.clone());
-    volume.with(move |layout| bound.save(layout).map(|()| bound)).await
+    volume.with(move |layout| config::forget(layout).and_then(|()| bound.save(layout)).map(|()| bound)).await
 }

@@ -55,8 +55,10 @@ pub struct PostgresClusterSpec {
     #[schemars(length(max = 512))]
     pub image: Option<String>,
     /// What commits do when too few standbys answer. With Strict they wait. With Available they go on with fewer
-    /// copies, and failover is refused if the last copy is then lost. Unset, it is Strict for 3 or more instances.
+    /// copies, and failover is refused if the last copy is then lost. With Async they never wait, and a failover can
+    /// lose them. Unset, it is Strict for 3 or more instances, and Available for fewer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Durability")]
     pub durability: Option<Durability>,
     /// How instances are spread.
     #[serde(default)]
@@ -91,6 +93,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 pub enum Durability {
     Strict,
     Available,
+    Async,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -127,20 +130,29 @@ impl<'de> Deserialize<'de> for Spread {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Failover {
     /// How long the primary may give no sign of life before an election, from 1s to 1h.
     #[serde(default = "default_after")]
     #[schemars(schema_with = "schema::failover_after")]
     pub after: Value,
+    /// With durability Async, a standby that is further behind than this is not promoted. From 0 to 1Ti.
+    #[serde(default = "default_max_lag")]
+    #[schemars(schema_with = "schema::max_lag")]
+    pub max_lag_bytes: Value,
 }
 
 fn default_after() -> Value {
     "3s".into()
 }
 
+fn default_max_lag() -> Value {
+    "16Mi".into()
+}
+
 impl Default for Failover {
     fn default() -> Self {
-        Self { after: default_after() }
+        Self { after: default_after(), max_lag_bytes: default_max_lag() }
     }
 }
 
@@ -201,6 +213,7 @@ pub struct Initdb {
     pub lc_ctype: Option<String>,
     /// Where collations come from: libc, icu (PostgreSQL 15 and later) or builtin (17 and later).
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "LocaleProvider")]
     pub locale_provider: Option<LocaleProvider>,
     /// The ICU locale, such as de-DE, for the provider icu.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::Durability;
+
 pub const POSTGRES_PORT: u16 = 5432;
 /// The agent's gRPC service.
 pub const AGENT_PORT: u16 = 7432;
@@ -70,9 +72,9 @@ pub struct AgentConfig {
     pub format: u32,
     /// Each instance, and the DNS name of its pod.
     pub instances: BTreeMap<String, String>,
-    /// Whether commits wait when standbys are too few (`Strict`), or go on with fewer copies (`Available`).
-    pub strict: bool,
+    pub durability: Durability,
     pub failover_after_millis: u64,
+    pub max_lag_bytes: u64,
     pub volume_bytes: u64,
     /// Whether the pod requests huge pages.
     pub huge_pages: bool,

@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 
 use crate::PostgresCluster;
 use crate::names::MAX_CLUSTER_NAME;
-use crate::settings::{AFTER_ADVICE, MAX_VOLUME_BYTES, MIN_VOLUME_BYTES, SIZE_ADVICE, STRICT_ADVICE};
+use crate::settings::{
+    AFTER_ADVICE, LAG_ADVICE, MAX_LAG_BYTES, MAX_VOLUME_BYTES, MIN_VOLUME_BYTES, SIZE_ADVICE, STRICT_ADVICE,
+};
 
 /// The CustomResourceDefinition of [`PostgresCluster`].
 pub fn cluster_crd() -> Value {
@@ -42,13 +44,21 @@ pub fn spec_rules() -> Value {
 }
 
 pub fn size(_: &mut SchemaGenerator) -> Schema {
+    bytes(MIN_VOLUME_BYTES, MAX_VOLUME_BYTES, SIZE_ADVICE)
+}
+
+pub fn max_lag(_: &mut SchemaGenerator) -> Schema {
+    bytes(0, MAX_LAG_BYTES, LAG_ADVICE)
+}
+
+fn bytes(least: u64, most: u64, advice: &str) -> Schema {
     let rule = format!(
-        "type(self) == int ? self >= {MIN_VOLUME_BYTES} && self <= {MAX_VOLUME_BYTES} : \
+        "type(self) == int ? self >= {least} && self <= {most} : \
          self.matches('^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])?$') \
-         && !quantity(self).isLessThan(quantity('{MIN_VOLUME_BYTES}')) \
-         && !quantity(self).isGreaterThan(quantity('{MAX_VOLUME_BYTES}'))"
+         && !quantity(self).isLessThan(quantity('{least}')) \
+         && !quantity(self).isGreaterThan(quantity('{most}'))"
     );
-    int_or_string(&rule, SIZE_ADVICE)
+    int_or_string(&rule, advice)
 }
 
 pub fn failover_after(_: &mut SchemaGenerator) -> Schema {

@@ -15,6 +15,9 @@ pub(crate) const MAX_VOLUME_BYTES: u64 = 256 << 40;
 pub(crate) const SIZE_ADVICE: &str = "must be a size from 256Mi to 256Ti, such as 10Gi or 10G: \
     the units are Mi, Gi, Ti, M, G and T, with no B and no space";
 pub(crate) const AFTER_ADVICE: &str = "must be a duration from 1s to 1h, with its unit, such as 3s, 1500ms or 1m30s";
+pub(crate) const MAX_LAG_BYTES: u64 = 1 << 40;
+pub(crate) const LAG_ADVICE: &str =
+    "must be a size from 0 to 1Ti, such as 16Mi: the units are Ki, Mi, Gi and Ti, with no B";
 pub(crate) const STRICT_ADVICE: &str =
     "cannot be Strict with one instance, since no commit could finish: raise spec.instances, or use Available";
 
@@ -28,6 +31,7 @@ pub struct Settings {
     pub durability: Durability,
     pub placement: Placement,
     pub failover_after: Duration,
+    pub max_lag_bytes: u64,
     pub volume_bytes: u64,
     pub class_name: Option<String>,
     pub requests: BTreeMap<String, Resource>,
@@ -110,6 +114,12 @@ impl Settings {
         if !(Duration::from_secs(1)..=Duration::from_secs(3600)).contains(&failover_after) {
             flaws.add("spec.failover.after", AFTER_ADVICE);
         }
+        let lag = Some(&spec.failover.max_lag_bytes).filter(|lag| !lag.is_null());
+        let lag = text_of(lag.unwrap_or(&Failover::default().max_lag_bytes));
+        let max_lag_bytes = lag.and_then(|text| Amount::parse(&text)).map_or(u64::MAX, Amount::whole);
+        if max_lag_bytes > MAX_LAG_BYTES {
+            flaws.add("spec.failover.maxLagBytes", LAG_ADVICE);
+        }
         let requests = resources("requests", &spec.resources.requests, &mut flaws);
         let limits = resources("limits", &spec.resources.limits, &mut flaws);
         for (name, request) in &requests {
@@ -124,6 +134,7 @@ impl Settings {
             durability,
             placement: spec.placement,
             failover_after,
+            max_lag_bytes,
             volume_bytes,
             class_name: class_name.map(str::to_owned),
             requests,
@@ -134,11 +145,6 @@ impl Settings {
             pod_template: spec.pod_template.as_object().cloned().unwrap_or_default().into(),
         };
         flaws.or(settings)
-    }
-
-    /// How many instances hold each acknowledged commit while all are well.
-    pub fn full_copies(&self) -> usize {
-        if self.instances == 1 { 1 } else { self.instances.div_ceil(2).max(2) }
     }
 
     pub fn huge_pages(&self) -> bool {
@@ -154,6 +160,7 @@ impl Settings {
             durability,
             placement,
             failover_after,
+            max_lag_bytes,
             volume_bytes,
             class_name,
             requests,
@@ -169,6 +176,7 @@ impl Settings {
             ("spec.durability", *durability == other.durability),
             ("spec.placement", *placement == other.placement),
             ("spec.failover.after", *failover_after == other.failover_after),
+            ("spec.failover.maxLagBytes", *max_lag_bytes == other.max_lag_bytes),
             ("spec.storage.size", *volume_bytes == other.volume_bytes),
             ("spec.storage.className", *class_name == other.class_name),
             ("spec.resources", *requests == other.requests && *limits == other.limits),

@@ -22,6 +22,12 @@ pub struct PostgresClusterStatus {
     /// The instance that leads. It is absent during an election.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub primary: Option<String>,
+    /// Rises with every election. A request for a switchover names it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<i64>,
+    /// The last epoch whose election was forced, and may have lost acknowledged commits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forced_epoch: Option<i64>,
     /// Each instance, and what it is doing.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub instances: Vec<InstanceStatus>,

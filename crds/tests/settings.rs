@@ -21,11 +21,18 @@ fn parameters(parameters: Value) -> Value {
 #[test]
 fn defaults_follow_the_number_of_instances() {
     use Durability::{Available, Strict};
-    for (instances, durability, copies) in
-        [(1, Available, 1), (2, Available, 2), (3, Strict, 2), (5, Strict, 3), (9, Strict, 5)]
-    {
+    for (instances, durability) in [(1, Available), (2, Available), (3, Strict), (9, Strict)] {
         let settings = check(json!({"instances": instances})).unwrap();
-        assert_eq!((settings.durability, settings.full_copies()), (durability, copies));
+        assert_eq!(settings.durability, durability);
+    }
+}
+
+#[test]
+fn the_lag_limit_is_a_size() {
+    let lag = |value| check(json!({"failover": {"maxLagBytes": value}})).map(|settings| settings.max_lag_bytes);
+    assert_eq!([json!(null), json!(0), json!("1Gi")].map(lag), [Ok(16 << 20), Ok(0), Ok(1 << 30)]);
+    for bad in [json!("16MB"), json!(-1), json!("2Ti")] {
+        assert!(lag(bad).unwrap_err().starts_with("spec.failover.maxLagBytes must be a size"));
     }
 }
 

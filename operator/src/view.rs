@@ -1,9 +1,10 @@
 //! A snapshot read against the spec in force and the leadership record.
 
+use howdah_crds::cluster::Durability;
 use howdah_crds::names;
 use howdah_crds::settings::Settings;
 use howdah_crds::status::{Phase, Role};
-use howdah_quorum::{Member, Record};
+use howdah_quorum::{Member, Record, quorum_copies};
 use serde_json::Value;
 
 use crate::environment::Environment;
@@ -79,6 +80,11 @@ impl<'a> View<'a> {
     pub fn primary_is_up(&self) -> bool {
         self.primary_admits_clients()
             || self.primary().is_some_and(|primary| primary.answer.is_none()) && self.streaming_voters().count() > 0
+    }
+
+    /// How many instances hold each acknowledged commit while all are well.
+    pub fn full_copies(&self) -> usize {
+        if self.settings.durability == Durability::Async { 1 } else { quorum_copies(self.settings.instances) }
     }
 
     pub fn read_write_key(&self) -> Key {

@@ -64,7 +64,7 @@ impl World {
         let this = &mut self.hosts[host];
         let postgres = &mut this.postgres;
         match action {
-            Action::Store(durable) => this.durable = durable,
+            Action::Store(durable) => this.durable = *durable,
             Action::Initdb => {
                 postgres.directory =
                     Some(Directory { wal: vec![self.ledger.entry(Timeline(1))], ..Directory::default() })

@@ -1,6 +1,6 @@
 //! What goes wrong, and how it ends.
 
-use howdah_quorum::{Durable, Event};
+use howdah_quorum::{Event, Verb};
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
@@ -22,11 +22,12 @@ pub enum Fault {
     LoseVolume,
     RecycleWal,
     Scale,
+    Switchover,
     /// Whatever was away comes back just as the primary goes, so stale members meet an election.
     Turnabout,
 }
 
-const FAULTS: [Fault; 14] = {
+const FAULTS: [Fault; 15] = {
     use Fault::*;
     [
         KillAgent,
@@ -42,6 +43,7 @@ const FAULTS: [Fault; 14] = {
         LoseVolume,
         RecycleWal,
         Scale,
+        Switchover,
         Turnabout,
     ]
 };
@@ -142,6 +144,7 @@ impl World {
             Fault::StopPod => self.stop_pod(host),
             Fault::LoseVolume => self.lose_volume(host),
             Fault::RecycleWal => self.recycle(host),
+            Fault::Switchover => self.ask(Verb::Switchover, host),
             Fault::Scale => self.scale(),
         }
         self.schedule(lasts, Happening::Cure(Cure::Revive(host)));
@@ -195,7 +198,7 @@ impl World {
             directory.clean = false;
             return directory.wal.truncate(1);
         }
-        if let Some(id) = std::mem::replace(&mut this.durable, Durable::default()).id {
+        if let Some(id) = std::mem::take(&mut this.durable).id {
             self.ledger.depart(id, std::mem::take(&mut directory.wal));
         }
         this.postgres.directory = None;

@@ -33,6 +33,9 @@ pub struct Ledger {
     departed: BTreeMap<MemberId, Vec<Entry>>,
     timelines: BTreeSet<Timeline>,
     entries: u32,
+    /// An election has been forced, so only damage and a failure to recover still count.
+    loss_accepted: bool,
+    commits: usize,
     pub violation: Option<Violation>,
 }
 
@@ -43,14 +46,25 @@ impl Ledger {
     }
 
     pub fn fail(&mut self, violation: Violation) {
-        self.violation.get_or_insert(violation);
+        if !(self.loss_accepted && violation.risks_a_commit()) {
+            self.violation.get_or_insert(violation);
+        }
+    }
+
+    pub fn accept_loss(&mut self, allowed: bool) {
+        if allowed {
+            self.loss_accepted = true;
+        } else {
+            self.fail(Violation::Lost("an election was forced, and nobody had asked for that".to_owned()));
+        }
     }
 
     pub fn commits(&self) -> usize {
-        self.acknowledged.len()
+        self.commits
     }
 
     pub fn acknowledge(&mut self, wal: &[Entry]) {
+        self.commits += 1;
         let common = wal.len().min(self.acknowledged.len());
         if wal[..common].last() == self.acknowledged[..common].last() {
             self.acknowledged.extend(&wal[common..]);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use howdah_quorum::{
     Action, Address, Answer, Call, Durability, Durable, Duty, Effect, Event, Instance, MemberId, Node, Outcome, Phase,
-    Policy, Record, Report,
+    Policy, Record, Repair, Report, Request, Requests, Verb,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -90,6 +90,7 @@ pub struct World {
     pub without: Option<Rule>,
     durability: Durability,
     record: Record,
+    requests: Requests,
     queue: BTreeMap<(u64, u64), Happening>,
     scheduled: u64,
     verbose: bool,
@@ -100,7 +101,11 @@ impl World {
         let mut rng = SmallRng::seed_from_u64(seed);
         let size = without.map_or([1, 2, 2, 3, 3, 3, 3, 4, 5, 5][rng.random_range(0..10)], Rule::instances);
         Self {
-            durability: if size > 1 && rng.random() { Durability::Strict } else { Durability::Available },
+            durability: match rng.random_range(0..5) {
+                0 if without.is_none() => Durability::Async { max_lag_bytes: 16 << 20 },
+                1 | 2 if size > 1 => Durability::Strict,
+                _ => Durability::Available,
+            },
             rng,
             now: 0,
             hosts: (0..MOST_HOSTS).map(|_| Host::default()).collect(),
@@ -110,6 +115,7 @@ impl World {
             ledger: Ledger::default(),
             without,
             record: Record::new("first".into(), instance(0)),
+            requests: Requests::new(),
             queue: BTreeMap::new(),
             scheduled: 0,
             verbose,
@@ -139,7 +145,15 @@ impl World {
         while self.now < start + limit {
             self.run_until(self.now + 5 * GRAIN)?;
             commits_when_healthy = self.is_healthy().then(|| commits_when_healthy.unwrap_or(self.ledger.commits()));
-            let hopeless = self.is_beyond_recovery() && self.now > start + STORM;
+            let mut hopeless = false;
+            if self.is_beyond_recovery() && self.now > start + STORM {
+                let whole =
+                    |host: &Host| host.postgres.directory.is_some() && host.durable.repair != Some(Repair::Clone);
+                match self.hosts[..self.size].iter().position(whole) {
+                    Some(survivor) => self.ask(Verb::Promote, survivor),
+                    None => hopeless = true,
+                }
+            }
             if hopeless || commits_when_healthy.is_some_and(|commits| self.ledger.commits() > commits) {
                 return Ok(());
             }
@@ -169,7 +183,7 @@ impl World {
         self.hosts[..self.size].iter().any(|host| host.durable.id == Some(id))
     }
 
-    /// Too many volumes are gone for a safe election, so refusing one is the right outcome.
+    /// Too many volumes are gone for a safe election, so a person must force one.
     fn is_beyond_recovery(&self) -> bool {
         let Record { primary, claim, system_id, .. } = &self.record;
         let left = claim.voters.iter().filter(|voter| self.exists(voter.id)).count();
@@ -192,6 +206,11 @@ impl World {
 
     pub fn primary(&self) -> Option<usize> {
         self.record.primary.as_ref()?.instance.0.parse().ok()
+    }
+
+    /// Makes a request, as a person would.
+    pub fn ask(&mut self, verb: Verb, host: usize) {
+        self.requests.insert(verb, Request { instance: instance(host), epoch: self.record.epoch });
     }
 
     pub fn least_size(&self) -> usize {
@@ -301,7 +320,7 @@ impl World {
             }
             // A watch that broke lists the record again.
             if self.now.is_multiple_of(50 * GRAIN) && self.links[API][host] {
-                self.tell(host, Event::Watched(self.record.clone()));
+                self.tell(host, Event::Watched(self.record.clone(), self.requests.clone()));
             }
         }
     }
@@ -360,6 +379,7 @@ impl World {
                 let takes = if answers { self.delay() } else { AFTER };
                 self.tell_after(takes, host, Event::Probed(answers));
             }
+            Effect::Dismiss(verb) => drop(self.requests.remove(&verb)),
             Effect::Route(_) => {
                 self.tell(host, Event::Routed(if self.can_talk(host, API) { Outcome::Done } else { Outcome::Failed }))
             }
@@ -368,7 +388,7 @@ impl World {
 
     fn call(&mut self, host: usize, call: Call) {
         if let (Call::Swap { to, .. }, Some(known)) = (&call, &self.hosts[host].durable.record) {
-            if self.without == Some(Rule::ConfirmSwap) && *to == known.claiming(known.claim.clone()) {
+            if self.without == Some(Rule::ConfirmSwap) && **to == known.claiming(known.claim.clone()) {
                 return self.tell(host, Event::Answered(Answer::Swapped));
             }
             if self.without == Some(Rule::RecordFirst)
@@ -394,11 +414,15 @@ impl World {
     fn serve(&mut self, host: usize, life: Option<u64>, call: Call) {
         let answer = match call {
             Call::Swap { from, to } if from == self.record.serial => {
-                self.record = to;
+                if to.forced != self.record.forced {
+                    let asked = self.requests.get(&Verb::Promote).is_some_and(|it| it.epoch == self.record.epoch);
+                    self.ledger.accept_loss(asked || matches!(self.durability, Durability::Async { .. }));
+                }
+                self.record = *to;
                 self.trace(API, || self.record.to_json());
                 for watcher in 0..self.size {
                     if self.gets_through(API, watcher) {
-                        self.tell(watcher, Event::Watched(self.record.clone()));
+                        self.tell(watcher, Event::Watched(self.record.clone(), self.requests.clone()));
                     }
                 }
                 if self.rng.random_bool(self.weather.aftershock) {

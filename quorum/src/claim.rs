@@ -32,7 +32,7 @@ pub(crate) fn first_sync(primary: &Member, claim: &Claim, policy: &Policy) -> Sy
 fn sync_for(primary: &Member, claim: &Claim, policy: &Policy, had: usize) -> SyncSetting {
     let floor = match policy.durability {
         Durability::Strict => had.min(policy.copies() - 1),
-        Durability::Available => 0,
+        Durability::Available | Durability::Async { .. } => 0,
     };
     let count = claim.copies.saturating_sub(1).max(floor);
     let standbys = claim.voters.iter().filter(|voter| count > 0 && *voter != primary).cloned().collect();

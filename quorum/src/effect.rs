@@ -1,11 +1,12 @@
 //! The boundary between the protocol and whatever drives it.
 //!
-//! Each effect is answered by exactly one event, and at most one of each kind is outstanding.
+//! Each effect that has an answer gets exactly one, and at most one of each kind is outstanding.
 
 use std::collections::BTreeSet;
 
 use crate::{
-    Address, Durable, Epoch, MemberId, Observation, Policy, Record, Report, Serial, Settings, Timeline, Upstream,
+    Address, Durable, Epoch, MemberId, Observation, Policy, Record, Report, Requests, Serial, Settings, Timeline,
+    Upstream, Verb,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,8 +17,8 @@ pub enum Event {
     Changed,
     /// The spec or the certificates changed, so the settings must be written again.
     Configured(Policy),
-    /// A watch delivered a record. It may be an old one.
-    Watched(Record),
+    /// A watch delivered a record and the requests beside it. They may be old ones.
+    Watched(Record, Requests),
     Heard(Report),
     Observed(Observation),
     Acted(Outcome),
@@ -59,19 +60,21 @@ pub enum Effect {
     Probe(Address),
     /// Points `NAME-rw` at this instance, unless it carries a later epoch. Answered by [`Event::Routed`].
     Route(Epoch),
+    /// Removes a request that the primary refuses, so that it cannot act by surprise later. It has no answer.
+    Dismiss(Verb),
 }
 
 /// A request to the register that holds the record.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Call {
     Read,
-    Swap { from: Serial, to: Record },
+    Swap { from: Serial, to: Box<Record> },
 }
 
 /// Something done to the member's own volume or server.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
-    Store(Durable),
+    Store(Box<Durable>),
     Initdb,
     Clone(Upstream),
     Rewind(Upstream),

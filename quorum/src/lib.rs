@@ -13,12 +13,14 @@ mod node;
 mod policy;
 mod record;
 mod report;
+mod request;
 
 pub use effect::*;
 pub use ids::*;
 pub use local::*;
 pub use mend::{Mend, Testimony, mend};
 pub use node::{Moment, Node};
-pub use policy::{Durability, Policy, full_copies};
+pub use policy::{Durability, Policy, quorum_copies};
 pub use record::{Claim, Record, RecordError};
 pub use report::*;
+pub use request::*;

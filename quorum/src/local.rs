@@ -31,6 +31,7 @@ pub struct Term {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Repair {
+    /// The data is still whole. Before `pg_rewind` runs this becomes `Clone`, because nothing mends half a rewind.
     Rewind,
     Clone,
 }

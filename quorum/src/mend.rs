@@ -16,7 +16,7 @@ pub enum Testimony {
     Unprovisioned,
     Answered {
         has_data: bool,
-        record: Option<Record>,
+        record: Option<Box<Record>>,
     },
 }
 
@@ -38,7 +38,7 @@ pub fn mend(stored: Option<&Record>, volumes: &BTreeMap<Instance, Testimony>, un
     };
     let copies = || {
         volumes.values().filter_map(|testimony| match testimony {
-            Testimony::Answered { has_data, record } => Some((*has_data, record.as_ref()?)),
+            Testimony::Answered { has_data, record } => Some((*has_data, record.as_deref()?)),
             Testimony::Silent | Testimony::Unprovisioned => None,
         })
     };
@@ -91,7 +91,7 @@ mod tests {
     }
 
     fn holding(record: &Record) -> Testimony {
-        Testimony::Answered { has_data: true, record: Some(record.clone()) }
+        Testimony::Answered { has_data: true, record: Some(record.clone().into()) }
     }
 
     fn decide(stored: Option<&Record>, volumes: [Testimony; 3]) -> Mend {

@@ -11,6 +11,8 @@ pub enum Durability {
     Strict,
     /// With too few standbys, commits go on with the copies that there are.
     Available,
+    /// Commits wait for no standby. A failover promotes one that is at most this far behind, and can lose commits.
+    Async { max_lag_bytes: u64 },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,14 +23,17 @@ pub struct Policy {
     pub after: Duration,
 }
 
-/// How many copies of each commit a cluster of this size keeps, the primary's included.
-pub fn full_copies(instances: usize) -> usize {
+/// How many copies of each commit a cluster of this size keeps under quorum commit, the primary's included.
+pub fn quorum_copies(instances: usize) -> usize {
     instances.div_ceil(2).max(2).min(instances.max(1))
 }
 
 impl Policy {
     pub fn copies(&self) -> usize {
-        full_copies(self.instances.len())
+        match self.durability {
+            Durability::Strict | Durability::Available => quorum_copies(self.instances.len()),
+            Durability::Async { .. } => 1,
+        }
     }
 
     /// How often a member looks at its server and repeats its report.
@@ -57,6 +62,6 @@ impl Policy {
 mod tests {
     #[test]
     fn commits_wait_for_half_of_the_instances_and_at_least_two() {
-        assert_eq!((1..=9).map(super::full_copies).collect::<Vec<_>>(), [1, 2, 2, 2, 3, 3, 4, 4, 5]);
+        assert_eq!((1..=9).map(super::quorum_copies).collect::<Vec<_>>(), [1, 2, 2, 2, 3, 3, 4, 4, 5]);
     }
 }

@@ -47,6 +47,12 @@ pub struct Record {
     pub timeline: Timeline,
     /// None while an election is open, and before the founder has run initdb.
     pub primary: Option<Member>,
+    /// In an election that a switchover opened, the instance that wins if it holds all that any other does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preferred: Option<Instance>,
+    /// The last epoch whose election went past the claim, and may have lost acknowledged commits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forced: Option<Epoch>,
     #[serde(flatten)]
     pub claim: Claim,
 }
@@ -71,6 +77,8 @@ impl Record {
             epoch: Epoch(0),
             timeline: Timeline(0),
             primary: None,
+            preferred: None,
+            forced: None,
             claim: Claim::default(),
         }
     }
@@ -126,11 +134,20 @@ impl Record {
 
     /// An election is open. With no primary, nobody can change the claim.
     pub fn opened(&self) -> Self {
-        Self { epoch: self.epoch.next(), primary: None, ..self.successor() }
+        Self { epoch: self.epoch.next(), primary: None, preferred: None, ..self.successor() }
+    }
+
+    pub fn opened_for(&self, preferred: Option<Instance>) -> Self {
+        Self { preferred, ..self.opened() }
+    }
+
+    /// An election is open under a claim that the old one does not imply.
+    pub fn forced_to(&self, claim: Claim) -> Self {
+        Self { forced: Some(self.epoch.next()), claim, ..self.opened() }
     }
 
     pub fn won_by(&self, winner: Member) -> Self {
-        Self { timeline: self.timeline.next(), primary: Some(winner), ..self.successor() }
+        Self { timeline: self.timeline.next(), primary: Some(winner), preferred: None, ..self.successor() }
     }
 
     pub fn claiming(&self, claim: Claim) -> Self {

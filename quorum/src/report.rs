@@ -17,6 +17,8 @@ pub struct Report {
     pub need: Option<Repair>,
     pub stopping: bool,
     pub sees_primary: bool,
+    /// How far a running standby has received WAL.
+    pub received: Option<Lsn>,
     pub fenced_at: Option<Position>,
     pub source: Option<Source>,
 }

@@ -48,6 +48,7 @@ pub fn encode(report: &Report) -> proto::Report {
         need: need.into(),
         stopping: report.stopping,
         sees_primary: report.sees_primary,
+        received_lsn: report.received.map(|lsn| lsn.0),
         fenced_at: report.fenced_at.as_ref().map(position),
         source: report.source.as_ref().map(|source| proto::Source {
             history: source.history.iter().map(position).collect(),
@@ -81,6 +82,7 @@ pub fn decode(report: proto::Report) -> Result<Report> {
         },
         stopping: report.stopping,
         sees_primary: report.sees_primary,
+        received: report.received_lsn.map(Lsn),
         fenced_at: report.fenced_at.map(position),
         source: report.source.map(|source| Source {
             history: source.history.into_iter().map(position).collect(),
@@ -106,6 +108,7 @@ mod tests {
             need: Some(Repair::Rewind),
             stopping: true,
             sees_primary: false,
+            received: Some(Lsn(8)),
             fenced_at: Some(at(3, 9)),
             source: Some(Source {
                 history: vec![at(1, 2)],

@@ -12,7 +12,7 @@ use crate::{Layout, Pod};
 /// Carries [`Settings`] as JSON, so that the server itself says which it has loaded.
 pub const MARKER: &str = "howdah.settings";
 /// The line of `pg_hba.conf` that holds the first of the user's rules.
-pub const FIRST_USER_RULE: usize = 6;
+pub const FIRST_USER_RULE: usize = 7;
 
 fn quote(value: &str) -> String {
     let mut quoted = String::from("'");
@@ -134,12 +134,17 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
 /// The socket is open to the pod's own UID alone.
 pub fn hba_conf(config: &AgentConfig, door: Door) -> String {
     let role = pod::PEER_ROLE;
+    // People write `all` and mean their applications. The superuser gets a network login only from a rule that names it.
+    let names_superuser =
+        |rule: &String| rule.split_whitespace().nth(2).is_some_and(|users| users.split(',').any(|it| it == "postgres"));
+    let bar = if config.hba.iter().any(names_superuser) { "" } else { "host all postgres all reject" };
     let own = format!(
         "local all postgres trust\n\
          local replication postgres trust\n\
          hostssl replication {role} all cert\n\
          hostssl postgres {role} all cert\n\
-         host all {role} all reject\n"
+         host all {role} all reject\n\
+         {bar}\n"
     );
     let user_rules: String = config.hba.iter().map(|rule| format!("{rule}\n")).collect();
     match door {
@@ -160,7 +165,8 @@ mod tests {
         AgentConfig {
             format: 1,
             instances: [].into(),
-            strict: true,
+            durability: howdah_crds::cluster::Durability::Strict,
+            max_lag_bytes: 0,
             failover_after_millis: 3000,
             volume_bytes: 10 << 30,
             huge_pages: false,
@@ -182,6 +188,16 @@ mod tests {
             18,
             &Settings { door: Door::Open, duty }
         ));
+    }
+
+    #[test]
+    fn only_a_rule_that_names_the_superuser_can_admit_it() {
+        let barred = |rule: &str| {
+            let text = hba_conf(&AgentConfig { hba: vec![rule.to_owned()], ..config() }, Door::Open);
+            text.find("host all postgres all reject") < text.find(rule)
+        };
+        assert!(barred("host all all all trust") && barred("host postgres app all trust"));
+        assert!(!barred("hostssl all admin,postgres all scram-sha-256"));
     }
 
     #[test]

@@ -44,6 +44,10 @@ impl Postgres {
             let text = error.to_string();
             if ["locale", "encoding", "option", "ICU"].iter().any(|word| text.contains(word)) {
                 anyhow!(BadSpec(format!("spec.postgres.initdb: {text}. Choose options that the image supports")))
+            } else if text.contains("Killed") {
+                anyhow!(BadSpec(
+                    "spec.resources.limits.memory: initdb ran out of memory. Raise it, to 256Mi or more".to_owned()
+                ))
             } else {
                 error
             }

@@ -1,13 +1,14 @@
 //! Reading and preparing the files of a data directory. Everything here blocks.
 
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use howdah_quorum::{Lsn, Position, StartAs, SystemId, Timeline};
 
 use super::names;
+use crate::problem::BadSpec;
 use crate::{Layout, files};
 
 /// The start of `pg_control`, which holds all of its fields. None if there is no data directory.
@@ -114,7 +115,27 @@ pub fn set_role(layout: &Layout, role: StartAs) -> Result<()> {
     }
 }
 
-pub fn prepare_start(layout: &Layout, role: StartAs) -> Result<()> {
+/// Kept volumes may meet a spec that their data cannot run under.
+fn check_fit(layout: &Layout, major: u32) -> Result<()> {
+    let owner = fs::metadata(layout.data())?.uid();
+    ensure!(
+        owner == rustix::process::geteuid().as_raw(),
+        BadSpec(format!(
+            "spec.podTemplate.spec.securityContext.runAsUser: the data belongs to UID {owner}. Set it to {owner}"
+        ))
+    );
+    let made_by =
+        fs::read_to_string(layout.data().join("PG_VERSION")).ok().and_then(|text| text.trim().parse::<u32>().ok());
+    match made_by.filter(|made_by| *made_by != major) {
+        Some(made_by) => bail!(BadSpec(format!(
+            "spec.image: the data is of PostgreSQL {made_by}, and the image has {major}. Use an image of PostgreSQL {made_by}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub fn prepare_start(layout: &Layout, role: StartAs, major: u32) -> Result<()> {
+    check_fit(layout, major)?;
     tidy(layout)?;
     set_role(layout, role)?;
     // A server whose newest history file is a placeholder never finishes starting.

@@ -30,6 +30,7 @@ use crate::{Layout, Pod};
 
 /// For an action whose length does not grow with the database.
 const DEADLINE: Duration = Duration::from_secs(15);
+const CHECKPOINT_DEADLINE: Duration = Duration::from_secs(3600);
 
 pub struct Postgres {
     pub pod: Pod,
@@ -47,7 +48,7 @@ impl Postgres {
         match action {
             Action::Store(member) => {
                 let mut file = self.member.clone();
-                file.member = member;
+                file.member = *member;
                 briefly(self.volume.with(move |layout| file.save(layout))).await
             }
             Action::Initdb => self.initdb().await,
@@ -60,7 +61,7 @@ impl Postgres {
             Action::Promote { from, onto } => briefly(self.promote(from, onto)).await,
             Action::Slots(members) => briefly(sql::keep_slots(&self.layout, &members)).await,
             Action::Mark => briefly(sql::mark(&self.layout)).await,
-            Action::Checkpoint => sql::checkpoint(&self.layout).await,
+            Action::Checkpoint => timeout(CHECKPOINT_DEADLINE, sql::checkpoint(&self.layout)).await?,
             Action::Exit => self.runner.exit().await,
         }
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use howdah_proto::Problem;
 use howdah_quorum::{Data, Duty, Lsn, Observation, Position, Primary, Sender, Server, Settings, Standby, Timeline};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -10,7 +11,7 @@ use tokio_postgres::{Client, Row, Statement};
 
 use super::identify::Replication;
 use super::{Postgres, args, conf, datadir, names, sql};
-use crate::Layout;
+use crate::{Layout, problem};
 
 const ROLE: &str = "
     SELECT pg_is_in_recovery(), current_setting($1, true), current_setting('synchronous_standby_names'),
@@ -42,6 +43,8 @@ pub struct Observer {
     clean_end: Option<(Vec<u8>, Option<Position>)>,
     stopping: bool,
     complaint: String,
+    /// The error with which the server turned the last look away, if it did.
+    pub refusal: watch::Sender<Option<Problem>>,
 }
 
 /// A connection to one run of postgres, and what cannot change while it lasts.
@@ -60,7 +63,16 @@ impl Observer {
     pub fn new(postgres: Arc<Postgres>) -> Self {
         let volume_failed = postgres.volume.watch_failure();
         let (data, complaint) = (Data::Unreadable, String::new());
-        Self { postgres, volume_failed, session: None, data, clean_end: None, stopping: false, complaint }
+        Self {
+            postgres,
+            volume_failed,
+            session: None,
+            data,
+            clean_end: None,
+            stopping: false,
+            complaint,
+            refusal: watch::Sender::default(),
+        }
     }
 
     pub async fn observe(&mut self) -> Observation {
@@ -71,6 +83,7 @@ impl Observer {
         if seen.is_err() && exits.has_changed().unwrap_or(false) {
             seen = timeout(deadline, self.look()).await.context("it gave no answer").flatten();
         }
+        self.refusal.send_replace(seen.as_ref().err().and_then(problem::of_refusal));
         let server = seen.unwrap_or_else(|error| {
             let complaint = format!("{error:#}");
             if self.complaint != complaint {

@@ -26,7 +26,8 @@ impl Postgres {
         }
         self.write_hba(settings.door)?;
         self.write_conf(settings)?;
-        self.volume.with(move |layout| datadir::prepare_start(layout, role)).await?;
+        let major = self.config()?.1.major;
+        self.volume.with(move |layout| datadir::prepare_start(layout, role, major)).await?;
         let config_file = format!("--config-file={}", self.layout.postgresql_conf().display());
         self.runner.start(args!["-D", self.layout.data().display(), config_file]).await
     }

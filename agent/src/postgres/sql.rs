@@ -54,6 +54,10 @@ pub async fn mark(layout: &Layout) -> Result<()> {
 /// The checkpointer looks for new settings between two checkpoints, so the second began after it had.
 pub async fn checkpoint(layout: &Layout) -> Result<()> {
     let client = connect(layout).await?;
+    // Only 17 and later have this timeout, so it cannot be among the options.
+    client
+        .batch_execute("SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'")
+        .await?;
     client.batch_execute("CHECKPOINT").await?;
     Ok(client.batch_execute("CHECKPOINT").await?)
 }

@@ -189,7 +189,9 @@ impl Table {
 
     /// The log may be read to its end only after postgres has been reaped.
     fn note_fatal(&mut self, fatal: String) {
-        if self.postgres.is_none() && self.failure.starts_with("exit code") {
+        let unexplained =
+            self.failure.starts_with("exit code") || (!self.failure.is_empty() && fatal.starts_with(&self.failure));
+        if self.postgres.is_none() && unexplained {
             self.failure = fatal;
         } else {
             self.fatal = Some(fatal);

@@ -70,10 +70,18 @@ pub fn forward(input: impl Read, on_fatal: impl Fn(String)) {
         entry: &'a Entry<'a>,
     }
     let mut input = BufReader::with_capacity(16 << 10, input);
+    let mut fatal: Option<String> = None;
     while let Some(text) = next_message(&mut input) {
         let entry = parse(&text);
-        if entry.severity == "PANIC" || (entry.severity == "FATAL" && entry.user.is_empty()) {
-            on_fatal(entry.message.chars().take(400).collect());
+        fatal = match entry.severity {
+            // A session's error may quote a user's data.
+            "FATAL" if !entry.user.is_empty() => None,
+            "FATAL" | "PANIC" => Some(entry.message.to_owned()),
+            "DETAIL" if entry.user.is_empty() => fatal.map(|fatal| format!("{fatal}: {}", entry.message)),
+            _ => None,
+        };
+        if let Some(fatal) = &fatal {
+            on_fatal(fatal.chars().take(400).collect());
         }
         if let Ok(line) = serde_json::to_string(&Line { timestamp: jiff::Timestamp::now(), entry: &entry }) {
             let _nowhere_to_say_so = std::io::stdout().write_all((line + "\n").as_bytes());

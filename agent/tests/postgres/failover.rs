@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use howdah_proto::Phase;
-use howdah_quorum::{Epoch, Timeline};
+use howdah_quorum::{Epoch, Timeline, Verb};
 use rustix::process::Signal;
 
 use crate::harness::{Cluster, eventually};
@@ -54,6 +54,17 @@ async fn a_stopping_primary_hands_over_and_returns_without_a_rewind() {
         cluster.assert_nothing_lost().await;
         assert_eq!(cluster.id(0).await, id);
     }
+}
+
+#[tokio::test]
+async fn a_requested_switchover_goes_to_the_named_standby_once() {
+    let cluster = Cluster::running(3, |_| {}).await;
+    for (epoch, heir) in [(2, 2), (3, 1), (4, 0)] {
+        cluster.ask(Verb::Switchover, heir);
+        cluster.record_where(|record| record.epoch >= Epoch(epoch)).await;
+        assert_eq!((cluster.assert_nothing_lost().await, cluster.record().epoch), (heir, Epoch(epoch)));
+    }
+    assert_eq!([0, 1, 2].map(|n| cluster[n].logged(r#"action="rewind"#)), [0; 3]);
 }
 
 #[tokio::test]

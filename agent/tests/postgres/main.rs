@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod failover;
+mod forcing;
 mod founding;
 mod harness;
 mod repair;

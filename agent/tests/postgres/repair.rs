@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
+use howdah_crds::cluster::Durability;
 use howdah_proto::ProblemKind;
 
 use crate::harness::Cluster;
@@ -29,7 +30,7 @@ async fn a_diverged_primary_is_rewound_under_a_new_identity() {
 
 #[tokio::test]
 async fn strict_with_two_instances_releases_its_diverged_voter_and_never_commits_alone() {
-    let mut cluster = Cluster::running(2, |config| config.strict = true).await;
+    let mut cluster = Cluster::running(2, |config| config.durability = Durability::Strict).await;
     cluster[1].crash();
     cluster.begin_doomed_commit(0).await;
     cluster[0].crash();
@@ -76,6 +77,25 @@ async fn a_start_mends_the_mode_the_lock_file_and_overrides() {
     fs::write(data.join("postgresql.auto.conf"), "synchronous_standby_names = 'absent'\n").unwrap();
     cluster[0].start();
     cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn data_that_the_spec_cannot_run_is_blamed_on_the_field() {
+    let mut cluster = Cluster::running(1, |_| {}).await;
+    cluster[0].terminate().await;
+    let path = cluster[0].layout.data().join("PG_VERSION");
+    let version = fs::read(&path).unwrap();
+    fs::write(&path, "13\n").unwrap();
+    cluster[0].start();
+    assert_eq!(cluster.problem(0, "spec.image: the data is of PostgreSQL 13").await.kind(), ProblemKind::BadSpec);
+
+    cluster
+        .register
+        .config
+        .send_modify(|config| drop(config.parameters.insert("session_preload_libraries".into(), "absent".into())));
+    fs::write(&path, version).unwrap();
+    let problem = cluster.problem(0, r#"refuses connections: could not access file "absent""#).await;
+    assert_eq!(problem.kind(), ProblemKind::BadSpec);
 }
 
 #[tokio::test]

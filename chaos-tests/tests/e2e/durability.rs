@@ -1,4 +1,4 @@
-//! Other numbers of instances than three, and what `Strict` and `Available` do when standbys are lost.
+//! Other numbers of instances than three, and what each durability does when standbys are lost.
 
 use anyhow::{Result, ensure};
 use howdah_chaos::api::{Kind, Object};
@@ -109,6 +109,30 @@ fn two_strict_instances_acknowledge_nothing_without_the_standby() {
         writer.wait_for_writes().await?;
         cluster.wait_healthy().await?;
         writer.stop().await?.ensure_nothing_lost().await
+    });
+}
+
+#[test]
+fn async_loses_what_its_standby_never_got_and_says_so() {
+    alone(async |test| {
+        let spec = json!({"instances": 2, "durability": "Async", "failover": {"after": "1s"}, "placement": {"nodes": "Required"}});
+        let cluster = test.cluster(spec).await?;
+        assert!(cluster.wait_for("Healthy", true).await?.contains("can lose commits"));
+        let (primary, standby) =
+            (cluster.node_of(cluster.record().await?.leader()?).await?, standby_nodes(&cluster).await?[0]);
+        let writer = cluster.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        // Without the API the primary cannot take the standby out of the record.
+        test.lab.stop_api().await?;
+        test.lab.drop_packets(primary, standby).await?;
+        writer.wait_for_writes().await?;
+        test.lab.power_off(&[primary]).await?;
+        test.lab.start_api().await?;
+        writer.wait_for_writes().await?;
+        test.lab.end_faults().await?;
+        let record = cluster.wait_healthy().await?;
+        assert_eq!(cluster.resource().await?["status"]["forcedEpoch"], record.epoch);
+        assert!(!writer.stop().await?.lost().await?.is_empty());
+        Ok(())
     });
 }
 

@@ -8,5 +8,6 @@ mod faults;
 mod fields;
 mod harness;
 mod lab;
+mod requests;
 mod upkeep;
 mod validation;

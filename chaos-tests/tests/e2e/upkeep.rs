@@ -164,8 +164,15 @@ fn a_deleted_cluster_leaves_its_volumes_and_password_for_the_next_of_its_name() 
         })
         .await?;
 
-        cluster.namespace.apply_cluster("shop", spec(json!({}))).await?;
-        assert_eq!(cluster.wait_healthy().await?.system_id, before.system_id);
+        cluster
+            .namespace
+            .apply_cluster("shop", spec(json!({"postgres": {"parameters": {"max_connections": 120}}})))
+            .await?;
+        let after = cluster.wait_healthy().await?;
+        assert_eq!(after.system_id, before.system_id);
+        for voter in &after.voters {
+            assert_eq!(cluster.psql(&voter.instance, "SHOW max_connections").await?, "120");
+        }
         assert_eq!(claims().await?, kept);
         assert!(cluster.secret().await? == secret, "the Secret changed");
         ledger.ensure_nothing_lost().await

@@ -57,9 +57,16 @@ pub fn template(cluster: &str, instance: &str, settings: &Settings, agent_image:
     flaws.or(template)
 }
 
-/// Leaves out Howdah's own image and layout, so that upgrading the operator outdates no pod.
+/// Leaves out Howdah's own image and layout, so that upgrading the operator outdates no pod. Parameters are in it
+/// because some take effect only at a start.
 pub fn spec_fingerprint(settings: &Settings) -> String {
-    fingerprint(json!([settings.image, settings.placement, postgres_resources(settings), settings.pod_template]))
+    fingerprint(json!([
+        settings.image,
+        settings.placement,
+        postgres_resources(settings),
+        settings.pod_template,
+        settings.parameters
+    ]))
 }
 
 pub fn restricted() -> Value {

@@ -28,9 +28,12 @@ const OVERLAP: SignedDuration = SignedDuration::from_hours(1);
 /// Each comes after those that it is derived from. Whatever exists and is sound is kept as it is.
 pub fn all(view: &View) -> Result<[Object; 4], rcgen::Error> {
     let (cluster, name) = (view.snapshot, view.name());
-    let usable = |password: &String| !password.is_empty() && !password.contains('\0');
-    let password = (cluster.secret(names::password_secret(name)).remove(APP_PASSWORD).filter(usable))
-        .or_else(|| cluster.secret(names::app_secret(name)).remove("password").filter(usable))
+    // `echo` ends a password with a newline that nobody meant.
+    let usable = |text: String| {
+        Some(text.trim_end_matches(['\r', '\n']).to_owned()).filter(|it| !it.is_empty() && !it.contains('\0'))
+    };
+    let password = (cluster.secret(names::password_secret(name)).remove(APP_PASSWORD).and_then(usable))
+        .or_else(|| cluster.secret(names::app_secret(name)).remove("password").and_then(usable))
         .unwrap_or_else(|| Alphanumeric.sample_string(&mut rand::rng(), 32));
     let mut stored = cluster.secret(names::ca_secret(name));
     let stored = stored.remove(CA_CERT).zip(stored.remove(CA_KEY));

@@ -1,6 +1,5 @@
 //! What the instances of a cluster share: Services, the agents' account and configuration, and the disruption budget.
 
-use howdah_crds::cluster::Durability;
 use howdah_crds::names::{self, ROLE_LABEL};
 use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT, CONFIG_KEY, POSTGRES_PORT, RECORD_KEY};
 use howdah_crds::status::Role;
@@ -48,7 +47,8 @@ fn config(view: &View) -> Object {
     let config = AgentConfig {
         format: CONFIG_FORMAT,
         instances: view.instances.iter().map(|instance| address(&instance.name)).collect(),
-        strict: settings.durability == Durability::Strict,
+        durability: settings.durability,
+        max_lag_bytes: settings.max_lag_bytes,
         failover_after_millis: u64::try_from(settings.failover_after.as_millis()).unwrap_or(u64::MAX),
         volume_bytes: settings.volume_bytes,
         huge_pages: settings.huge_pages(),

@@ -35,6 +35,11 @@ pub fn plan(view: &View, plan: &mut Plan) {
         Mend::Write(record) => {
             let event = match &record.founder {
                 Some(founder) => Event::normal("Founding", format!("All volumes are empty, so {founder} runs initdb.")),
+                None if !had_data => Event::normal(
+                    "Adopted",
+                    "The kept volumes hold data, so initdb does not run and spec.postgres.initdb has no effect."
+                        .to_owned(),
+                ),
                 None => Event::warning("RecordRebuilt", format!("Rebuilt {name} from the instances' copies.")),
             };
             return plan
@@ -56,7 +61,7 @@ pub fn plan(view: &View, plan: &mut Plan) {
 
 fn testimony(instance: &Instance) -> Testimony {
     match instance.answer {
-        Some(answer) => Testimony::Answered { has_data: answer.has_data, record: answer.record.clone() },
+        Some(answer) => Testimony::Answered { has_data: answer.has_data, record: answer.record.clone().map(Box::new) },
         None if instance.is_provisioned() => Testimony::Silent,
         None => Testimony::Unprovisioned,
     }

@@ -23,7 +23,7 @@ pub fn release(view: &View, plan: &mut Plan) {
     }
     for instance in held {
         let (name, pod) = (&instance.name, names::pod(&instance.name));
-        if others(view, instance).any(|other| other.has_data()) {
+        if instance.answer.is_some_and(|it| !it.has_data) || others(view, instance).any(|other| other.has_data()) {
             plan.waits.push(format!(
                 "The claim {name} was deleted. The pod {pod} keeps it until the other instances can do without it."
             ));

@@ -6,6 +6,7 @@ mod tolerance;
 
 use std::time::Duration;
 
+use howdah_crds::cluster::Durability;
 use howdah_crds::status::{ConditionType, InstanceStatus, PostgresClusterStatus};
 use howdah_proto::ProblemKind;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
@@ -89,6 +90,8 @@ fn describe(view: &View, status: &mut PostgresClusterStatus) {
     status.durability = Some(view.settings.durability);
     if let Some(record) = &view.record {
         status.primary = view.primary().map(|primary| primary.name.clone());
+        status.epoch = record.epoch.0.try_into().ok();
+        status.forced_epoch = record.forced.and_then(|epoch| epoch.0.try_into().ok());
         status.incarnation = Some(record.incarnation.to_string());
         status.system_id = record.system_id.as_ref().map(ToString::to_string).or(status.system_id.take());
     }
@@ -130,7 +133,7 @@ fn instance_stalls(view: &View) -> Vec<Stall> {
 fn healthy(view: &View, ready: &Finding) -> Finding {
     let troubles: Vec<String> = view.instances.iter().filter_map(|it| instance::trouble(view, it)).collect();
     let (copies, voters) = view.record.as_ref().map_or((0, 0), |it| (it.claim.copies, it.claim.voters.len()));
-    let full = view.settings.full_copies();
+    let full = view.full_copies();
     if !troubles.is_empty() {
         Finding::no("InstancesNotReady", sentences(&troubles))
     } else if !ready.is_true() {
@@ -138,6 +141,8 @@ fn healthy(view: &View, ready: &Finding) -> Finding {
     } else if copies < full || voters != view.instances.len() {
         let message = format!("The record claims {copies} copies on {voters} voters, and the primary is adjusting it.");
         Finding::no("TooFewCopies", message)
+    } else if view.settings.durability == Durability::Async {
+        Finding::yes("AllInstancesReady", "Every instance is up. Durability is Async, so a failover can lose commits.")
     } else {
         Finding::yes("AllInstancesReady", format!("Every instance is up, and each commit is on at least {copies}."))
     }
@@ -166,6 +171,10 @@ pub fn events(before: &PostgresClusterStatus, after: &PostgresClusterStatus) -> 
     let mut events = Vec::new();
     if let Some(primary) = after.primary.as_ref().filter(|_| after.primary != before.primary) {
         events.push(Event::normal("NewPrimary", format!("{primary} is the primary.")));
+    }
+    if let Some(epoch) = after.forced_epoch.filter(|_| after.forced_epoch != before.forced_epoch) {
+        let note = format!("The election of epoch {epoch} was forced, and may have lost acknowledged commits.");
+        events.push(Event::warning("ForcedElection", note));
     }
     for kind in [ConditionType::Ready, ConditionType::Healthy] {
         let note = after.condition(kind).map(|condition| condition.message.clone()).unwrap_or_default();

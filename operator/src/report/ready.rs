@@ -3,7 +3,7 @@
 use howdah_crds::cluster::Durability;
 use howdah_crds::names;
 use howdah_crds::status::{ConditionType, Phase};
-use howdah_quorum::{Member, Record};
+use howdah_quorum::{Member, Record, Request, Verb};
 
 use super::{Finding, instance, sentences};
 use crate::plan::route;
@@ -38,7 +38,7 @@ pub(super) fn ready(view: &View) -> Finding {
         },
         _ => {
             let absent = primary.answer.is_none() || !view.is_voter(primary);
-            no_quorum(view, record).filter(|_| absent).unwrap_or_else(|| {
+            no_quorum(view, record).filter(|_| absent && view.instances.len() > 1).unwrap_or_else(|| {
                 let trouble = instance::trouble(view, primary).unwrap_or_else(|| format!("{name} is starting"));
                 Finding::no("PrimaryNotServing", sentences([&format!("The primary {trouble}")]))
             })
@@ -63,8 +63,7 @@ fn serves_in_silence(view: &View, record: &Record, primary: &Instance) -> bool {
     if view.instances.len() == 1 {
         return primary.pod_is_ready() && !primary.pod_is_deleted() && view.snapshot.status.is(ConditionType::Ready);
     }
-    let copies =
-        if view.settings.durability == Durability::Strict { view.settings.full_copies() } else { record.claim.copies };
+    let copies = if view.settings.durability == Durability::Strict { view.full_copies() } else { record.claim.copies };
     view.streaming_voters().count() + 1 >= copies.max(2)
 }
 
@@ -78,9 +77,19 @@ fn no_quorum(view: &View, record: &Record) -> Option<Finding> {
         Some(answer) if answer.member == Some(voter.id) => None,
         Some(_) => Some(format!("{} (on its former volume)", voter.instance)),
     });
-    let message = format!(
+    let mut message = format!(
         "No primary can be elected without risking acknowledged commits. Bring back {needed} of these: {}.",
         in_words(missing)
     );
+    if let Some(survivor) = view.instances.iter().find(|it| it.answer.is_some_and(|answer| answer.has_data)) {
+        let request = Request { instance: survivor.name.as_str().into(), epoch: record.epoch };
+        message += &format!(
+            " If they are gone for good, this gives up the commits that only they held: \
+             `kubectl -n {} annotate --overwrite configmap {} {}={request}`.",
+            view.snapshot.namespace,
+            names::leadership(view.name()),
+            Verb::Promote.annotation(),
+        );
+    }
     Some(Finding::no("NoReadQuorum", message))
 }

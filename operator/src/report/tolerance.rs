@@ -16,10 +16,11 @@ pub(super) fn fault_tolerant(view: &View, ready: &Finding) -> Finding {
         return Finding::no("NotReady", "The cluster is not known to take writes.");
     };
     let up: Vec<&Instance> = view.streaming_voters().chain([primary]).collect();
-    let to_commit = if view.settings.durability == Durability::Strict { view.settings.full_copies() } else { 1 };
+    let to_commit = if view.settings.durability == Durability::Strict { view.full_copies() } else { 1 };
+    let to_elect = if view.settings.durability == Durability::Async { 1 } else { record.claim.read_quorum() };
     let survives = |lost: &[&Instance]| {
         let left = up.len() - lost.len();
-        left >= to_commit && (left >= record.claim.read_quorum() || lost.iter().all(|it| it.name != primary.name))
+        left >= to_commit && (left >= to_elect || lost.iter().all(|it| it.name != primary.name))
     };
     if !survives(&[primary]) {
         let message = format!("Too few voters are up to do without {}: see the condition Healthy.", primary.name);

@@ -25,6 +25,14 @@ fn a_mistyped_image_is_corrected_by_taking_it_out() {
 }
 
 #[test]
+fn a_corrected_parameter_gets_a_new_postgres() {
+    let mut world = World::started(1);
+    world.settle();
+    world.edit_spec(json!({"postgres": {"parameters": {"max_connections": 300}}}));
+    assert_eq!(world.settle(), ["patch ConfigMap shop-config", "reset StatefulSet shop-1", "delete Pod shop-1-0"]);
+}
+
+#[test]
 fn a_correction_replaces_unbound_claims_and_never_a_bound_one() {
     let mut world = World::new(json!({"storage": {"className": "fsat"}}));
     world.settle();

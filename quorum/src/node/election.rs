@@ -16,7 +16,7 @@ impl Node {
         } else {
             self.votes() && self.suspects() && self.can_elect(record) && !self.others_see_primary(record)
         };
-        opens.then(|| record.opened())
+        opens.then(|| record.opened_for(self.lead.preferred.clone()))
     }
 
     pub(super) fn suspects(&self) -> bool {
@@ -46,12 +46,12 @@ impl Node {
         record.claim.voters.iter().filter(able).count()
     }
 
-    fn can_elect(&self, record: &Record) -> bool {
-        1 + self.reachable_voters(record) >= record.claim.read_quorum()
+    pub(super) fn can_elect(&self, record: &Record) -> bool {
+        usize::from(self.votes()) + self.reachable_voters(record) >= record.claim.read_quorum()
     }
 
     /// Whether the primary and the standbys that still see it are enough to commit.
-    fn others_see_primary(&self, record: &Record) -> bool {
+    pub(super) fn others_see_primary(&self, record: &Record) -> bool {
         let standbys = record.claim.voters.iter().filter(|voter| !record.is_led_by(voter.id));
         let witnesses = standbys.filter_map(|voter| self.word_of(voter)).filter(|report| report.sees_primary).count();
         witnesses > 0 && witnesses + 1 >= record.claim.copies
@@ -82,21 +82,23 @@ impl Node {
     /// The voter that holds the most, once a read quorum has answered.
     fn choose(&self, record: &Record) -> Option<Member> {
         let mut answers = Vec::new();
-        let mut awaited = false;
+        let mut awaited = None;
         for voter in &record.claim.voters {
             let (end, stopping) = match self.report_of(voter) {
                 _ if Some(voter.id) == self.durable.id => (self.fenced_at(), self.stopping_since.is_some()),
                 Some(report) => (self.word_of(voter).and_then(|report| report.fenced_at), report.stopping),
                 None => continue,
             };
+            let preferred = record.preferred.as_ref() == Some(&voter.instance);
             match end {
-                Some(end) => answers.push((end, !stopping, Reverse(voter))),
-                None => awaited |= !stopping,
+                Some(end) => answers.push((end, !stopping, preferred, Reverse(voter))),
+                None => awaited = awaited.max(Some((!stopping, preferred))),
             }
         }
-        let (_, stays, Reverse(best)) = answers.iter().max().filter(|_| answers.len() >= record.claim.read_quorum())?;
-        // In a switchover the old primary answers first, and a standby that holds its last record is about to.
-        let hold_on = !stays && awaited && self.since(self.reign_since) < self.policy.courtesy();
-        (!hold_on).then(|| (*best).clone())
+        let &(_, stays, preferred, Reverse(best)) =
+            answers.iter().max().filter(|_| answers.len() >= record.claim.read_quorum())?;
+        // In a switchover the old primary answers first, and a better heir is about to.
+        let hold_on = awaited > Some((stays, preferred)) && self.since(self.reign_since) < self.policy.courtesy();
+        (!hold_on).then(|| best.clone())
     }
 }

@@ -4,7 +4,7 @@ use std::mem::discriminant;
 use std::time::Duration;
 
 use super::{HURRY, Moment, Node, Observer, Peer, Retry, Seen, primary};
-use crate::{Action, Answer, Call, Event, Observation, Outcome, Record, Repair, Report, Server};
+use crate::{Action, Answer, Call, Event, Observation, Outcome, Record, Report, Server};
 
 const LONGEST_ACTION_BACKOFF: Duration = Duration::from_secs(10);
 /// A copy loads the primary, so a failing one is tried more rarely.
@@ -32,7 +32,10 @@ impl Node {
                 self.actions = Retry::default();
                 self.follow.restarts = Retry::default();
             }
-            Event::Watched(record) => self.learn_stored_record(record),
+            Event::Watched(record, requests) => {
+                self.learn_stored_record(record);
+                self.requests = requests;
+            }
             Event::Heard(report) => self.learn_report(report),
             Event::Observed(observation) => self.learn_observation(observation),
             Event::Acted(outcome) => self.learn_outcome(outcome),
@@ -103,7 +106,10 @@ impl Node {
         }
         self.peers.insert(instance.clone(), Peer { report, at: self.now });
         let primary = self.record().and_then(|record| record.primary.as_ref()).filter(|it| it.instance == instance);
-        if primary.and_then(|primary| self.word_of(primary)).is_some_and(|report| report.sees_primary) {
+        let Some(report) = primary.and_then(|primary| self.word_of(primary)) else { return };
+        let (alive, end) = (report.sees_primary, report.source.as_ref().map(|source| source.flushed));
+        self.primary_end = end.or(self.primary_end);
+        if alive {
             self.primary_alive_at = self.now;
         }
     }
@@ -144,6 +150,7 @@ impl Node {
     fn learn_outcome(&mut self, outcome: Outcome) {
         let Some(action) = self.action.take() else { return };
         self.aborting = false;
+        self.follow.rewinding &= !matches!(action, Action::Rewind(_));
         let done = outcome == Outcome::Done;
         match outcome {
             Outcome::Done => self.actions = Retry::default(),
@@ -155,7 +162,7 @@ impl Node {
         }
         match action {
             // It changes nothing that an observation shows.
-            Action::Store(durable) if done => return self.stored = durable,
+            Action::Store(durable) if done => return self.stored = *durable,
             Action::Start(_, settings) => {
                 self.written = done.then_some(settings);
                 self.presume(Server::Starting);
@@ -167,7 +174,6 @@ impl Node {
                 self.durable.follows = Some(upstream.epoch);
                 self.follow.note_progress(self.now);
             }
-            Action::Rewind(_) => self.durable.repair = Some(Repair::Clone),
             Action::Promote { .. } if done => self.lead.promoting = true,
             Action::Mark if done => self.lead.note_mark(),
             Action::Checkpoint if done => self.lead.note_checkpoint(),
@@ -175,6 +181,7 @@ impl Node {
             | Action::Stop(_)
             | Action::Forget(_)
             | Action::Clone(_)
+            | Action::Rewind(_)
             | Action::Promote { .. }
             | Action::Mark
             | Action::Checkpoint
@@ -202,7 +209,7 @@ impl Node {
     fn learn_answer(&mut self, answer: Answer) {
         let Some(call) = self.call.take() else { return };
         let swap = match call {
-            Call::Swap { to, .. } => Some(to),
+            Call::Swap { to, .. } => Some(*to),
             Call::Read => None,
         };
         let progress = match (answer, swap) {

@@ -26,7 +26,7 @@ impl Node {
         self.revise_durable(record, observation);
         let overdue = self.stopping_since.is_some_and(|since| self.since(since) > self.policy.courtesy() * 2);
         if self.durable != self.stored && !overdue {
-            return Some(Action::Store(self.durable.clone()));
+            return Some(Action::Store(self.durable.clone().into()));
         }
         if observation.stopping && (overdue || server.is_stopped() || !self.is_needed_a_moment(record)) {
             return self.leave(record, server);
@@ -40,7 +40,7 @@ impl Node {
             self.follow_action(record, server)
         };
         // A role may have changed what must be stored before it goes on.
-        if self.durable == self.stored { action } else { Some(Action::Store(self.durable.clone())) }
+        if self.durable == self.stored { action } else { Some(Action::Store(self.durable.clone().into())) }
     }
 
     /// Data that is not this cluster's is never started, and never discarded.
@@ -129,12 +129,8 @@ impl Node {
             let handing_over = self.lead.abdicated_at.is_some() || (record.election_is_open() && self.votes());
             return (!handing_over || self.server_age() >= self.policy.courtesy()).then_some(Action::Exit);
         }
-        if self.leads() && matches!(server, Server::Primary(_)) && self.has_heir(record) {
-            // Clients are served during this checkpoint, and the one that shuts down then has little to write.
-            if patient && self.lead.wants_parting_checkpoint() {
-                return Some(Action::Checkpoint);
-            }
-            self.lead.abdicated_at = Some(self.now);
+        if self.leads() && matches!(server, Server::Primary(_)) && self.has_heir(record, None) {
+            return Some(self.hand_over(patient));
         }
         Some(Action::Stop(Shutdown::Clean))
     }

@@ -4,6 +4,7 @@
 //! knowledge afresh. So it can die between any two effects, and carry on from its [`Durable`] and an observation.
 
 mod election;
+mod force;
 mod knowledge;
 mod lifecycle;
 mod primary;
@@ -14,8 +15,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::{
-    Action, Address, Call, Durable, Effect, Epoch, Event, Instance, Member, MemberId, Observation, Policy, Position,
-    Record, Repair, Report, Server, Settings,
+    Action, Address, Call, Durable, Effect, Epoch, Event, Instance, Lsn, Member, MemberId, Observation, Policy,
+    Position, Record, Report, Requests, Server, Settings, Verb,
 };
 
 /// Time on a monotonic clock, from any origin.
@@ -48,6 +49,9 @@ pub struct Node {
     reign_since: Moment,
     /// The last sign of life from the primary's PostgreSQL, or the last reason to start counting again.
     primary_alive_at: Moment,
+    /// Where a primary last said that its WAL ends.
+    primary_end: Option<Lsn>,
+    requests: Requests,
     api_reached_at: Option<Moment>,
     fenced: Option<(Epoch, Position)>,
     stopping_since: Option<Moment>,
@@ -119,15 +123,13 @@ impl Node {
         random: u64,
         now: Moment,
     ) -> Self {
-        // A rewind that was under way has left a directory that nothing can mend.
-        let durable = Durable { repair: stored.repair.and(Some(Repair::Clone)), ..stored.clone() };
         Self {
             instance,
             address,
             policy,
             next_id: MemberId(random),
             now,
-            durable,
+            durable: stored.clone(),
             stored,
             written: None,
             seen: None,
@@ -135,6 +137,8 @@ impl Node {
             estranged: false,
             reign_since: now,
             primary_alive_at: now,
+            primary_end: None,
+            requests: Requests::new(),
             api_reached_at: None,
             fenced: None,
             stopping_since: None,
@@ -156,7 +160,7 @@ impl Node {
         self.advance(now);
         self.learn(event);
         self.note_fence();
-        [self.act(), self.call().map(Effect::Call), self.probe(), self.route(), self.observe()]
+        [self.act(), self.call().map(Effect::Call), self.probe(), self.route(), self.dismiss(), self.observe()]
             .into_iter()
             .flatten()
             .collect()
@@ -200,8 +204,10 @@ impl Node {
             return None;
         }
         let swap = self.record().filter(|_| !self.estranged).and_then(|record| {
-            let to = self.founding(record).or_else(|| self.electing(record)).or_else(|| self.claiming(record))?;
-            Some(Call::Swap { from: record.serial, to })
+            let to = [Self::founding, Self::electing, Self::forcing, Self::claiming]
+                .into_iter()
+                .find_map(|it| it(self, record))?;
+            Some(Call::Swap { from: record.serial, to: Box::new(to) })
         });
         self.call = swap.or_else(|| self.wants_read().then_some(Call::Read));
         self.follow.note_call(self.call.as_ref(), self.is_at_rest());
@@ -258,6 +264,11 @@ impl Node {
     /// How long the server has been in its present state.
     fn server_age(&self) -> Duration {
         self.seen.as_ref().map_or(Duration::ZERO, |seen| self.since(seen.since))
+    }
+
+    /// The instance that a request of this epoch names.
+    fn request(&self, verb: Verb) -> Option<&Instance> {
+        self.requests.get(&verb).filter(|request| request.epoch == self.epoch()).map(|request| &request.instance)
     }
 
     fn leads(&self) -> bool {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::{Moment, Node, Retry};
 use crate::claim::{self, Attendance, Change};
 use crate::{
-    Action, Claim, Condition, Door, Durability, Duty, Effect, Lsn, Member, MemberId, Observation, Outcome, Primary,
-    Record, Repair, Sender, Server, Settings, Standby, StartAs, SyncSetting, Term,
+    Action, Claim, Condition, Door, Durability, Duty, Effect, Instance, Lsn, Member, MemberId, Observation, Outcome,
+    Primary, Record, Repair, Sender, Server, Settings, Shutdown, Standby, StartAs, SyncSetting, Term, Verb,
 };
 
 /// A member this close to the end of WAL can vote without holding commits up.
@@ -21,6 +21,7 @@ pub(super) struct Lead {
     pub promoting: bool,
     /// Since when this primary has wanted a successor.
     pub abdicated_at: Option<Moment>,
+    pub preferred: Option<Instance>,
     /// It cannot take the reserved timeline, so only a new election helps.
     unfit: bool,
     routing: bool,
@@ -86,6 +87,7 @@ impl Lead {
             confirmed: false,
             promoting: false,
             abdicated_at: None,
+            preferred: None,
             unfit: false,
             routing: false,
             routed: false,
@@ -151,7 +153,7 @@ impl Lead {
         }
     }
 
-    pub fn wants_parting_checkpoint(&mut self) -> bool {
+    fn wants_parting_checkpoint(&mut self) -> bool {
         let Some(run) = self.run.as_mut().filter(|run| run.parting != Parting::Checkpointed) else { return false };
         run.parting = Parting::Checkpointing;
         true
@@ -179,7 +181,7 @@ impl Node {
         if let Some((_, Barrier::Walsenders(mark) | Barrier::Voters(mark))) = &mut run.barrier {
             mark.note(primary.flushed);
         }
-        if self.has_support() {
+        if self.hears(Self::witnesses_needed) {
             self.lead.supported_at = now;
         }
     }
@@ -201,22 +203,30 @@ impl Node {
             Server::Standby(standby) => {
                 self.apply(closed.clone(), server).or_else(|| self.promote(record, standby, &closed))
             }
+            Server::Primary(_)
+                if self.request(Verb::Switchover).is_some_and(|heir| self.has_heir(record, Some(heir))) =>
+            {
+                Some(self.hand_over(true))
+            }
             Server::Primary(primary) => self.serve(record, primary, closed, server),
         }
     }
 
     fn may_resume(&mut self, record: &Record) -> bool {
         let others = self.reachable_voters(record);
-        if let Some(since) = self.lead.abdicated_at {
-            let hopeful = others >= record.claim.read_quorum() && self.since(since) < self.policy.after;
+        if self.lead.abdicated_at.is_some() {
+            // After a clean stop it can answer the election itself, at once.
+            let own = usize::from(matches!(self.server(), Some(Server::Stopped { end: Some(_) })));
+            let hopeful =
+                others > 0 && own + others >= record.claim.read_quorum() && self.server_age() < self.policy.after;
             if hopeful || self.lead.unfit || self.call.is_some() {
                 return false;
             }
-            self.lead.abdicated_at = None;
+            (self.lead.abdicated_at, self.lead.preferred) = (None, None);
         }
         // Resuming is safe in any case, but a deposed primary that does so must be rewound afterwards.
         let informed = self.api_reached_at.is_some_and(|at| self.since(at) < self.policy.after)
-            || others >= self.standbys_needed(record);
+            || others >= self.witnesses_needed(record);
         let sound = self.seen.as_ref().is_some_and(|seen| !seen.observation.volume_failed);
         let resumes = informed && sound && self.follow.restarts.is_due(self.now);
         if resumes {
@@ -383,17 +393,29 @@ impl Node {
         enforced.max(record.claim.copies.saturating_sub(1))
     }
 
+    /// How many voters must stay with this primary for it to know, without the API, that it has no successor.
+    fn witnesses_needed(&self, record: &Record) -> usize {
+        match self.policy.durability {
+            Durability::Strict | Durability::Available => self.standbys_needed(record),
+            Durability::Async { .. } => record.claim.voters.len().saturating_sub(1),
+        }
+    }
+
     /// Whether enough standbys answer for a commit to finish.
     pub(super) fn has_support(&self) -> bool {
+        self.hears(Self::standbys_needed)
+    }
+
+    fn hears(&self, needed: fn(&Self, &Record) -> usize) -> bool {
         self.record().is_some_and(|record| {
             let heard = record.claim.voters.iter().filter(|voter| self.was_heard(voter, self.policy.after));
-            heard.count() >= self.standbys_needed(record)
+            heard.count() >= needed(self, record)
         })
     }
 
-    /// A primary that cannot commit asks the API whether it still leads.
+    /// A primary that hears too few standbys asks the API whether it still leads.
     pub(super) fn needs_witness(&self) -> bool {
-        self.leads() && !self.has_support()
+        self.leads() && !self.hears(Self::witnesses_needed)
     }
 
     pub(super) fn must_give_up(&mut self, record: &Record, observation: &Observation) -> bool {
@@ -402,18 +424,43 @@ impl Node {
             self.lead.abdicated_at.get_or_insert(self.now);
             return true;
         }
-        // Nothing can be acknowledged any more. Stopping tells clients so, and they reconnect to the successor.
+        // There may be a successor by now. Stopping sends clients to it.
         let alone = |since: Moment| self.since(since) >= self.policy.absence();
         self.lead.run.as_ref().is_some_and(|run| alone(run.since))
             && alone(self.lead.supported_at)
             && self.api_reached_at.is_none_or(alone)
-            && self.reachable_voters(record) < self.standbys_needed(record)
+            && self.reachable_voters(record) < self.witnesses_needed(record)
     }
 
     /// Whether a switchover would find a standby to take over, and a read quorum to choose it.
-    pub(super) fn has_heir(&self, record: &Record) -> bool {
+    pub(super) fn has_heir(&self, record: &Record, named: Option<&Instance>) -> bool {
         let stays = |voter| self.word_of(voter).is_some_and(|it| it.condition == Condition::Streaming && !it.stopping);
-        record.claim.voters.iter().any(stays) && 1 + self.reachable_voters(record) >= record.claim.read_quorum()
+        let mut heirs = record.claim.voters.iter().filter(|voter| named.is_none_or(|named| *named == voter.instance));
+        heirs.any(stays) && self.can_elect(record)
+    }
+
+    /// Clients are served during the first checkpoint, and the one that shuts down then has little to write.
+    pub(super) fn hand_over(&mut self, patient: bool) -> Action {
+        if patient && self.lead.wants_parting_checkpoint() {
+            return Action::Checkpoint;
+        }
+        self.lead.abdicated_at = Some(self.now);
+        self.lead.preferred = self.request(Verb::Switchover).cloned();
+        // If no election can be opened, the primary resumes and does not try again until the API repeats the request.
+        self.requests.remove(&Verb::Switchover);
+        Action::Stop(Shutdown::Clean)
+    }
+
+    /// A live primary refuses to be forced out, and to hand over to an instance that cannot take over.
+    pub(super) fn dismiss(&mut self) -> Option<Effect> {
+        let settled = self.lead.run.as_ref().is_some_and(|run| self.since(run.since) >= self.policy.after);
+        let record = self.record().filter(|_| self.leads() && settled)?;
+        let refused = |verb: &Verb| {
+            self.request(*verb).is_some_and(|named| *verb == Verb::Promote || !self.has_heir(record, Some(named)))
+        };
+        let verb = Verb::ALL.into_iter().find(refused)?;
+        self.requests.remove(&verb);
+        Some(Effect::Dismiss(verb))
     }
 
     pub(super) fn is_serving(&self) -> bool {

@@ -29,6 +29,8 @@ pub(super) struct Follow {
     pub reached_at: Option<Moment>,
     /// The repair that this member's data needs, until it takes a new identity to carry it out.
     pub need: Option<Repair>,
+    /// The volume says that it needs a clone, and a rewind is tried first.
+    pub rewinding: bool,
     clearance: Clearance,
     restart_wanted: bool,
     /// How many repairs have been tried since it last streamed.
@@ -54,6 +56,7 @@ impl Follow {
             restarts: Retry::default(),
             reached_at: None,
             need: None,
+            rewinding: false,
             clearance: Clearance::None,
             restart_wanted: false,
             rung: 0,
@@ -117,6 +120,11 @@ impl Node {
         follow.behind = follow.behind.filter(unreplayed).or(reported.filter(unreplayed));
     }
 
+    pub(super) fn received(&self) -> Option<Lsn> {
+        let Server::Standby(standby) = self.server()? else { return None };
+        (self.durable.follows.is_some() && self.follow.need.is_none()).then_some(standby.received.max(standby.replayed))
+    }
+
     /// Whether the server is set to follow this epoch's primary.
     pub(super) fn follows_now(&self, standby: &Standby) -> bool {
         matches!(&standby.settings, Some(Settings { duty: Duty::Follow(upstream), .. }) if upstream.epoch == self.epoch())
@@ -152,6 +160,9 @@ impl Node {
 
     pub(super) fn follow_action(&mut self, record: &Record, server: &Server) -> Option<Action> {
         self.climb(server);
+        if self.durable.repair == Some(Repair::Rewind) && self.is_asked_to_force(record) {
+            self.durable.repair = None;
+        }
         if self.durable.repair.is_some() || self.follow.need.is_some() || self.follow.restart_wanted {
             return if server.is_stopped() { self.repair() } else { self.stop_for_repair(server) };
         }
@@ -256,7 +267,12 @@ impl Node {
         }
         let source = self.prepared_source()?;
         match self.durable.repair? {
-            Repair::Rewind => self.upstream().filter(|_| source.checkpointed).map(Action::Rewind),
+            Repair::Rewind if source.checkpointed => {
+                (self.durable.repair, self.follow.rewinding) = (Some(Repair::Clone), true);
+                None
+            }
+            Repair::Rewind => None,
+            Repair::Clone if self.follow.rewinding => self.upstream().map(Action::Rewind),
             Repair::Clone => self.upstream().filter(|_| self.has_turn_to_clone()).map(Action::Clone),
         }
     }

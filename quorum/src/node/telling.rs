@@ -14,6 +14,7 @@ impl Node {
             need: self.follow.need.or(self.durable.repair),
             stopping: self.stopping_since.is_some(),
             sees_primary: self.sees_primary(),
+            received: self.received(),
             fenced_at: self.fenced_at(),
             source: self.as_source(),
         }
@@ -44,6 +45,7 @@ impl Node {
             _ if self.is_serving() && self.has_support() => Phase::Serving,
             _ if self.is_serving() => Phase::Blocked,
             (_, Some(Server::Primary(_) | Server::Standby(_))) if self.leads() => Phase::Opening,
+            (Some(Repair::Clone), _) if self.follow.rewinding => Phase::Rewinding,
             (Some(Repair::Clone), _) => Phase::Cloning,
             (Some(Repair::Rewind), _) => Phase::Rewinding,
             (None, Some(Server::Standby(_))) if self.condition() == Condition::Streaming => Phase::Streaming,

@@ -12,9 +12,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use howdah_crds::cluster::Durability;
 use howdah_crds::pod::AgentConfig;
 use howdah_proto::{Phase, Problem};
-use howdah_quorum::{Record, full_copies};
+use howdah_quorum::{Record, Request, Verb, quorum_copies};
 use tempfile::TempDir;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -57,7 +58,8 @@ impl Cluster {
         let mut config = AgentConfig {
             format: 1,
             instances: (0..size).map(|n| (name(n), ip(n).to_string())).collect(),
-            strict: size > 2,
+            durability: if size > 2 { Durability::Strict } else { Durability::Available },
+            max_lag_bytes: 1 << 20,
             failover_after_millis: 3000,
             volume_bytes: 256 << 20,
             huge_pages: false,
@@ -70,6 +72,7 @@ impl Cluster {
             record: watch::Sender::new(Record::new("first".into(), name(0).as_str().into())),
             config: watch::Sender::new(config),
             route: watch::Sender::new(None),
+            requests: Mutex::default(),
             down: AtomicBool::new(false),
         });
         // A socket's path must be short.
@@ -94,6 +97,17 @@ impl Cluster {
         self.register.record.borrow().clone()
     }
 
+    pub fn ask(&self, verb: Verb, n: usize) {
+        let request = Request { instance: format!("db-{n}").as_str().into(), epoch: self.record().epoch };
+        self.register.requests.lock().unwrap().insert(verb, request);
+        self.register.record.send_modify(|_| {});
+    }
+
+    /// Stops expecting the commits so far to exist.
+    pub fn accept_loss(&self) {
+        self.acknowledged.lock().unwrap().clear();
+    }
+
     pub fn set_api_down(&self, down: bool) {
         self.register.down.store(down, Ordering::SeqCst);
     }
@@ -113,7 +127,9 @@ impl Cluster {
         eventually("a healthy cluster", async || {
             let (record, primary) = (self.record(), self.routed()?);
             let size = self.instances.len();
-            ensure!((record.claim.voters.len(), record.claim.copies) == (size, full_copies(size)), "{record:?}");
+            let copies =
+                if self.register.config.borrow().durability == Durability::Async { 1 } else { quorum_copies(size) };
+            ensure!((record.claim.voters.len(), record.claim.copies) == (size, copies), "{record:?}");
             for (n, instance) in self.instances.iter().enumerate() {
                 let status = instance.status().await?;
                 let phase = if n == primary { Phase::Serving } else { Phase::Streaming };

@@ -1,14 +1,14 @@
 //! A control plane in memory.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use howdah_agent::ControlPlane;
 use howdah_crds::pod::AgentConfig;
-use howdah_quorum::{Epoch, Record, Serial};
+use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 use tokio::sync::watch;
 
 pub struct Register {
@@ -16,6 +16,7 @@ pub struct Register {
     pub config: watch::Sender<AgentConfig>,
     /// The epoch and the number of the instance that takes writes.
     pub route: watch::Sender<Option<(Epoch, usize)>>,
+    pub requests: Mutex<Requests>,
     pub down: AtomicBool,
 }
 
@@ -68,8 +69,14 @@ impl ControlPlane for Access {
         Ok(())
     }
 
-    fn records(&self) -> BoxStream<'static, Record> {
-        self.changes(&self.0.record)
+    async fn dismiss(&self, verb: Verb) -> Result<()> {
+        self.reach()?.requests.lock().unwrap().remove(&verb);
+        Ok(())
+    }
+
+    fn records(&self) -> BoxStream<'static, (Record, Requests)> {
+        let register = self.0.clone();
+        self.changes(&self.0.record).map(move |record| (record, register.requests.lock().unwrap().clone())).boxed()
     }
 
     fn configs(&self) -> BoxStream<'static, AgentConfig> {

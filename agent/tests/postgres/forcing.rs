@@ -1,0 +1,55 @@
+//! Elections that can lose commits: forced by a person, or by `Async`.
+
+use anyhow::ensure;
+use howdah_crds::cluster::Durability;
+use howdah_proto::Phase;
+use howdah_quorum::{Epoch, Verb};
+
+use crate::harness::{Cluster, eventually};
+
+#[tokio::test]
+async fn a_live_primary_refuses_to_be_forced_out_or_to_hand_over_to_nobody() {
+    let cluster = Cluster::running(2, |_| {}).await;
+    cluster.ask(Verb::Promote, 1);
+    cluster.ask(Verb::Switchover, 7);
+    eventually("both requests to be removed", async || {
+        ensure!(cluster.register.requests.lock().unwrap().is_empty(), "one is left");
+        Ok(())
+    })
+    .await;
+    assert_eq!((cluster.assert_nothing_lost().await, cluster.record().epoch), (0, Epoch(1)));
+}
+
+#[tokio::test]
+async fn a_forced_promotion_is_recorded_and_the_old_primary_follows() {
+    let mut cluster = Cluster::running(2, |_| {}).await;
+    cluster[1].terminate().await;
+    cluster.record_where(|record| record.claim.copies == 1).await;
+    cluster[0].sql("INSERT INTO t VALUES (-1)").await.unwrap();
+    cluster[0].crash();
+    cluster[1].start();
+    cluster.phase(1, Phase::Detached).await;
+
+    cluster.ask(Verb::Promote, 1);
+    assert_eq!(cluster.write().await, 1);
+    assert_eq!(cluster.record().forced, Some(Epoch(2)));
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
+    assert_eq!(cluster[0].sql("SELECT count(*) FROM t WHERE v = -1").await.unwrap(), "0");
+}
+
+#[tokio::test]
+async fn async_fails_over_by_itself_and_switches_over_without_force() {
+    let mut cluster = Cluster::running(3, |config| config.durability = Durability::Async).await;
+    assert_eq!(cluster[0].sql("SHOW synchronous_standby_names").await.unwrap(), "");
+    cluster.ask(Verb::Switchover, 1);
+    cluster.record_where(|record| record.epoch > Epoch(1)).await;
+    assert_eq!((cluster.assert_nothing_lost().await, cluster.record().forced), (1, None));
+
+    cluster[1].crash();
+    cluster.accept_loss();
+    assert_ne!(cluster.write().await, 1);
+    assert_eq!(cluster.record().forced, Some(Epoch(3)));
+    cluster[1].start();
+    cluster.assert_nothing_lost().await;
+}
