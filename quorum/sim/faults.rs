@@ -1,5 +1,6 @@
 //! What goes wrong, and how it ends.
 
+use clap::ValueEnum;
 use howdah_quorum::{Event, Verb};
 use rand::Rng;
 use rand::seq::IndexedRandom;
@@ -7,7 +8,7 @@ use rand::seq::IndexedRandom;
 use crate::rule::Rule;
 use crate::world::{API, Happening, MOST_HOSTS, World};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Fault {
     KillAgent,
     PauseAgent,
@@ -26,27 +27,6 @@ pub enum Fault {
     /// Whatever was away comes back just as the primary goes, so stale members meet an election.
     Turnabout,
 }
-
-const FAULTS: [Fault; 15] = {
-    use Fault::*;
-    [
-        KillAgent,
-        PauseAgent,
-        KillPostgres,
-        FreezePostgres,
-        PowerCut,
-        StopPod,
-        Isolate,
-        CutOneWay,
-        CutBothWays,
-        StopApi,
-        LoseVolume,
-        RecycleWal,
-        Scale,
-        Switchover,
-        Turnabout,
-    ]
-};
 
 /// What differs between runs, so that each dwells on a few kinds of trouble.
 pub struct Weather {
@@ -80,7 +60,7 @@ impl Weather {
     };
 
     pub fn stormy(rng: &mut impl Rng) -> Self {
-        let faults = FAULTS.into_iter().filter(|_| rng.random_bool(0.35)).collect();
+        let faults = Fault::value_variants().iter().copied().filter(|_| rng.random_bool(0.35)).collect();
         let mut pick = |choices: &[f64]| choices[rng.random_range(0..choices.len())];
         Self {
             faults,

@@ -2,6 +2,7 @@
 //! and the Kubernetes API. One seed fixes a whole run: the cluster, the faults and every delay.
 
 mod actions;
+mod agents;
 mod faults;
 mod ledger;
 mod postgres;

@@ -1,11 +1,11 @@
-//! The event loop: agents, the network between them, and the API.
+//! The event loop, and what a run must end in.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use howdah_quorum::{
-    Action, Address, Answer, Call, Durability, Durable, Duty, Effect, Event, Instance, MemberId, Node, Outcome, Phase,
-    Policy, Record, Repair, Report, Request, Requests, Verb,
+    Action, Address, Call, Durability, Durable, Event, Instance, MemberId, Node, Outcome, Phase, Policy, Record,
+    Repair, Report, Request, Requests, Verb,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -20,7 +20,7 @@ pub const MOST_HOSTS: usize = 5;
 pub const API: usize = MOST_HOSTS;
 
 // All times are in milliseconds.
-const AFTER: u64 = 1000;
+pub const AFTER: u64 = 1000;
 const STORM: u64 = 12_000;
 /// Enough for every rung of the repair ladder, several times over.
 const RECOVERY: u64 = 300_000;
@@ -31,7 +31,7 @@ pub fn host_at(address: &Address) -> usize {
     address.0.parse().unwrap_or(0)
 }
 
-fn instance(host: usize) -> Instance {
+pub fn instance(host: usize) -> Instance {
     Instance(host.to_string())
 }
 
@@ -48,12 +48,12 @@ pub struct Host {
 }
 
 pub struct Agent {
-    node: Node,
+    pub node: Node,
     /// Tells this agent's answers from those owed to a dead one.
-    life: u64,
+    pub life: u64,
     pub action: Option<(u64, Action)>,
-    stepped_at: u64,
-    told: Option<(Report, u64)>,
+    pub stepped_at: u64,
+    pub told: Option<(Report, u64)>,
 }
 
 pub enum Happening {
@@ -61,7 +61,7 @@ pub enum Happening {
     Deliver {
         host: usize,
         life: u64,
-        event: Event,
+        event: Box<Event>,
     },
     Finish {
         host: usize,
@@ -88,11 +88,11 @@ pub struct World {
     pub weather: Weather,
     pub ledger: Ledger,
     pub without: Option<Rule>,
-    durability: Durability,
-    record: Record,
-    requests: Requests,
+    pub durability: Durability,
+    pub record: Record,
+    pub requests: Requests,
     queue: BTreeMap<(u64, u64), Happening>,
-    scheduled: u64,
+    pub scheduled: u64,
     verbose: bool,
 }
 
@@ -217,7 +217,7 @@ impl World {
         1 + usize::from(self.durability == Durability::Strict)
     }
 
-    fn policy(&self) -> Policy {
+    pub fn policy(&self) -> Policy {
         Policy {
             instances: (0..self.size).map(instance).collect(),
             durability: self.durability,
@@ -242,7 +242,7 @@ impl World {
         self.rng.random_range(1..longest)
     }
 
-    fn gets_through(&mut self, from: usize, to: usize) -> bool {
+    pub fn gets_through(&mut self, from: usize, to: usize) -> bool {
         self.links[from][to] && !self.rng.random_bool(self.weather.loss)
     }
 
@@ -263,19 +263,10 @@ impl World {
         self.tell_after(delay, host, event);
     }
 
-    fn tell_after(&mut self, delay: u64, host: usize, event: Event) {
+    pub fn tell_after(&mut self, delay: u64, host: usize, event: Event) {
         if let Some(life) = self.hosts[host].agent.as_ref().map(|agent| agent.life) {
-            self.schedule(delay, Happening::Deliver { host, life, event });
+            self.schedule(delay, Happening::Deliver { host, life, event: event.into() });
         }
-    }
-
-    pub fn start_agent(&mut self, host: usize) {
-        let (stored, now) = (self.hosts[host].durable.clone(), Duration::from_millis(self.now));
-        let node = Node::new(instance(host), Address(host.to_string()), self.policy(), stored, self.rng.random(), now);
-        self.trace(host, || "starts".to_owned());
-        self.hosts[host].agent =
-            Some(Agent { node, life: self.rng.random(), action: None, stepped_at: self.now, told: None });
-        self.hosts[host].powered = true;
     }
 
     fn handle(&mut self, happening: Happening) {
@@ -288,7 +279,7 @@ impl World {
             }
             Happening::Deliver { host, life, event } => {
                 if self.hosts[host].agent.as_ref().is_some_and(|agent| agent.life == life) {
-                    self.step(host, event);
+                    self.step(host, *event);
                 }
             }
             Happening::Finish { host, token } => {
@@ -322,121 +313,6 @@ impl World {
             if self.now.is_multiple_of(50 * GRAIN) && self.links[API][host] {
                 self.tell(host, Event::Watched(self.record.clone(), self.requests.clone()));
             }
-        }
-    }
-
-    fn step(&mut self, host: usize, event: Event) {
-        if matches!(event, Event::Acted(_) | Event::Answered(Answer::Unknown)) {
-            self.trace(host, || format!("  {event:?}"));
-        }
-        let Some(agent) = &mut self.hosts[host].agent else { return };
-        agent.stepped_at = self.now;
-        let effects = agent.node.step(Duration::from_millis(self.now), event);
-        let report = agent.node.report();
-        if agent.told.as_ref().is_none_or(|(told, at)| *told != report || self.now - at >= AFTER / 6) {
-            agent.told = Some((report.clone(), self.now));
-            self.broadcast(host, &report);
-        }
-        effects.into_iter().for_each(|effect| self.launch(host, effect));
-    }
-
-    fn broadcast(&mut self, host: usize, report: &Report) {
-        for peer in (0..self.size).filter(|peer| *peer != host) {
-            if self.gets_through(host, peer) {
-                let mut report = report.clone();
-                if let (true, Some(end), Some(theirs)) =
-                    (self.lacks(Rule::TimelineFirst), &mut report.fenced_at, &self.hosts[peer].postgres.directory)
-                {
-                    end.timeline = theirs.end().timeline;
-                }
-                self.tell(peer, Event::Heard(report));
-            }
-        }
-    }
-
-    fn launch(&mut self, host: usize, effect: Effect) {
-        if !matches!(effect, Effect::Observe | Effect::Probe(_) | Effect::Call(Call::Read)) {
-            self.trace(host, || format!("{effect:?}"));
-        }
-        match effect {
-            Effect::Observe => self.tell(host, Event::Observed(self.observe(host))),
-            Effect::Act(action) => {
-                let (takes, token) = (self.begin(host, &action), self.scheduled);
-                self.schedule(takes, Happening::Finish { host, token });
-                if let Some(agent) = &mut self.hosts[host].agent {
-                    agent.action = Some((token, action));
-                }
-            }
-            Effect::Abort => {
-                if self.hosts[host].agent.as_mut().and_then(|agent| agent.action.take()).is_some() {
-                    self.tell(host, Event::Acted(Outcome::Aborted));
-                }
-            }
-            Effect::Call(call) => self.call(host, call),
-            Effect::Probe(address) => {
-                let target = host_at(&address);
-                let answers = self.can_talk(host, target) && self.hosts[target].postgres.serving().is_some();
-                let takes = if answers { self.delay() } else { AFTER };
-                self.tell_after(takes, host, Event::Probed(answers));
-            }
-            Effect::Dismiss(verb) => drop(self.requests.remove(&verb)),
-            Effect::Route(_) => {
-                self.tell(host, Event::Routed(if self.can_talk(host, API) { Outcome::Done } else { Outcome::Failed }))
-            }
-        }
-    }
-
-    fn call(&mut self, host: usize, call: Call) {
-        if let (Call::Swap { to, .. }, Some(known)) = (&call, &self.hosts[host].durable.record) {
-            if self.without == Some(Rule::ConfirmSwap) && **to == known.claiming(known.claim.clone()) {
-                return self.tell(host, Event::Answered(Answer::Swapped));
-            }
-            if self.without == Some(Rule::RecordFirst)
-                && let Some((process, _)) = self.hosts[host].postgres.serving()
-                && let Duty::Lead { sync, .. } = &mut process.signalled.duty
-            {
-                sync.standbys
-                    .extend(to.claim.voters.iter().filter(|voter| Some(*voter) != to.primary.as_ref()).cloned());
-            }
-        }
-        let life = self.hosts[host].agent.as_ref().map(|agent| agent.life);
-        if self.gets_through(host, API) {
-            let delay = self.delay();
-            return self.schedule(delay, Happening::Request { host, life, call });
-        }
-        self.tell_after(AFTER / 2, host, Event::Answered(Answer::Unknown));
-        if self.rng.random() {
-            let late = self.rng.random_range(0..4 * AFTER);
-            self.schedule(late, Happening::Request { host, life: None, call });
-        }
-    }
-
-    fn serve(&mut self, host: usize, life: Option<u64>, call: Call) {
-        let answer = match call {
-            Call::Swap { from, to } if from == self.record.serial => {
-                if to.forced != self.record.forced {
-                    let asked = self.requests.get(&Verb::Promote).is_some_and(|it| it.epoch == self.record.epoch);
-                    self.ledger.accept_loss(asked || matches!(self.durability, Durability::Async { .. }));
-                }
-                self.record = *to;
-                self.trace(API, || self.record.to_json());
-                for watcher in 0..self.size {
-                    if self.gets_through(API, watcher) {
-                        self.tell(watcher, Event::Watched(self.record.clone(), self.requests.clone()));
-                    }
-                }
-                if self.rng.random_bool(self.weather.aftershock) {
-                    let soon = self.rng.random_range(0..200);
-                    self.schedule(soon, Happening::Strike);
-                }
-                Answer::Swapped
-            }
-            Call::Swap { .. } | Call::Read => Answer::Current(self.record.clone()),
-        };
-        if let Some(life) = life {
-            let (delay, answer) =
-                if self.gets_through(API, host) { (self.delay(), answer) } else { (AFTER / 2, Answer::Unknown) };
-            self.schedule(delay, Happening::Deliver { host, life, event: Event::Answered(answer) });
         }
     }
 }

@@ -99,6 +99,21 @@ async fn data_that_the_spec_cannot_run_is_blamed_on_the_field() {
 }
 
 #[tokio::test]
+async fn a_standby_that_cannot_start_under_a_lowered_limit_says_which_and_is_mended() {
+    let mut cluster = Cluster::running(2, |_| {}).await;
+    cluster[1].terminate().await;
+    cluster[0].terminate().await;
+    cluster.register.config.send_modify(|config| drop(config.parameters.insert("max_connections".into(), "50".into())));
+    for n in 0..2 {
+        // A new pod has no copy of the configuration.
+        fs::remove_file(cluster[n].layout.volume.join("config.json")).unwrap();
+        cluster[n].start();
+    }
+    cluster.problem(1, "max_connections = 50 is a lower setting").await;
+    cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
 async fn another_clusters_data_is_neither_started_nor_erased() {
     let mut other = Cluster::running(1, |_| {}).await;
     let mut cluster = Cluster::running(2, |_| {}).await;

@@ -41,9 +41,8 @@ enum Command {
         #[command(subcommand)]
         only: Option<dev::test::Suite>,
     },
-    /// Look for faults in the failover protocol, and exit with 1 if one is found
-    #[command(subcommand)]
-    Chaos(dev::chaos::Scenario),
+    /// Strike a cluster with faults while clients write, and exit with 1 on any violation
+    Chaos(dev::chaos::Args),
     /// Time a cluster's start and its failovers, and exit with 1 if a target is missed
     Bench {
         /// How many clusters to time, one after another
@@ -92,7 +91,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Down { purge } => dev::down(purge).await,
         Command::Demo => dev::demo::run().await,
         Command::Bench { runs } => dev::bench::run(runs).await,
-        Command::Chaos(scenario) => dev::chaos::run(scenario).await,
+        Command::Chaos(args) => dev::chaos::run(args).await,
         Command::Env => dev::env().await,
         Command::Load { image } => Lab::attach().await?.load(&image).await,
         Command::Fault(fault) => {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use howdah_chaos::host::{self, boot, daemons};
+use howdah_chaos::host::{self, boot, daemons, volumes};
 use howdah_chaos::workload::client;
 
 #[derive(Parser)]
@@ -13,6 +13,10 @@ enum Command {
     Boot,
     /// Take the link down, and lose the volumes' unsynced writes
     LosePower,
+    /// Hang or fill a volume
+    Afflict { volume: String, mishap: volumes::Mishap },
+    /// Undo that, on every volume
+    Relieve,
     /// Kill a daemon and keep it stopped
     Stop { daemon: String },
     /// Let a stopped daemon run
@@ -31,6 +35,8 @@ fn main() -> Result<()> {
         match command {
             Command::Boot => boot::boot(host).await,
             Command::LosePower => host::lose_power().await,
+            Command::Afflict { volume, mishap } => volumes::afflict(&volume, mishap).await,
+            Command::Relieve => volumes::relieve().await,
             Command::Stop { daemon } => daemons::stop(&daemon).await,
             Command::Start { daemon } => daemons::start(&daemon),
             Command::Client => client::serve().await,

@@ -3,8 +3,9 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures::future::try_join_all;
+use rustix::fs::FallocateFlags;
 
 use crate::process::Run;
 
@@ -77,6 +78,43 @@ pub async fn remove(volume: &str) -> Result<()> {
 /// Shuts every volume down without flushing it. Despite its name, `xfs_io` does this for ext4 too.
 pub async fn lose_unsynced_writes() -> Result<()> {
     try_join_all(mounted()?.iter().map(|volume| Run::line("xfs_io -x -c shutdown").arg(volume).done())).await.map(drop)
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Mishap {
+    /// Every write blocks
+    Hang,
+    /// No space is left
+    Fill,
+}
+
+const FILLER: &str = "filler";
+
+pub async fn afflict(volume: &str, mishap: Mishap) -> Result<()> {
+    let target = mount_point(volume);
+    ensure!(mounted()?.contains(&target), "{volume:?} is not a volume of this node");
+    match mishap {
+        Mishap::Hang => Run::line("fsfreeze --freeze").arg(target).done().await,
+        Mishap::Fill => {
+            // As root it takes the reserved blocks too, so space that PostgreSQL frees is not given back to it.
+            let space = rustix::fs::statvfs(&target)?;
+            let filler = File::create(target.join(FILLER))?;
+            let _ran_out_of_space =
+                rustix::fs::fallocate(filler, FallocateFlags::empty(), 0, space.f_bfree * space.f_frsize);
+            Ok(())
+        }
+    }
+}
+
+/// Ends every mishap.
+pub async fn relieve() -> Result<()> {
+    for target in mounted()? {
+        let _was_frozen = Run::line("fsfreeze --unfreeze").arg(&target).succeeds().await;
+        if target.join(FILLER).exists() {
+            fs::remove_file(target.join(FILLER))?;
+        }
+    }
+    Ok(())
 }
 
 async fn mount(volume: &str) -> Result<()> {

@@ -6,6 +6,7 @@ use futures::future::try_join_all;
 use super::Lab;
 use super::lifecycle::running;
 use crate::api::{Kind, Object};
+use crate::host::volumes::Mishap;
 use crate::process::Run;
 use crate::topology::Host;
 use crate::wait::until;
@@ -17,6 +18,15 @@ pub enum Process {
     First,
     /// The oldest child of the first process.
     Child,
+}
+
+/// Unfreezes nodes and volumes, neither of which could be removed while frozen.
+pub(super) async fn thaw() -> Result<()> {
+    for host in running().await? {
+        let _was_paused = Run::line(&format!("docker unpause {host}")).succeeds().await;
+        Run::line(&format!("docker exec {host} lab-host relieve")).done().await?;
+    }
+    Ok(())
 }
 
 impl Lab {
@@ -54,6 +64,30 @@ impl Lab {
     pub async fn heal(&self) -> Result<()> {
         let flush = |host| self.exec(host, "nft flush set ip faults unheard").done();
         try_join_all(running().await?.into_iter().map(flush)).await.map(drop)
+    }
+
+    /// Freezes every process of a node.
+    pub async fn pause(&self, node: Host) -> Result<()> {
+        Run::line(&format!("docker pause {node}")).done().await
+    }
+
+    pub async fn afflict(&self, node: Host, volume: &str, mishap: Mishap) -> Result<()> {
+        self.exec(node, "lab-host afflict").args([volume, &format!("{mishap:?}").to_lowercase()]).done().await
+    }
+
+    /// Stops a pod's postmaster and its children, and leaves the runner and the agent running.
+    pub async fn freeze_postgres(&self, namespace: &str, pod: &str) -> Result<(Host, u32)> {
+        let postmaster = self.find_process(namespace, pod, "postgres", Process::Child).await?;
+        self.signal_family(postmaster, "STOP").await.map(|()| postmaster)
+    }
+
+    pub async fn thaw_postgres(&self, postmaster: (Host, u32)) {
+        let _killed_by_its_agent = self.signal_family(postmaster, "CONT").await;
+    }
+
+    async fn signal_family(&self, (node, pid): (Host, u32), signal: &str) -> Result<()> {
+        self.exec(node, &format!("kill -{signal} {pid}")).done().await?;
+        self.exec(node, &format!("pkill -{signal} --parent {pid}")).done().await
     }
 
     pub async fn stop_api(&self) -> Result<()> {
@@ -103,6 +137,7 @@ impl Lab {
 
     /// Ends whatever faults are in force, and waits until Kubernetes works.
     pub async fn end_faults(&self) -> Result<()> {
+        thaw().await?;
         let running = running().await?;
         let off: Vec<_> = Host::NODES.into_iter().filter(|node| !running.contains(node)).collect();
         self.power_on(&off).await?;

@@ -155,6 +155,7 @@ async fn start_host(cache: &Cache, host: Host) -> Result<()> {
 
 /// Removes the containers, their volumes and the network. Loop devices detach with their last mount.
 pub async fn down(cache: &Cache) -> Result<()> {
+    let _a_broken_lab_must_go_too = super::faults::thaw().await;
     for (list, remove) in [("ps --all", "docker rm --force --volumes"), ("network ls", "docker network rm")] {
         let ours = docker::list(&format!("{list} --quiet --filter label={LABEL}")).await?;
         if !ours.is_empty() {

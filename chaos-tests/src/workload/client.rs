@@ -11,12 +11,14 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::session::{Connector, Session};
+use super::session::{Connector, Session, is_refusal};
 use super::{Event, Job, Moment, Request, Style};
 
 /// How long a writer goes without an answer before it tries one more connection.
 const RETRY: Duration = Duration::from_millis(50);
 const PAUSE_BETWEEN_WRITES: Duration = Duration::from_millis(10);
+const PROBE_PAUSE: Duration = Duration::from_millis(500);
+const TIMELINE: &str = "substr(pg_walfile_name(pg_current_wal_insert_lsn()), 1, 8)";
 const MAX_SESSIONS: usize = 200;
 /// A backend that waits for standbys stays even if its client leaves, so more would use up `max_connections`.
 const MAX_SESSIONS_PER_SERVER: usize = 8;
@@ -60,6 +62,10 @@ impl Writes {
     async fn run(&self, style: Style) -> Result<()> {
         match style {
             Style::OneSession => self.session().await,
+            Style::Probing => loop {
+                self.session().await?;
+                sleep(PROBE_PAUSE).await;
+            },
             Style::Reconnecting => {
                 let mut sessions = FuturesUnordered::from_iter([self.session()]);
                 let mut last_attempt = Instant::now();
@@ -105,10 +111,21 @@ impl Writes {
         while self.lead.get() == lead {
             let (value, began) = (self.last_value.get() + 1, Moment::now());
             self.last_value.set(value);
-            if let Err(error) = session.query(&format!("INSERT INTO ledger VALUES ({}, {value})", self.writer)).await {
-                return report(&Event::Unknown { value, reason: format!("{error:#}") });
+            let insert = format!("INSERT INTO ledger VALUES ({}, {value}) RETURNING {TIMELINE}", self.writer);
+            match session.query(&insert).await {
+                Ok(timeline) => {
+                    report(&Event::Acknowledged {
+                        value,
+                        began,
+                        at: Moment::now(),
+                        timeline: u32::from_str_radix(&timeline, 16)?,
+                    })?;
+                }
+                Err(error) if is_refusal(&error) => {
+                    return report(&Event::Refused { value, reason: format!("{error:#}") });
+                }
+                Err(error) => return report(&Event::Unknown { value, reason: format!("{error:#}") }),
             }
-            report(&Event::Acknowledged { value, began, at: Moment::now() })?;
             self.last_answer.set(Instant::now());
             if self.lead.get() == lead {
                 lead = value;

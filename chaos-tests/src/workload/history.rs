@@ -1,6 +1,6 @@
 //! What a writer was told, and what follows from it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
@@ -33,7 +33,9 @@ impl fmt::Display for Moment {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
     /// The commit returned success, with no warning.
-    Acknowledged { value: u64, began: Moment, at: Moment },
+    Acknowledged { value: u64, began: Moment, at: Moment, timeline: u32 },
+    /// The server answered with an error, and went on. The value must not be stored.
+    Refused { value: u64, reason: String },
     /// The commit failed, warned or never returned. The value may be stored or not.
     Unknown { value: u64, reason: String },
     /// A connection could not be made.
@@ -60,15 +62,52 @@ impl History {
 
     /// The longest gap between two acknowledged commits.
     pub fn outage(&self) -> Duration {
+        self.outage_within(Moment(0), Moment(u64::MAX))
+    }
+
+    /// The longest such gap that overlaps a period.
+    pub fn outage_within(&self, from: Moment, to: Moment) -> Duration {
         let times = || self.commits().map(|(_, _, at)| at);
-        times().zip(times().skip(1)).map(|(earlier, later)| later.since(earlier)).max().unwrap_or_default()
+        let gaps = times().zip(times().skip(1)).filter(|(earlier, later)| *earlier < to && *later > from);
+        gaps.map(|(earlier, later)| later.since(earlier)).max().unwrap_or_default()
+    }
+
+    pub fn commits_per_second(&self, origin: Moment) -> Vec<usize> {
+        let mut counts = Vec::new();
+        for second in self.commits().map(|(_, _, at)| at.since(origin).as_secs() as usize) {
+            counts.resize(counts.len().max(second + 1), 0);
+            counts[second] += 1;
+        }
+        counts
+    }
+
+    pub fn refused_among(&self, stored: &BTreeSet<u64>) -> Vec<u64> {
+        let refused = |event: &Event| if let Event::Refused { value, .. } = event { Some(*value) } else { None };
+        self.0.iter().filter_map(refused).filter(|value| stored.contains(value)).collect()
+    }
+
+    /// An older timeline that acknowledged a write which began after a newer one had acknowledged one, and that newer one.
+    pub fn rival_timelines<'a>(histories: impl Iterator<Item = &'a Self>) -> Option<(u32, u32)> {
+        // For each timeline: its first acknowledgement, and the start of its last acknowledged write.
+        let mut spans = BTreeMap::new();
+        for event in histories.flat_map(|history| &history.0) {
+            if let Event::Acknowledged { began, at, timeline, .. } = *event {
+                let (first, last) = spans.entry(timeline).or_insert((at, began));
+                (*first, *last) = (at.min(*first), began.max(*last));
+            }
+        }
+        spans.iter().find_map(|(old, (_, last))| {
+            spans.iter().find(|(new, (first, _))| *new > old && first < last).map(|(new, _)| (*old, *new))
+        })
     }
 
     /// The reasons for everything that was not acknowledged.
     pub fn errors(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|event| match event {
             Event::Acknowledged { .. } => None,
-            Event::Unknown { reason, .. } | Event::Unreachable { reason } => Some(reason.as_str()),
+            Event::Unknown { reason, .. } | Event::Refused { reason, .. } | Event::Unreachable { reason } => {
+                Some(reason.as_str())
+            }
         })
     }
 
@@ -78,8 +117,8 @@ impl History {
 
     fn commits(&self) -> impl DoubleEndedIterator<Item = (u64, Moment, Moment)> {
         self.0.iter().filter_map(|event| match event {
-            Event::Acknowledged { value, began, at } => Some((*value, *began, *at)),
-            Event::Unknown { .. } | Event::Unreachable { .. } => None,
+            Event::Acknowledged { value, began, at, .. } => Some((*value, *began, *at)),
+            Event::Unknown { .. } | Event::Refused { .. } | Event::Unreachable { .. } => None,
         })
     }
 }
@@ -98,11 +137,13 @@ mod tests {
 
     /// Value 3 began before an outage and was acknowledged after it; value 2 never was.
     fn history() -> History {
-        let commit = |value, began, at| Event::Acknowledged { value, began: Moment(began), at: Moment(at) };
+        let commit =
+            |value, began, at| Event::Acknowledged { value, began: Moment(began), at: Moment(at), timeline: 1 };
         History(vec![
             commit(1, 0, 10),
             Event::Unknown { value: 2, reason: "reset".into() },
             Event::Unreachable { reason: "refused".into() },
+            Event::Refused { value: 6, reason: "read-only".into() },
             commit(4, 900, 910),
             commit(3, 30, 915),
             commit(5, 920, 930),
@@ -118,6 +159,19 @@ mod tests {
     fn only_acknowledged_values_can_be_lost() {
         assert_eq!(history().missing_from(&[1, 3, 4, 5].into()), [0; 0]);
         assert_eq!(history().missing_from(&[1, 2, 4, 5].into()), [3]);
+    }
+
+    #[test]
+    fn only_a_refused_value_must_be_absent() {
+        assert_eq!(history().refused_among(&[1, 2, 6].into()), [6]);
+    }
+
+    #[test]
+    fn a_late_answer_from_an_old_primary_is_no_rivalry_and_a_new_write_is() {
+        let successor =
+            |at| History(vec![Event::Acknowledged { value: 1, began: Moment(0), at: Moment(at), timeline: 2 }]);
+        assert_eq!(History::rival_timelines([history(), successor(925)].iter()), None);
+        assert_eq!(History::rival_timelines([history(), successor(915)].iter()), Some((1, 2)));
     }
 
     #[test]

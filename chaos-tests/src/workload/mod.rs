@@ -42,6 +42,8 @@ pub enum Style {
     Reconnecting,
     /// Keeps one connection, and never opens another.
     OneSession,
+    /// Keeps one connection at a time, and pauses before the next.
+    Probing,
 }
 
 /// The first line of a client's standard input, where a password shows in no process list.
@@ -86,6 +88,18 @@ impl Database {
             "CREATE TABLE IF NOT EXISTS ledger (writer bigint, value bigint, PRIMARY KEY (writer, value))",
         )
         .await?;
+        let writer = self.spawn_writer(style).await?;
+        writer.wait_for_writes().await?;
+        Ok(writer)
+    }
+
+    /// Starts to try writes on another host, which need not take them. The table must exist.
+    pub async fn start_probing(&self, host: String) -> Result<Writer> {
+        let elsewhere = Self::new(&self.lab, Login { host, ..self.login.clone() });
+        Ok(Writer { database: self.clone(), ..elsewhere.spawn_writer(Style::Probing).await? })
+    }
+
+    async fn spawn_writer(&self, style: Style) -> Result<Writer> {
         let id = Moment::now();
         let client = self.lab.exec(Host::CONTROL_PLANE, "lab-host client");
         let mut client = client.spawn(Stdio::piped(), Stdio::piped(), Stdio::inherit())?;
@@ -101,9 +115,7 @@ impl Database {
             }
             Ok(())
         });
-        let writer = Writer { database: self.clone(), id, client, listener, history };
-        writer.wait_for_writes().await?;
-        Ok(writer)
+        Ok(Writer { database: self.clone(), id, client, listener, history })
     }
 
     fn request(&self, job: Job) -> Result<String> {
@@ -146,8 +158,13 @@ impl Writer {
     }
 
     /// Stops writing after some last acknowledgements, so that every outage in the history has an end.
-    pub async fn stop(mut self) -> Result<Ledger> {
+    pub async fn stop(self) -> Result<Ledger> {
         self.wait_for_writes().await?;
+        self.end().await
+    }
+
+    /// Stops writing at once.
+    pub async fn end(mut self) -> Result<Ledger> {
         drop(self.client.stdin.take());
         let status =
             timeout(Duration::from_secs(30), self.client.wait()).await.context("the client did not stop")??;
@@ -171,10 +188,13 @@ impl Ledger {
         format!("SELECT value FROM ledger WHERE writer = {} ORDER BY value", self.writer)
     }
 
+    pub async fn stored(&self) -> Result<BTreeSet<u64>> {
+        Ok(self.database.query_patiently(&self.query()).await?.lines().map(str::parse).collect::<Result<_, _>>()?)
+    }
+
     /// The values that were acknowledged and that the database does not have.
     pub async fn lost(&self) -> Result<Vec<u64>> {
-        let stored = self.database.query_patiently(&self.query()).await?;
-        Ok(self.history.missing_from(&stored.lines().map(str::parse).collect::<Result<BTreeSet<_>, _>>()?))
+        Ok(self.history.missing_from(&self.stored().await?))
     }
 
     pub async fn ensure_nothing_lost(&self) -> Result<()> {

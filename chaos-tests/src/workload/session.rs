@@ -59,6 +59,12 @@ impl Connector {
     }
 }
 
+/// An error that ends the session may come after the commit. One that does not has aborted it.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    let error = error.downcast_ref().and_then(tokio_postgres::Error::as_db_error);
+    error.is_some_and(|error| error.parsed_severity() == Some(Severity::Error))
+}
+
 pub struct Session {
     client: tokio_postgres::Client,
     driver: JoinHandle<()>,

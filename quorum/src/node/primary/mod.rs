@@ -1,0 +1,151 @@
+//! The record's primary: promotion, the door, slots and the route.
+
+mod lead;
+mod tenure;
+mod voters;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::lead::Lead;
+use self::lead::{Barrier, Mark, Parting, Run};
+use super::Node;
+use crate::claim::{self, Change};
+use crate::{
+    Action, Door, Duty, Effect, MemberId, Primary, Record, Repair, Server, Settings, Standby, StartAs, Term, Verb,
+};
+
+impl Node {
+    pub(super) fn note_primary(&mut self, primary: &Primary) {
+        let (now, epoch) = (self.now, self.epoch());
+        let run = self.lead.run.get_or_insert_with(|| Run {
+            since: now,
+            heard: BTreeMap::new(),
+            door: Mark::Unwritten,
+            barrier: None,
+            checkpointed: false,
+            parting: Parting::No,
+        });
+        for sender in primary.senders.iter().filter(|sender| sender.epoch == epoch) {
+            if run.heard.get(&sender.id).is_none_or(|(reply, _)| *reply != sender.reply) {
+                run.heard.insert(sender.id, (sender.reply, now));
+            }
+        }
+        run.heard.retain(|id, _| primary.slots.contains(id));
+        run.door.note(primary.flushed);
+        if let Some((_, Barrier::Walsenders(mark) | Barrier::Voters(mark))) = &mut run.barrier {
+            mark.note(primary.flushed);
+        }
+        if self.hears(Self::witnesses_needed) {
+            self.lead.supported_at = now;
+        }
+    }
+
+    pub(super) fn lead_action(&mut self, record: &Record, server: &Server) -> Option<Action> {
+        let me = self.me()?;
+        let term = self.durable.term.get_or_insert_with(|| Term {
+            epoch: record.epoch,
+            timeline: record.timeline,
+            promoted: false,
+            sync: claim::first_sync(&me, &record.claim, &self.policy),
+        });
+        term.promoted |= matches!(server, Server::Primary(_));
+        let start_as = if term.promoted { StartAs::Primary } else { StartAs::Standby };
+        let closed = Settings { door: Door::Closed, duty: Duty::Lead { epoch: term.epoch, sync: term.sync.clone() } };
+        match server {
+            Server::Stopped { .. } => self.may_resume(record).then_some(Action::Start(start_as, closed)),
+            Server::Starting | Server::Silent => None,
+            Server::Standby(standby) => {
+                self.apply(closed.clone(), server).or_else(|| self.promote(record, standby, &closed))
+            }
+            Server::Primary(_)
+                if self.request(Verb::Switchover).is_some_and(|heir| self.has_heir(record, Some(heir))) =>
+            {
+                Some(self.hand_over(true))
+            }
+            Server::Primary(primary) => self.serve(record, primary, closed, server),
+        }
+    }
+
+    fn promote(&mut self, record: &Record, standby: &Standby, closed: &Settings) -> Option<Action> {
+        if self.lead.promoting || standby.settings.as_ref() != Some(closed) {
+            return None;
+        }
+        let Some(end) = standby.end else { return self.unsettle(standby) };
+        if end.timeline >= record.timeline {
+            // It was promoted, and restarted before it could store that.
+            self.lead.unfit = true;
+            self.lead.abdicated_at.get_or_insert(self.now);
+            None
+        } else if standby.newest_history > end.timeline {
+            // PostgreSQL would take that timeline as the new one's parent.
+            Some(Action::Forget(end.timeline))
+        } else {
+            Some(Action::Promote { from: end.timeline, onto: record.timeline })
+        }
+    }
+
+    fn serve(&mut self, record: &Record, primary: &Primary, mut settings: Settings, server: &Server) -> Option<Action> {
+        let door = self.lead.run.as_ref()?.door;
+        let was_open =
+            [self.written.as_ref(), primary.settings.as_ref()].into_iter().flatten().any(|it| it.door == Door::Open);
+        if was_open || self.may_open(record, primary, door) {
+            settings.door = Door::Open;
+        }
+        if let Some(apply) = self.apply(settings.clone(), server) {
+            return Some(apply);
+        }
+        let slots = self.wanted_slots(record, primary);
+        if slots != primary.slots {
+            return Some(Action::Slots(slots));
+        }
+        if door == Mark::Unwritten {
+            return Some(Action::Mark);
+        }
+        let step = match self.change(record) {
+            Some(Change::Sync(sync)) if self.lead.confirmed && self.call.is_none() => {
+                self.durable.term.as_mut()?.sync = sync;
+                self.lead.run.as_mut()?.barrier = None;
+                return None;
+            }
+            Some(Change::Strengthen(_)) if primary.settings.as_ref() == Some(&settings) => {
+                self.raise_barrier(record, primary)
+            }
+            Some(Change::Sync(_) | Change::Strengthen(_) | Change::Weaken(_)) | None => None,
+        };
+        let awaited = self.peers.values().any(|peer| peer.report.need == Some(Repair::Rewind));
+        step.or((awaited && !self.lead.is_checkpointed()).then_some(Action::Checkpoint))
+    }
+
+    /// Clients come in once WAL written since this start has the copies that a commit needs. All that they can read
+    /// then survives a failover.
+    fn may_open(&self, record: &Record, primary: &Primary, door: Mark) -> bool {
+        let Some(Term { sync, .. }) = &self.stored.term else { return false };
+        let passed = |members| self.senders_of(primary, members).filter(|sender| door.passed_by(sender)).count();
+        matches!(door, Mark::At(_))
+            && passed(&record.claim.voters) + 1 >= record.claim.copies
+            && passed(&sync.standbys) >= sync.count
+    }
+
+    /// A slot outlives its member's absence, and goes once every instance has shown that it is not its own.
+    fn wanted_slots(&self, record: &Record, primary: &Primary) -> BTreeSet<MemberId> {
+        let mut slots: BTreeSet<_> = self.peers.values().filter_map(|peer| peer.report.id).collect();
+        slots.extend(record.claim.voters.iter().map(|voter| voter.id).filter(|id| Some(*id) != self.durable.id));
+        if self.peers.len() + 1 < self.policy.instances.len() {
+            slots.extend(&primary.slots);
+        }
+        slots
+    }
+
+    pub(super) fn is_serving(&self) -> bool {
+        let open = |primary: &Primary| primary.settings.as_ref().is_some_and(|settings| settings.door == Door::Open);
+        self.leads() && matches!(self.server(), Some(Server::Primary(primary)) if open(primary))
+    }
+
+    pub(super) fn route(&mut self) -> Option<Effect> {
+        let due = !self.lead.routed && !self.lead.routing && self.lead.routes.is_due(self.now);
+        (due && self.is_serving()).then(|| {
+            self.lead.routing = true;
+            Effect::Route(self.epoch())
+        })
+    }
+}

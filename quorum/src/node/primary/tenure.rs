@@ -1,0 +1,105 @@
+//! When a primary resumes, hands over, or gives up.
+
+use crate::{
+    Action, Condition, Durability, Effect, Instance, Moment, Node, Observation, Record, Server, Shutdown, Verb,
+};
+
+impl Node {
+    pub(super) fn may_resume(&mut self, record: &Record) -> bool {
+        let others = self.reachable_voters(record);
+        if self.lead.abdicated_at.is_some() {
+            // After a clean stop it can answer the election itself, at once.
+            let own = usize::from(matches!(self.server(), Some(Server::Stopped { end: Some(_) })));
+            let hopeful =
+                others > 0 && own + others >= record.claim.read_quorum() && self.server_age() < self.policy.after;
+            if hopeful || self.lead.unfit || self.call.is_some() {
+                return false;
+            }
+            (self.lead.abdicated_at, self.lead.preferred) = (None, None);
+        }
+        // Resuming is safe in any case, but a deposed primary that does so must be rewound afterwards.
+        let informed = self.api_reached_at.is_some_and(|at| self.since(at) < self.policy.after)
+            || others >= self.witnesses_needed(record);
+        let sound = self.seen.as_ref().is_some_and(|seen| !seen.observation.volume_failed);
+        let resumes = informed && sound && self.follow.restarts.is_due(self.now);
+        if resumes {
+            self.lead.supported_at = self.now;
+        }
+        resumes
+    }
+
+    fn standbys_needed(&self, record: &Record) -> usize {
+        let enforced = self.durable.term.as_ref().map_or(0, |term| term.sync.count);
+        enforced.max(record.claim.copies.saturating_sub(1))
+    }
+
+    /// How many voters must stay with this primary for it to know, without the API, that it has no successor.
+    pub(super) fn witnesses_needed(&self, record: &Record) -> usize {
+        match self.policy.durability {
+            Durability::Strict | Durability::Available => self.standbys_needed(record),
+            Durability::Async { .. } => record.claim.voters.len().saturating_sub(1),
+        }
+    }
+
+    /// Whether enough standbys answer for a commit to finish.
+    pub(in crate::node) fn has_support(&self) -> bool {
+        self.hears(Self::standbys_needed)
+    }
+
+    pub(super) fn hears(&self, needed: fn(&Self, &Record) -> usize) -> bool {
+        self.record().is_some_and(|record| {
+            let heard = record.claim.voters.iter().filter(|voter| self.was_heard(voter, self.policy.after));
+            heard.count() >= needed(self, record)
+        })
+    }
+
+    /// A primary that hears too few standbys asks the API whether it still leads.
+    pub(in crate::node) fn needs_witness(&self) -> bool {
+        self.leads() && !self.hears(Self::witnesses_needed)
+    }
+
+    pub(in crate::node) fn must_give_up(&mut self, record: &Record, observation: &Observation) -> bool {
+        if observation.volume_failed && self.reachable_voters(record) >= record.claim.read_quorum() {
+            self.lead.unfit = true;
+            self.lead.abdicated_at.get_or_insert(self.now);
+            return true;
+        }
+        // There may be a successor by now. Stopping sends clients to it.
+        let alone = |since: Moment| self.since(since) >= self.policy.absence();
+        self.lead.run.as_ref().is_some_and(|run| alone(run.since))
+            && alone(self.lead.supported_at)
+            && self.api_reached_at.is_none_or(alone)
+            && self.reachable_voters(record) < self.witnesses_needed(record)
+    }
+
+    /// Whether a switchover would find a standby to take over, and a read quorum to choose it.
+    pub(in crate::node) fn has_heir(&self, record: &Record, named: Option<&Instance>) -> bool {
+        let stays = |voter| self.word_of(voter).is_some_and(|it| it.condition == Condition::Streaming && !it.stopping);
+        let mut heirs = record.claim.voters.iter().filter(|voter| named.is_none_or(|named| *named == voter.instance));
+        heirs.any(stays) && self.can_elect(record)
+    }
+
+    /// Clients are served during the first checkpoint, and the one that shuts down then has little to write.
+    pub(in crate::node) fn hand_over(&mut self, patient: bool) -> Action {
+        if patient && self.lead.wants_parting_checkpoint() {
+            return Action::Checkpoint;
+        }
+        self.lead.abdicated_at = Some(self.now);
+        self.lead.preferred = self.request(Verb::Switchover).cloned();
+        // If no election can be opened, the primary resumes and does not try again until the API repeats the request.
+        self.requests.remove(&Verb::Switchover);
+        Action::Stop(Shutdown::Clean)
+    }
+
+    /// A live primary refuses to be forced out, and to hand over to an instance that cannot take over.
+    pub(in crate::node) fn dismiss(&mut self) -> Option<Effect> {
+        let settled = self.lead.run.as_ref().is_some_and(|run| self.since(run.since) >= self.policy.after);
+        let record = self.record().filter(|_| self.leads() && settled)?;
+        let refused = |verb: &Verb| {
+            self.request(*verb).is_some_and(|named| *verb == Verb::Promote || !self.has_heir(record, Some(named)))
+        };
+        let verb = Verb::ALL.into_iter().find(refused)?;
+        self.requests.remove(&verb);
+        Some(Effect::Dismiss(verb))
+    }
+}

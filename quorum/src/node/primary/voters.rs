@@ -1,0 +1,100 @@
+//! Who is present, and the proofs with which a primary moves the claim towards them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::lead::{Barrier, Mark};
+use crate::claim::{self, Attendance, Change};
+use crate::{Action, Claim, Condition, Durability, Member, Node, Primary, Record, Sender, Server};
+
+/// A member this close to the end of WAL can vote without holding commits up.
+const CAUGHT_UP_BYTES: u64 = 16 << 20;
+
+impl Node {
+    pub(super) fn senders_of<'a>(
+        &self,
+        primary: &'a Primary,
+        members: &'a BTreeSet<Member>,
+    ) -> impl Iterator<Item = &'a Sender> {
+        let epoch = self.epoch();
+        let sender = move |member: &Member| primary.senders.iter().find(|it| it.id == member.id && it.epoch == epoch);
+        members.iter().filter_map(sender)
+    }
+
+    pub(super) fn raise_barrier(&mut self, record: &Record, primary: &Primary) -> Option<Action> {
+        let sync = self.stored.term.as_ref()?.sync.clone();
+        let listed: Vec<&Sender> = self.senders_of(primary, &sync.standbys).collect();
+        // `Strict` has made commits wait since postgres started.
+        let may_have_been_empty = record.claim.copies == 1 && self.policy.durability == Durability::Available;
+        let first = if may_have_been_empty { Barrier::Checkpointer } else { Barrier::Walsenders(Mark::Unwritten) };
+        let (_, barrier) = self.lead.run.as_mut()?.barrier.get_or_insert((sync.clone(), first));
+        match *barrier {
+            Barrier::Checkpointer => return Some(Action::Checkpoint),
+            Barrier::Walsenders(Mark::Unwritten) => return Some(Action::Mark),
+            Barrier::Walsenders(mark @ Mark::At(_)) => {
+                let reloaded = |sender| listed.contains(&sender) && mark.passed_by(sender);
+                if primary.senders.iter().filter(|sender| sender.counted).all(reloaded) {
+                    *barrier = Barrier::Voters(Mark::Written);
+                }
+            }
+            Barrier::Walsenders(Mark::Written) | Barrier::Voters(_) => {}
+        }
+        None
+    }
+
+    fn is_proven(&self, claim: &Claim) -> bool {
+        let (Some(Server::Primary(primary)), Some(run)) = (self.server(), &self.lead.run) else { return false };
+        let Some((sync, Barrier::Voters(mark @ Mark::At(_)))) = &run.barrier else { return false };
+        let passed = self.senders_of(primary, &claim.voters).filter(|sender| mark.passed_by(sender)).count();
+        self.durable.term.as_ref().is_some_and(|term| term.sync == *sync) && passed + 1 >= claim.copies
+    }
+
+    /// The record that takes the claim a step towards the members that are present.
+    pub(in crate::node) fn claiming(&self, record: &Record) -> Option<Record> {
+        match self.change(record)? {
+            Change::Weaken(claim) => Some(record.claiming(claim)),
+            // A swap that was given up on could still land, and make a claim that the new setting breaks.
+            Change::Sync(_) => (!self.lead.confirmed).then(|| record.claiming(record.claim.clone())),
+            Change::Strengthen(claim) => self.is_proven(&claim).then(|| record.claiming(claim)),
+        }
+    }
+
+    pub(super) fn change(&self, record: &Record) -> Option<Change> {
+        let Server::Primary(primary) = self.server()? else { return None };
+        let term =
+            self.durable.term.as_ref().filter(|term| term.promoted && self.leads() && self.stopping_since.is_none())?;
+        let me = self.me()?;
+        let mut present: BTreeSet<Member> =
+            record.claim.voters.iter().filter(|voter| **voter == me || !self.is_away(voter)).cloned().collect();
+        let known = self
+            .peers
+            .iter()
+            .filter_map(|(instance, peer)| Some(Member { instance: instance.clone(), id: peer.report.id? }));
+        let members: BTreeSet<Member> = known.filter(|member| self.was_heard(member, self.policy.after)).collect();
+        for sender in self.senders_of(primary, &members) {
+            if sender.streaming && sender.flushed.0.saturating_add(CAUGHT_UP_BYTES) >= primary.flushed.0 {
+                present.extend(members.iter().find(|member| member.id == sender.id && !self.is_away(member)).cloned());
+            }
+        }
+        let asks = |voter| self.report_of(voter).is_some_and(|report| report.need.is_some());
+        let attendance = Attendance { present, release_asked: record.claim.voters.iter().any(asks) };
+        claim::next_change(&me, &record.claim, &term.sync, &self.policy, &attendance)
+    }
+
+    pub(super) fn was_heard(&self, member: &Member, within: Duration) -> bool {
+        let reply = self.lead.run.as_ref().and_then(|run| run.heard.get(&member.id));
+        // A standby replies once a second when idle, which is too rare to judge by alone under a short timer.
+        reply.is_some_and(|(_, at)| self.since(*at) < within.max(Duration::from_secs(2)))
+    }
+
+    fn is_away(&self, member: &Member) -> bool {
+        let Some(run) = &self.lead.run else { return false };
+        let last = self.peers.get(&member.instance).map(|peer| &peer.report);
+        let leaving =
+            last.is_some_and(|report| report.id != Some(member.id) || report.need.is_some() || report.stopping);
+        let up = self.report_of(member).is_some_and(|it| matches!(it.condition, Condition::Up | Condition::Streaming));
+        let just_elected = self.lead.promoting && !self.is_serving() && self.policy.durability == Durability::Available;
+        let expected = self.since(run.since) < self.policy.absence() && (up || !just_elected);
+        leaving || !(expected || self.was_heard(member, self.policy.absence()))
+    }
+}
