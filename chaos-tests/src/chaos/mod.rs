@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
@@ -27,7 +27,7 @@ const RECORD_POLL: Duration = Duration::from_millis(250);
 
 pub struct Plan {
     pub seed: u64,
-    /// Each round draws one of these.
+    /// Each is drawn once before any is drawn again.
     pub faults: Vec<Fault>,
     /// No round begins after this. The first always does.
     pub duration: Duration,
@@ -94,8 +94,14 @@ async fn storm(cluster: &Cluster, plan: &Plan, journal: &RefCell<Journal>) -> Re
     let direct = try_join_all(direct).await?;
 
     let (mut rng, started) = (StdRng::seed_from_u64(plan.seed), Instant::now());
+    let mut bag = Vec::new();
     loop {
-        let outcome = round(cluster, plan, &mut rng, &writer, journal).await;
+        if bag.is_empty() {
+            bag.clone_from(&plan.faults);
+            bag.shuffle(&mut rng);
+        }
+        let fault = bag.pop().context("there is no fault to choose")?;
+        let outcome = round(cluster, fault, &mut rng, &writer, journal).await;
         journal.borrow_mut().history = writer.history();
         outcome?;
         if started.elapsed() >= plan.duration {
@@ -111,13 +117,12 @@ async fn storm(cluster: &Cluster, plan: &Plan, journal: &RefCell<Journal>) -> Re
 
 async fn round(
     cluster: &Cluster,
-    plan: &Plan,
+    fault: Fault,
     rng: &mut StdRng,
     writer: &Writer,
     journal: &RefCell<Journal>,
 ) -> Result<()> {
     let record = cluster.wait_replicating().await?;
-    let fault = *plan.faults.choose(rng).context("there is no fault to choose")?;
     let standby = record.standbys().choose(rng).map(|standby| standby.instance.clone());
     let (role, instance) = match standby.filter(|_| rng.random_bool(0.3)) {
         Some(standby) => ("standby", standby),
