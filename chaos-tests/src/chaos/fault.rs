@@ -142,6 +142,10 @@ impl Fault {
                 strike_another(rng).await;
             }
         }
+        if matches!(self, Self::KillPostgres | Self::KillContainer | Self::DeletePod | Self::DeleteVolume) {
+            // Checking the lab takes both cores, and would lengthen the failover that is being timed.
+            last(rng, 4_000..5_000).await;
+        }
         lab.end_faults().await
     }
 }

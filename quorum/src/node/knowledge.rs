@@ -130,7 +130,7 @@ impl Node {
         let previous = before.as_ref().map(|seen| &seen.observation.server);
         match &observation.server {
             Server::Primary(primary) => self.note_primary(primary),
-            Server::Standby(standby) => self.note_standby(previous, standby),
+            Server::Standby(standby) => self.note_standby(before.as_ref(), standby),
             Server::Stopped { .. } => {
                 let asked = matches!(self.action, Some(Action::Stop(_) | Action::Forget(_)));
                 if !asked && previous.is_some_and(|server| !server.is_stopped()) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Moment, Node, Retry};
+use super::{Moment, Node, Retry, Seen};
 use crate::{
     Action, Address, Call, Door, Duty, Lsn, Position, Record, Repair, Server, Settings, Shutdown, Source, Standby,
     StartAs, Upstream,
@@ -95,14 +95,15 @@ impl Follow {
 }
 
 impl Node {
-    pub(super) fn note_standby(&mut self, previous: Option<&Server>, standby: &Standby) {
+    pub(super) fn note_standby(&mut self, before: Option<&Seen>, standby: &Standby) {
         let now = self.now;
-        let previous = match previous {
+        let previous = match before.map(|seen| &seen.observation.server) {
             Some(Server::Standby(previous)) => Some(previous),
             _ => None,
         };
         if previous.is_some_and(|previous| standby.received > previous.received) && self.follows_now(standby) {
-            self.primary_alive_at = now;
+            // The WAL may have come at any time since the last look.
+            self.primary_alive_at = self.primary_alive_at.max(before.map_or(now, |seen| seen.at));
         }
         let reported = self.source().map(|source| (source.flushed, now));
         let follow = &mut self.follow;
