@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use futures::future::try_join_all;
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -30,6 +31,8 @@ pub enum Fault {
     CutNode,
     /// From the other nodes only
     CutFromPeers,
+    /// Cut from the other nodes and then powered off, so that its last writes reach no standby
+    Strand,
     CutOneWay,
     HangDisk,
     FillDisk,
@@ -61,6 +64,8 @@ impl Fault {
         let peers: Vec<Host> = Host::NODES.into_iter().filter(|peer| *peer != node).collect();
         let volume = cluster.api().get(Kind::CLAIM, instance).await?.text("/spec/volumeName").to_owned();
         let kill_postgres = || cluster.kill(instance, "postgres", Process::Child);
+        let links = peers.iter().flat_map(|peer| [(node, *peer), (*peer, node)]);
+        let cut_from_peers = || try_join_all(links.map(|(from, to)| lab.drop_packets(from, to)));
         let a_while = 1_000..12_000;
         match self {
             Self::KillPostgres => kill_postgres().await?,
@@ -84,10 +89,14 @@ impl Fault {
                 last(rng, a_while).await;
             }
             Self::CutFromPeers => {
-                for peer in peers {
-                    tokio::try_join!(lab.drop_packets(node, peer), lab.drop_packets(peer, node))?;
-                }
+                cut_from_peers().await?;
                 last(rng, a_while).await;
+            }
+            Self::Strand => {
+                cut_from_peers().await?;
+                last(rng, 500..1_500).await;
+                lab.power_off(&[node]).await?;
+                last(rng, 12_000..15_000).await;
             }
             Self::CutOneWay => {
                 let other = *[peers[0], peers[1], Host::CONTROL_PLANE].choose(rng).unwrap_or(&peers[0]);
