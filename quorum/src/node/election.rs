@@ -12,7 +12,7 @@ impl Node {
             return self.choose(record).map(|winner| record.won_by(winner));
         }
         let opens = if self.leads() {
-            self.lead.abdicated_at.is_some() && (self.is_at_rest() || self.lead.is_unfit())
+            self.lead.abdicated && (self.is_at_rest() || self.lead.is_unfit())
         } else {
             self.votes() && self.suspects() && self.can_elect(record) && !self.others_see_primary(record)
         };

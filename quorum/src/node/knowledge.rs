@@ -135,7 +135,7 @@ impl Node {
                 let asked = matches!(self.action, Some(Action::Stop(_) | Action::Forget(_)));
                 if !asked && previous.is_some_and(|server| !server.is_stopped()) {
                     self.follow.restarts.failed(self.now, LONGEST_ACTION_BACKOFF);
-                    self.lead.note_crash(self.now);
+                    self.lead.note_crash();
                 }
                 self.lead.note_stopped();
             }

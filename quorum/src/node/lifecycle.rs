@@ -119,18 +119,21 @@ impl Node {
     fn is_needed_a_moment(&self, record: &Record) -> bool {
         let others_stay =
             record.claim.voters.iter().filter_map(|voter| self.report_of(voter)).any(|peer| !peer.stopping);
-        let patient = self.stopping_since.is_some_and(|since| self.since(since) < self.policy.courtesy());
-        self.votes() && !self.leads() && others_stay && patient
+        self.votes() && !self.leads() && others_stay && self.may_linger()
+    }
+
+    /// Whether a stopping pod may still be held up.
+    fn may_linger(&self) -> bool {
+        self.stopping_since.is_some_and(|since| self.since(since) < self.policy.courtesy())
     }
 
     fn leave(&mut self, record: &Record, server: &Server) -> Option<Action> {
-        let patient = self.stopping_since.is_some_and(|since| self.since(since) < self.policy.courtesy());
         if server.is_stopped() {
-            let handing_over = self.lead.abdicated_at.is_some() || (record.election_is_open() && self.votes());
+            let handing_over = self.lead.abdicated || (record.election_is_open() && self.votes());
             return (!handing_over || self.server_age() >= self.policy.courtesy()).then_some(Action::Exit);
         }
         if self.leads() && matches!(server, Server::Primary(_)) && self.has_heir(record, None) {
-            return Some(self.hand_over(patient));
+            return Some(self.hand_over(self.may_linger()));
         }
         Some(Action::Stop(Shutdown::Clean))
     }

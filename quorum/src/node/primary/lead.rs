@@ -1,4 +1,4 @@
-//! What a primary remembers. None of it outlives the agent, and none is needed for safety.
+//! What a primary remembers. None of it outlives the agent, and it is safe to forget.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,8 +12,8 @@ pub struct Lead {
     /// This node's own swap is the record's last write, and none of its swaps can still land.
     pub confirmed: bool,
     pub promoting: bool,
-    /// Since when this primary has wanted a successor.
-    pub abdicated_at: Option<Moment>,
+    /// This primary wants a successor.
+    pub abdicated: bool,
     pub preferred: Option<Instance>,
     /// It cannot take the reserved timeline, so only a new election helps.
     pub(super) unfit: bool,
@@ -79,7 +79,7 @@ impl Lead {
         Self {
             confirmed: false,
             promoting: false,
-            abdicated_at: None,
+            abdicated: false,
             preferred: None,
             unfit: false,
             routing: false,
@@ -107,9 +107,9 @@ impl Lead {
         }
     }
 
-    pub fn note_crash(&mut self, now: Moment) {
+    pub fn note_crash(&mut self) {
         if self.run.is_some() {
-            self.abdicated_at = Some(now);
+            self.abdicated = true;
         }
     }
 

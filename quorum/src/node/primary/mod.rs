@@ -74,7 +74,7 @@ impl Node {
         if end.timeline >= record.timeline {
             // It was promoted, and restarted before it could store that.
             self.lead.unfit = true;
-            self.lead.abdicated_at.get_or_insert(self.now);
+            self.lead.abdicated = true;
             None
         } else if standby.newest_history > end.timeline {
             // PostgreSQL would take that timeline as the new one's parent.

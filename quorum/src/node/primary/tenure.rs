@@ -7,7 +7,7 @@ use crate::{
 impl Node {
     pub(super) fn may_resume(&mut self, record: &Record) -> bool {
         let others = self.reachable_voters(record);
-        if self.lead.abdicated_at.is_some() {
+        if self.lead.abdicated {
             // After a clean stop it can answer the election itself, at once.
             let own = usize::from(matches!(self.server(), Some(Server::Stopped { end: Some(_) })));
             let hopeful =
@@ -15,7 +15,7 @@ impl Node {
             if hopeful || self.lead.unfit || self.call.is_some() {
                 return false;
             }
-            (self.lead.abdicated_at, self.lead.preferred) = (None, None);
+            (self.lead.abdicated, self.lead.preferred) = (false, None);
         }
         // Resuming is safe in any case, but a deposed primary that does so must be rewound afterwards.
         let informed = self.api_reached_at.is_some_and(|at| self.since(at) < self.policy.after)
@@ -61,7 +61,7 @@ impl Node {
     pub(in crate::node) fn must_give_up(&mut self, record: &Record, observation: &Observation) -> bool {
         if observation.volume_failed && self.reachable_voters(record) >= record.claim.read_quorum() {
             self.lead.unfit = true;
-            self.lead.abdicated_at.get_or_insert(self.now);
+            self.lead.abdicated = true;
             return true;
         }
         // There may be a successor by now. Stopping sends clients to it.
@@ -84,7 +84,7 @@ impl Node {
         if patient && self.lead.wants_parting_checkpoint() {
             return Action::Checkpoint;
         }
-        self.lead.abdicated_at = Some(self.now);
+        self.lead.abdicated = true;
         self.lead.preferred = self.request(Verb::Switchover).cloned();
         // If no election can be opened, the primary resumes and does not try again until the API repeats the request.
         self.requests.remove(&Verb::Switchover);
