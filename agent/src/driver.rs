@@ -175,6 +175,8 @@ impl Driver {
             problem,
             postgres_version: configuration.good.as_ref().map(|(_, version)| version.text.clone()).unwrap_or_default(),
             logical_slots: self.postgres.logical_slots.borrow().clone(),
+            archive: None,
+            progress: String::new(),
         }
     }
 }

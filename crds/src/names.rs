@@ -62,3 +62,7 @@ pub fn ca_secret(cluster: &str) -> String {
 pub fn certificate_secret(cluster: &str) -> String {
     format!("{cluster}-certificates")
 }
+
+pub fn drills(cluster: &str) -> String {
+    format!("{cluster}-drills")
+}

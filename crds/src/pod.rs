@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Durability;
+use crate::repository::{ArchiveConfig, Bootstrap};
 
 pub const POSTGRES_PORT: u16 = 5432;
 /// The agent's gRPC service.
@@ -83,6 +84,10 @@ pub struct AgentConfig {
     pub hba: Vec<String>,
     /// Options for initdb, each of the form `--name=value`.
     pub initdb: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub archive: Option<ArchiveConfig>,
+    #[serde(default)]
+    pub bootstrap: Bootstrap,
 }
 
 /// Parameters that failover or the pod's layout depends on. A spec that sets one is refused.

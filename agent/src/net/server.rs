@@ -80,6 +80,27 @@ impl Agent for Service {
         status.map(Response::new).ok_or_else(|| Status::unavailable("the agent has not opened its volume yet"))
     }
 
+    async fn flush(
+        &self,
+        _: Request<howdah_proto::FlushRequest>,
+    ) -> Result<Response<howdah_proto::FlushResponse>, Status> {
+        Err(Status::failed_precondition("this instance has no repository"))
+    }
+
+    async fn checkpoint(
+        &self,
+        _: Request<howdah_proto::CheckpointRequest>,
+    ) -> Result<Response<howdah_proto::CheckpointResponse>, Status> {
+        Err(Status::failed_precondition("this instance has no repository"))
+    }
+
+    async fn survey(
+        &self,
+        _: Request<howdah_proto::SurveyRequest>,
+    ) -> Result<Response<howdah_proto::SurveyResponse>, Status> {
+        Err(Status::failed_precondition("this instance has no repository"))
+    }
+
     async fn reports(&self, request: Request<ReportsRequest>) -> Result<Response<Self::ReportsStream>, Status> {
         let ReportsRequest { instance, address } = request.into_inner();
         let ip = address.parse().map_err(|_| Status::invalid_argument("address must be an IP address"))?;

@@ -47,6 +47,7 @@ pub fn encode(report: &Report, last: Option<&Record>) -> proto::Report {
         member_id: report.id.map(|id| id.0),
         record: if same_record { String::new() } else { record_text(report) },
         same_record,
+        archived_lsn: None,
         condition: condition.into(),
         need: need.into(),
         stopping: report.stopping,

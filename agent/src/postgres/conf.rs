@@ -184,6 +184,8 @@ mod tests {
             parameters: [("search_path".to_owned(), "it's\\\nssl = off".to_owned())].into(),
             hba: vec!["hostssl app app 10.0.0.0/8 scram-sha-256".to_owned()],
             initdb: vec![],
+            archive: None,
+            bootstrap: Default::default(),
         }
     }
 

@@ -55,6 +55,8 @@ fn config(view: &View) -> Object {
         parameters: settings.parameters.clone(),
         hba: settings.hba.clone(),
         initdb: settings.initdb.clone(),
+        archive: None,
+        bootstrap: Default::default(),
     };
     let key = Kind::ConfigMap.named(names::config_map(view.name()));
     Object::owned(view.snapshot, key, json!({"data": {CONFIG_KEY: json!(config).to_string()}}))

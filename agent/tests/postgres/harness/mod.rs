@@ -67,6 +67,8 @@ impl Cluster {
             parameters: [("shared_buffers".to_owned(), "16MB".to_owned())].into(),
             hba: vec![],
             initdb: vec![],
+            archive: None,
+            bootstrap: Default::default(),
         };
         adjust(&mut config);
         let register = Arc::new(Register {
