@@ -74,6 +74,7 @@ async fn unit(cache: &Cache) -> Result<()> {
         .env("RUST_TEST_THREADS", UNIT_THREADS.to_string())
         .env("HOWDAH_TEST_PG_BIN", packages::POSTGRES.provide(cache).await?.join("bin"))
         .env("HOWDAH_TEST_OLD_PG_BIN", packages::OLD_POSTGRES.provide(cache).await?.join("bin"))
+        .env("HOWDAH_TEST_TOOLS_BIN", packages::BACKUP_TOOLS.provide(cache).await?.join("bin"))
         .in_view()
         .await
 }

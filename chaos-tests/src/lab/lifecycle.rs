@@ -22,7 +22,12 @@ const STARTED: &str = "started";
 
 /// Downloads and builds what a lab needs, unless it is cached.
 pub async fn prepare(cache: &Cache) -> Result<()> {
-    tokio::try_join!(packages::TOOLS.provide(cache), Image::Pause.provide(cache), Image::Postgres.provide(cache))?;
+    tokio::try_join!(
+        packages::TOOLS.provide(cache),
+        packages::BACKUP_TOOLS.provide(cache),
+        Image::Pause.provide(cache),
+        Image::Postgres.provide(cache)
+    )?;
     Ok(())
 }
 

@@ -25,6 +25,14 @@ pub static TOOLS: Packages = Packages {
     installing: Mutex::const_new(()),
 };
 
+/// An S3 server, and the stock tools that read a backup.
+pub static BACKUP_TOOLS: Packages = Packages {
+    folder: "backup-tools",
+    title: "SeaweedFS, age and zstd",
+    specs: "seaweedfs=4 age zstd",
+    installing: Mutex::const_new(()),
+};
+
 pub static POSTGRES: Packages = Packages {
     folder: "postgres-18",
     title: "PostgreSQL 18",
