@@ -1,1 +1,38 @@
-//! The backup repository.
+//! The backup repository: its format, transfers, catalogue and retention.
+//!
+//! A [`Repository`] holds one [`Line`] for each incarnation of a cluster. A line holds WAL and backups, and its
+//! [`Catalog`] says, without I/O, what can be restored from them. `docs/repository.md` describes what is stored.
+
+mod access;
+mod backup;
+mod buffer;
+mod catalog;
+mod descent;
+mod document;
+mod envelope;
+mod error;
+mod id;
+mod keys;
+mod layout;
+mod line;
+mod lineage;
+mod plan;
+mod position;
+mod prune;
+mod repository;
+mod retention;
+mod store;
+mod wal;
+
+pub use access::{Access, Checksum, Entries, Location};
+pub use backup::Draft;
+pub use catalog::{Catalog, Flaw, Segments, Want, Window};
+pub use document::{Facts, Incarnation, Manifest, Origin, Point, Progress, RestoredFrom};
+pub use error::{Error, Result};
+pub use id::{BackupId, IncarnationId};
+pub use line::Line;
+pub use lineage::Lineage;
+pub use plan::{Goal, Plan, Stop, Target};
+pub use position::{Lsn, SEGMENT_BYTES, Segment, SegmentName, Timeline};
+pub use prune::Pruned;
+pub use repository::{Checked, Repository, Summary};

@@ -1,0 +1,108 @@
+//! Reads a catalogue from the store.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, stream};
+
+use crate::line::READS_AT_ONCE;
+use crate::store::Entry;
+use crate::{BackupId, Catalog, Error, Line, Lineage, Lsn, Manifest, Progress, Result, Segments, Timeline, layout};
+
+pub(crate) struct BackupIds {
+    pub committed: BTreeSet<BackupId>,
+    pub drafts: Vec<BackupId>,
+}
+
+#[derive(Default)]
+struct Listed {
+    segments: BTreeMap<Timeline, Segments>,
+    bytes: u64,
+}
+
+impl Line {
+    pub(crate) async fn backup_ids(&self) -> Result<BackupIds> {
+        let listed = self.store().children(&self.layout().backups()).await?;
+        let committed: BTreeSet<_> =
+            listed.objects.iter().filter_map(|entry| layout::manifest_of(&entry.name)).collect();
+        let drafts = listed.folders.iter().filter_map(|name| name.parse().ok()).filter(|id| !committed.contains(id));
+        Ok(BackupIds { drafts: drafts.collect(), committed })
+    }
+
+    /// It lists the WAL and reads every manifest, but does not look at parts: see [`Self::audit`].
+    pub async fn catalog(&self) -> Result<Catalog> {
+        let incarnation = self.incarnation().await?;
+        // Against the order of writing, so that nothing read here refers to something newer than what is read next.
+        let BackupIds { committed, drafts } = self.backup_ids().await?;
+        let (mut manifests, mut broken) = (Vec::<Manifest>::new(), BTreeMap::new());
+        let reads = stream::iter(committed).map(|id| async { (self.read(&self.layout().manifest(&id)).await, id) });
+        let mut reads = reads.buffered(READS_AT_ONCE);
+        while let Some((read, id)) = reads.next().await {
+            match read {
+                Ok(manifest) => manifests.extend::<Option<Manifest>>(manifest),
+                Err(error @ Error::Damaged { .. }) => drop(broken.insert(id, error)),
+                Err(error) => return Err(error),
+            }
+        }
+        manifests.sort_by_key(|manifest| (manifest.end.lsn, manifest.finished));
+        let progresses = self.progress().await?;
+        let note = |listed: &mut Listed, entry: Entry| {
+            if let Some(name) = layout::segment_of(&entry.name) {
+                listed.segments.entry(name.timeline).or_default().insert(name.segment);
+                listed.bytes += entry.bytes;
+            }
+        };
+        let listed = self.store().fold(&self.layout().wal(), note).await?;
+        let lineage = self.adopted(progresses.last().copied(), &listed).await?;
+        let mut wal = Segments::default();
+        for (timeline, segments) in &listed.segments {
+            segments.iter().filter(|it| lineage.name_of(*it).timeline == *timeline).for_each(|it| wal.insert(it));
+        }
+        let on_lineage = || progresses.iter().rev().filter(|it| lineage.contains(it.timeline, it.through));
+        let time = on_lineage().find_map(|progress| progress.time);
+        let mut progress = on_lineage().next().map(|newest| Progress { time, ..*newest });
+        // A timeline without a progress object of its own reaches at least as far as its newest segment.
+        if let Some((progress, last)) = progress.as_mut().filter(|it| it.timeline != lineage.head()).zip(wal.last()) {
+            progress.through = progress.through.max(last.end());
+        }
+        let (keys, recipients, wal_bytes) = (self.shared.keys.names(), self.shared.keys.recipients(), listed.bytes);
+        Ok(Catalog { incarnation, lineage, progress, wal, manifests, broken, drafts, keys, recipients, wal_bytes })
+    }
+
+    /// The lineage of the newest progress, or of later segments that continue all of it: their progress object
+    /// has been lost or is yet to be written, and to ignore them would pass old data off as the latest.
+    async fn adopted(&self, progress: Option<Progress>, listed: &Listed) -> Result<Lineage> {
+        let (known, through) = progress.map_or((Timeline::FIRST, Lsn(0)), |it| (it.timeline, it.through));
+        for timeline in listed.segments.keys().rev().filter(|timeline| **timeline > known) {
+            match self.lineage(*timeline).await {
+                Ok(lineage) if progress.is_none() || lineage.contains(known, through) => return Ok(lineage),
+                Ok(_) | Err(Error::Missing { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.lineage(known).await
+    }
+
+    async fn lineage(&self, timeline: Timeline) -> Result<Lineage> {
+        if timeline == Timeline::FIRST {
+            return Ok(Lineage::root(timeline));
+        }
+        let object = self.layout().history(timeline);
+        let history = self.get_history(timeline).await?.ok_or_else(|| Error::missing(&object))?;
+        Lineage::parse(timeline, &history).map_err(|_| Error::damaged(&object, "it is not a timeline's history"))
+    }
+
+    /// Lists the parts of a backup and of its ancestors, and tells whether all are there, in the right size.
+    /// If not, the catalogue no longer counts it as usable.
+    pub async fn audit(&self, catalog: &mut Catalog, id: &BackupId) -> Result<bool> {
+        let Some(manifest) = catalog.manifest(id) else { return Ok(false) };
+        let chain: Vec<Manifest> = catalog.ancestry(manifest).cloned().collect();
+        for link in chain {
+            if let Some(fault) = self.fault_in_parts(&link).await? {
+                tracing::warn!(%fault, "a backup cannot be used");
+                catalog.broken.insert(link.id, fault);
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,72 @@
+//! The names of objects, from the root of the repository.
+
+use crate::{BackupId, IncarnationId, SegmentName, Timeline};
+
+/// What `check` writes is in this folder, whose name no incarnation can have.
+pub const CHECKS: &str = ".checks";
+
+#[derive(Clone, Copy)]
+pub struct Layout<'a>(pub &'a IncarnationId);
+
+impl Layout<'_> {
+    pub fn incarnation(self) -> String {
+        format!("{}/incarnation.json", self.0)
+    }
+
+    pub fn wal(self) -> String {
+        format!("{}/wal", self.0)
+    }
+
+    pub fn segment(self, name: SegmentName) -> String {
+        format!("{}/{name}.zst", self.wal())
+    }
+
+    pub fn history(self, timeline: Timeline) -> String {
+        format!("{}/{}", self.wal(), timeline.history_name())
+    }
+
+    pub fn progresses(self) -> String {
+        format!("{}/progress", self.0)
+    }
+
+    pub fn progress(self, timeline: Timeline) -> String {
+        format!("{}/{:08X}.json", self.progresses(), timeline.0)
+    }
+
+    pub fn backups(self) -> String {
+        format!("{}/backups", self.0)
+    }
+
+    pub fn manifest(self, id: &BackupId) -> String {
+        format!("{}/{id}.json", self.backups())
+    }
+
+    pub fn parts(self, id: &BackupId) -> String {
+        format!("{}/{id}", self.backups())
+    }
+
+    /// Shows retention that a backup is under way before it has a part.
+    pub fn begun(self, id: &BackupId) -> String {
+        format!("{}/begun.json", self.parts(id))
+    }
+
+    pub fn part(self, id: &BackupId, index: u64) -> String {
+        format!("{}/{index:010}.zst", self.parts(id))
+    }
+}
+
+pub fn segment_of(file: &str) -> Option<SegmentName> {
+    file.strip_suffix(".zst")?.parse().ok()
+}
+
+pub fn progress_of(file: &str) -> Option<Timeline> {
+    Timeline::from_hex(file.strip_suffix(".json")?)
+}
+
+pub fn manifest_of(file: &str) -> Option<BackupId> {
+    file.strip_suffix(".json")?.parse().ok()
+}
+
+pub fn part_of(file: &str) -> Option<u64> {
+    file.strip_suffix(".zst").filter(|index| index.len() == 10)?.parse().ok()
+}

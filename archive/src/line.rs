@@ -1,0 +1,130 @@
+//! What one incarnation keeps in the repository, but for its segments and the parts of its backups.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::OnceCell;
+
+use crate::layout::{self, Layout};
+use crate::repository::Shared;
+use crate::store::Store;
+use crate::{Error, Incarnation, IncarnationId, Progress, Repository, Result, Timeline, document};
+
+pub(crate) const READS_AT_ONCE: usize = 8;
+
+/// One incarnation's part of a repository. It is cheap to clone.
+#[derive(Clone)]
+pub struct Line {
+    id: IncarnationId,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) patience: Duration,
+    described: Arc<OnceCell<Incarnation>>,
+}
+
+impl Line {
+    pub(crate) fn new(repository: &Repository, id: IncarnationId) -> Self {
+        Self { id, shared: Arc::clone(&repository.shared), patience: repository.patience, described: Arc::default() }
+    }
+
+    pub fn id(&self) -> &IncarnationId {
+        &self.id
+    }
+
+    pub(crate) fn layout(&self) -> Layout<'_> {
+        Layout(&self.id)
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.shared.store
+    }
+
+    pub(crate) async fn read<T: DeserializeOwned>(&self, object: &str) -> Result<Option<T>> {
+        self.store().get_small(object).await?.map(|bytes| document::decode(object, &bytes)).transpose()
+    }
+
+    pub(crate) async fn write(&self, object: &str, body: &impl Serialize, patience: Duration) -> Result<()> {
+        self.store().put(object, document::encode(object, body)?.into(), patience).await
+    }
+
+    /// Stores the description, which must come before any WAL or backup. If there is one already, it stays and is
+    /// returned.
+    pub async fn describe(&self, incarnation: Incarnation) -> Result<Incarnation> {
+        let object = self.layout().incarnation();
+        if incarnation.id != self.id {
+            return Err(Error::Invalid(format!("{object} cannot describe incarnation {}", incarnation.id)));
+        }
+        self.store().create(&object, document::encode(&object, &incarnation)?.into()).await?;
+        let stored = match self.description().await {
+            Ok(stored) => stored.ok_or_else(|| not_there_yet(&object))?,
+            Err(Error::Damaged { .. }) => {
+                self.write(&object, &incarnation, Duration::ZERO).await.map(|()| incarnation.clone())?
+            }
+            Err(error) => return Err(error),
+        };
+        if stored.system_id == incarnation.system_id { Ok(stored) } else { Err(Error::Conflict { object }) }
+    }
+
+    pub(crate) async fn description(&self) -> Result<Option<Incarnation>> {
+        self.read(&self.layout().incarnation()).await
+    }
+
+    pub async fn incarnation(&self) -> Result<Incarnation> {
+        let read = || async { self.description().await?.ok_or_else(|| Error::missing(&self.layout().incarnation())) };
+        self.described.get_or_try_init(read).await.cloned()
+    }
+
+    /// An empty `history` is a placeholder for an id that was skipped. It gives way to a real one, earlier or later.
+    pub async fn put_history(&self, timeline: Timeline, history: &[u8]) -> Result<()> {
+        let object = self.layout().history(timeline);
+        let bytes = bytes::Bytes::from(document::encode_history(&object, history));
+        if self.store().create(&object, bytes.clone()).await? || history.is_empty() {
+            return Ok(());
+        }
+        match self.get_history(timeline).await {
+            Ok(Some(stored)) if stored == history => Ok(()),
+            Ok(Some(stored)) if !stored.is_empty() => Err(Error::Conflict { object }),
+            Ok(None) => Err(not_there_yet(&object)),
+            Ok(Some(_)) | Err(Error::Damaged { .. }) => self.store().put(&object, bytes, Duration::ZERO).await,
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn get_history(&self, timeline: Timeline) -> Result<Option<Vec<u8>>> {
+        let object = self.layout().history(timeline);
+        self.store().get_small(&object).await?.map(|bytes| document::decode_history(&object, &bytes)).transpose()
+    }
+
+    /// The timeline's history must be stored first.
+    pub async fn put_progress(&self, progress: Progress) -> Result<()> {
+        self.write(&self.layout().progress(progress.timeline), &progress, Duration::ZERO).await
+    }
+
+    pub async fn get_progress(&self, timeline: Timeline) -> Result<Option<Progress>> {
+        self.read(&self.layout().progress(timeline)).await
+    }
+
+    /// That of every timeline, oldest first. A damaged one is an error only if it is the newest.
+    pub async fn progress(&self) -> Result<Vec<Progress>> {
+        let listed = self.store().children(&self.layout().progresses()).await?;
+        let mut timelines: Vec<_> =
+            listed.objects.iter().filter_map(|entry| layout::progress_of(&entry.name)).collect();
+        timelines.sort();
+        let newest = timelines.last().copied();
+        let reads = stream::iter(timelines).map(|timeline| async move {
+            match self.get_progress(timeline).await {
+                Err(Error::Damaged { .. }) if Some(timeline) != newest => Ok(None),
+                outcome => outcome,
+            }
+        });
+        let found: Vec<Option<Progress>> = reads.buffered(READS_AT_ONCE).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
+    }
+}
+
+/// S3 refuses a conditional put while another is under way, and that one may yet fail.
+pub(crate) fn not_there_yet(object: &str) -> Error {
+    Error::Unavailable(format!("{object} is being written or deleted by someone else"))
+}

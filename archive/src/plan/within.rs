@@ -1,0 +1,231 @@
+//! Plans a restore from one incarnation.
+
+use jiff::Timestamp;
+
+use super::{Goal, Plan, Stop, Target};
+use crate::wal::{Quarry, Search};
+use crate::{BackupId, Catalog, Error, IncarnationId, Line, Lsn, Manifest, Result, Segment};
+
+/// How far back from the end of the WAL its last commit is looked for.
+const TAIL_SEGMENTS: usize = 64;
+
+/// Why the target is not in this incarnation. It may be in another.
+#[derive(Debug, thiserror::Error)]
+pub enum Miss {
+    #[error(
+        "incarnation {incarnation} has no backup. Wait for its first{}",
+        .ancestor.as_ref().map(|id| format!(", or set incarnation to {id}, which it was restored from")).unwrap_or_default()
+    )]
+    NoBackup { incarnation: IncarnationId, ancestor: Option<IncarnationId> },
+    #[error(
+        "there is no backup {0:?}. Name a PostgresBackup that succeeded and is within the retention, or its status.id"
+    )]
+    NoSuchBackup(String),
+    #[error("{target} is before the oldest backup, which ends at {earliest}. Choose that or a later target")]
+    TooEarly { target: String, earliest: String },
+    #[error(
+        "{target} is after the end of the archive, which reaches {latest}. Choose an earlier target, or leave it out \
+         to restore the latest commit"
+    )]
+    TooLate { target: String, latest: String },
+    #[error("{what} is not in the WAL that follows a usable backup. {advice}")]
+    NotFound { what: String, advice: &'static str },
+}
+
+type Found<T> = Result<Result<T, Miss>>;
+
+struct Route {
+    backup: Manifest,
+    last_segment: Segment,
+    stop: Stop,
+}
+
+pub struct Planner<'a> {
+    pub line: Line,
+    pub catalog: Catalog,
+    pub goal: &'a Goal,
+}
+
+impl Planner<'_> {
+    /// A backup that turns out to have lost a part is passed over for an older one.
+    pub async fn plan(mut self) -> Found<Plan> {
+        let Route { backup, last_segment, stop } = loop {
+            match self.route().await? {
+                Ok(route) if self.line.audit(&mut self.catalog, &route.backup.id).await? => break route,
+                Ok(_) => {}
+                Err(miss) => return Ok(Err(miss)),
+            }
+        };
+        let lineage = self.catalog.lineage.clone();
+        // Keys can have changed between the backup and the target.
+        for segment in [backup.start.lsn.segment(), last_segment] {
+            self.line.verify_segment(lineage.name_of(segment)).await?;
+        }
+        let chain: Vec<Manifest> = self.catalog.chain(&backup).into_iter().flatten().cloned().collect();
+        let scratch = chain.iter().filter(|_| chain.len() > 1).map(|link| link.data_bytes);
+        let needed_bytes = scratch.fold(backup.restored_bytes, u64::saturating_add);
+        Ok(Ok(Plan { incarnation: self.catalog.incarnation, chain, lineage, last_segment, stop, needed_bytes }))
+    }
+
+    async fn route(&self) -> Found<Route> {
+        if let Some(id) = &self.goal.backup
+            && self.catalog.ids().all(|known| known != id)
+        {
+            return Ok(Err(Miss::NoSuchBackup(id.to_string())));
+        }
+        if let Target::Backup(name) = &self.goal.target {
+            return self.to_backup(name.trim());
+        }
+        let backups: Vec<&Manifest> = self.catalog.usable().filter(|manifest| self.allows(&manifest.id)).collect();
+        let (Some(oldest), Some(newest)) = (backups.first(), backups.last()) else { return self.none_usable() };
+        match &self.goal.target {
+            Target::Latest | Target::Backup(_) if self.catalog.reaches_end(newest) => {
+                Ok(Ok(Route { backup: (*newest).clone(), last_segment: self.catalog.reach(newest), stop: Stop::End }))
+            }
+            Target::Latest | Target::Backup(_) => Err(self.gap("the latest commit", newest).await?),
+            Target::Time(at) => match backups.iter().rfind(|manifest| manifest.finished <= *at) {
+                Some(backup) => self.to_time(backup, *at).await,
+                None => self.too_early(at, oldest.finished, |manifest| manifest.finished <= *at),
+            },
+            Target::Lsn(at) => match backups.iter().rfind(|manifest| manifest.end.lsn <= *at) {
+                Some(backup) => self.to_lsn(backup, *at).await,
+                None => self.too_early(at, oldest.end.lsn, |manifest| manifest.end.lsn <= *at),
+            },
+            Target::Xid(xid) => {
+                let found = self.to_record(&backups, Quarry::Xid(*xid), self.goal.inclusive).await?;
+                let advice = "Check that it has ended, that it changed something, and that it is within the retention";
+                Ok(found.ok_or_else(|| Miss::NotFound { what: format!("the end of transaction {xid}"), advice }))
+            }
+            Target::RestorePoint(name) => {
+                let found = self.to_record(&backups, Quarry::RestorePoint(name.clone()), true).await?;
+                let advice = "Check its spelling, and that it is within the retention";
+                Ok(found.ok_or_else(|| Miss::NotFound { what: format!("restore point {name:?}"), advice }))
+            }
+        }
+    }
+
+    fn allows(&self, id: &BackupId) -> bool {
+        self.goal.backup.as_ref().is_none_or(|pinned| pinned == id)
+    }
+
+    fn none_usable(&self) -> Found<Route> {
+        let incarnation = &self.catalog.incarnation;
+        let ancestor = incarnation.origin.restored_from.as_ref().map(|from| from.incarnation.clone());
+        match self.goal.backup.as_ref().or(self.catalog.newest()).and_then(|id| self.catalog.objection(id)) {
+            Some(objection) => Err(objection),
+            None => Ok(Err(Miss::NoBackup { incarnation: incarnation.id.clone(), ancestor })),
+        }
+    }
+
+    /// If a backup is early enough, what is wrong with it is the real reason.
+    fn too_early(
+        &self,
+        target: impl ToString,
+        earliest: impl ToString,
+        fits: impl Fn(&Manifest) -> bool,
+    ) -> Found<Route> {
+        let flawed = self.catalog.manifests.iter().rfind(|manifest| self.allows(&manifest.id) && fits(manifest));
+        match flawed.and_then(|manifest| self.catalog.objection(&manifest.id)) {
+            Some(objection) => Err(objection),
+            None => Ok(Err(Miss::TooEarly { target: target.to_string(), earliest: earliest.to_string() })),
+        }
+    }
+
+    fn to_backup(&self, name: &str) -> Found<Route> {
+        let by_id = self.catalog.ids().find(|id| id.as_str() == name);
+        let by_name = self.catalog.manifests.iter().rfind(|it| it.name == name && self.allows(&it.id)).map(|it| &it.id);
+        let id = by_id.or(by_name).filter(|id| self.allows(id));
+        if let Some(objection) = id.and_then(|id| self.catalog.objection(id)) {
+            return Err(objection);
+        }
+        let route = id.and_then(|id| self.catalog.manifest(id)).map(|backup| Route {
+            backup: backup.clone(),
+            last_segment: backup.end.lsn.last_segment().max(backup.start.lsn.segment()),
+            stop: Stop::Consistent,
+        });
+        Ok(route.ok_or_else(|| Miss::NoSuchBackup(name.to_owned())))
+    }
+
+    /// PostgreSQL stops at a time only when it meets a transaction that ended after it.
+    async fn to_time(&self, backup: &Manifest, at: Timestamp) -> Found<Route> {
+        let whole = self.catalog.reaches_end(backup);
+        let marked = self.catalog.progress.and_then(|progress| progress.time).filter(|_| whole);
+        if marked < Some(at) {
+            let last_end = self.last_end(backup).await?;
+            if last_end <= Some(at) && !whole {
+                return Err(self.gap(&at.to_string(), backup).await?);
+            } else if last_end <= Some(at) {
+                let latest = last_end.max(marked).map_or(format!("backup {}", backup.id), |time| time.to_string());
+                return Ok(Err(Miss::TooLate { target: at.to_string(), latest }));
+            }
+        }
+        let stop = Stop::Time { at, inclusive: self.goal.inclusive };
+        Ok(Ok(Route { backup: backup.clone(), last_segment: self.catalog.reach(backup), stop }))
+    }
+
+    /// When the last transaction ended that replay from this backup can reach.
+    async fn last_end(&self, backup: &Manifest) -> Result<Option<Timestamp>> {
+        for number in (backup.end.lsn.segment().0..=self.catalog.reach(backup).0).rev().take(TAIL_SEGMENTS) {
+            let search = self.scan(Segment(number), Segment(number), Quarry::Nothing, backup.end.lsn).await?;
+            if search.latest_end.is_some() {
+                return Ok(search.latest_end);
+            }
+        }
+        Ok(None)
+    }
+
+    async fn to_lsn(&self, backup: &Manifest, at: Lsn) -> Found<Route> {
+        let reach = self.catalog.reach(backup);
+        if let Some((_, last_segment)) = self.scan(at.segment(), reach, Quarry::AnyRecord, at).await?.found {
+            let stop = Stop::Lsn { at, inclusive: self.goal.inclusive };
+            Ok(Ok(Route { backup: backup.clone(), last_segment, stop }))
+        } else if self.catalog.reaches_end(backup) || Some(at.segment()) > self.catalog.wal.last() {
+            let last = self.catalog.wal.last().unwrap_or(reach);
+            Ok(Err(Miss::TooLate {
+                target: at.to_string(),
+                latest: format!("the last record before {}", at.min(last.end())),
+            }))
+        } else {
+            Err(self.gap(&at.to_string(), backup).await?)
+        }
+    }
+
+    /// Searches what follows the newest backup first, and then the stretch between each backup and the next.
+    async fn to_record(&self, backups: &[&Manifest], quarry: Quarry, inclusive: bool) -> Result<Option<Route>> {
+        let mut limit = Segment(u64::MAX);
+        for backup in backups.iter().rev() {
+            let (first, last) = (backup.start.lsn.segment(), self.catalog.reach(backup).min(limit));
+            if let Some((at, last_segment)) = self.scan(first, last, quarry.clone(), backup.end.lsn).await?.found {
+                return Ok(Some(Route { backup: (*backup).clone(), last_segment, stop: Stop::Lsn { at, inclusive } }));
+            }
+            limit = backup.end.lsn.segment().next();
+        }
+        Ok(None)
+    }
+
+    async fn scan(&self, first: Segment, last: Segment, quarry: Quarry, from: Lsn) -> Result<Search> {
+        let search = Search::new(quarry, from, self.catalog.incarnation.major);
+        self.line.scan(&self.catalog.lineage, first..=last, search).await
+    }
+
+    async fn gap(&self, target: &str, backup: &Manifest) -> Result<Error> {
+        // A later backup that would have done says more than the gap does.
+        let later = self.catalog.manifests.iter().rfind(|it| it.end.lsn > backup.end.lsn && self.allows(&it.id));
+        let later = later.filter(|_| self.goal.target == Target::Latest).filter(|it| self.catalog.reaches_end(it));
+        if let Some(objection) = later.and_then(|manifest| self.catalog.objection(&manifest.id)) {
+            return Ok(objection);
+        }
+        let missing = self.catalog.lineage.name_of(self.catalog.reach(backup).next());
+        let before = match self.last_end(backup).await? {
+            Some(time) => format!("a time before {time}"),
+            None => format!("backup {}", backup.id),
+        };
+        let after = self.catalog.usable().find(|manifest| manifest.start.lsn.segment() > missing.segment);
+        let after = after.map(|manifest| format!(", or a time from {} on", manifest.finished)).unwrap_or_default();
+        Ok(Error::Impossible(format!(
+            "the archive has a gap between backup {} and {target}: WAL segment {missing} is missing. Set the target \
+             to {before}{after}",
+            backup.id
+        )))
+    }
+}

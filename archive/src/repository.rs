@@ -1,0 +1,145 @@
+//! The repository as a whole.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+
+use crate::keys::Keys;
+use crate::store::Store;
+use crate::{Access, BackupId, Error, Incarnation, IncarnationId, Line, Result, Want, Window, layout};
+
+/// Each holds a zstd window, and a segment once it is compressed.
+const SEGMENTS_AT_ONCE: usize = 4;
+/// A backup that has run for hours is not given up over a short outage.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub(crate) struct Shared {
+    pub store: Store,
+    pub keys: Keys,
+    pub segment_turns: Semaphore,
+}
+
+/// It is cheap to clone.
+#[derive(Clone)]
+pub struct Repository {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) patience: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Checked {
+    /// Whether the store itself refuses to overwrite WAL. If not, Howdah looks before each write.
+    pub conditional_puts: bool,
+}
+
+/// The backups of an incarnation, and of those whose place it took.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    /// Of the current incarnation alone: nothing can be restored between one incarnation and the next.
+    pub window: Option<Window>,
+    pub want: Option<Want>,
+    /// When the newest usable backup finished.
+    pub newest: Option<Timestamp>,
+    /// How many are usable.
+    pub count: usize,
+    pub stored_bytes: u64,
+    /// All that exist, usable or not.
+    pub backups: Vec<BackupId>,
+}
+
+impl Repository {
+    /// Checks the settings and the Secrets' entries. It makes no request.
+    pub fn open(access: Access) -> Result<Self> {
+        let keys = access.keys.as_ref().map(Keys::parse).transpose()?.unwrap_or_default();
+        let shared = Shared { store: Store::open(&access)?, keys, segment_turns: Semaphore::new(SEGMENTS_AT_ONCE) };
+        Ok(Self { shared: Arc::new(shared), patience: PATIENCE })
+    }
+
+    /// How long one part of a backup is tried, in either direction. Everything gets three attempts at least.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    pub fn line(&self, id: &IncarnationId) -> Line {
+        Line::new(self, id.clone())
+    }
+
+    /// Writes, reads, lists and deletes a small object, and finds out whether conditional puts work.
+    pub async fn check(&self) -> Result<Checked> {
+        let store = &self.shared.store;
+        let name = format!("{:016x}", crate::id::random());
+        let object = format!("{}/{name}", layout::CHECKS);
+        let bytes = Bytes::from(format!("Howdah's check {name}. It is safe to delete.\n"));
+        store.put(&object, bytes.clone(), Duration::ZERO).await?;
+        let probe = async {
+            let conditional_puts = store.probe_conditions(&object, bytes.clone()).await?;
+            let listed = store.children(layout::CHECKS).await?.objects;
+            if store.get_small(&object).await?.is_none_or(|read| read != bytes) || listed.iter().all(|e| e.name != name)
+            {
+                return Err(Error::Refused(
+                    "the store does not show what was just written to it. Check endpoint and pathStyle, and that no \
+                     cache stands before it"
+                        .to_owned(),
+                ));
+            }
+            Ok(Checked { conditional_puts })
+        };
+        let checked = probe.await;
+        let deleted = store.delete(vec![object]).await;
+        checked.and_then(|checked| deleted.map(|()| checked))
+    }
+
+    async fn lines(&self) -> Result<Vec<Line>> {
+        let folders = self.shared.store.children("").await?.folders;
+        Ok(folders.iter().filter_map(|name| name.parse().ok()).map(|id| self.line(&id)).collect())
+    }
+
+    /// Oldest first. Folders that are not Howdah's are passed over.
+    pub async fn incarnations(&self) -> Result<Vec<Incarnation>> {
+        let mut incarnations = Vec::new();
+        for line in self.lines().await? {
+            match line.description().await? {
+                Some(incarnation) => incarnations.push(incarnation),
+                None if line.backup_ids().await?.committed.is_empty() => {}
+                None => return Err(Error::missing(&line.layout().incarnation())),
+            }
+        }
+        incarnations.sort_by_key(|incarnation| incarnation.created);
+        Ok(incarnations)
+    }
+
+    /// Whether any incarnation has a backup, usable or not.
+    pub async fn holds_backups(&self) -> Result<bool> {
+        for line in self.lines().await? {
+            if !line.backup_ids().await?.committed.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub(crate) async fn holder_of(&self, backup: &BackupId) -> Result<Option<IncarnationId>> {
+        for line in self.lines().await? {
+            if self.shared.store.exists(&line.layout().manifest(backup)).await? {
+                return Ok(Some(line.id().clone()));
+            }
+        }
+        Ok(None)
+    }
+
+    pub async fn window(&self, current: &IncarnationId) -> Result<Summary> {
+        let catalogs = self.catalogs(self.descent(current).await?.lives).await?;
+        let usable = || catalogs.iter().flat_map(|catalog| catalog.usable());
+        Ok(Summary {
+            window: catalogs.first().and_then(|catalog| catalog.window()),
+            want: catalogs.first().and_then(|catalog| catalog.want()),
+            newest: usable().map(|manifest| manifest.finished).max(),
+            count: usable().count(),
+            stored_bytes: catalogs.iter().map(|catalog| catalog.stored_bytes()).sum(),
+            backups: catalogs.iter().flat_map(|catalog| catalog.ids()).cloned().collect(),
+        })
+    }
+}

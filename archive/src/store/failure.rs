@@ -1,0 +1,129 @@
+//! Turns a client's errors into advice.
+//!
+//! Their own text holds request ids, durations and URLs that may be signed, so only the status and the store's
+//! error code are passed on. object_store has no public type that holds either, so both are read from the text.
+
+use object_store::client::{HttpError, HttpErrorKind};
+
+use crate::Error;
+
+pub struct Failure {
+    /// Of all causes, in lower case.
+    text: String,
+    status: Option<u16>,
+    code: Option<String>,
+    transport: Option<HttpErrorKind>,
+    /// The request was to a token service, and not to the store.
+    asked_for_identity: bool,
+}
+
+impl Failure {
+    pub fn of(error: &object_store::Error) -> Self {
+        let causes = || std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+        let text = causes().map(ToString::to_string).collect::<Vec<_>>().join(": ");
+        Self::new(&text, causes().find_map(|cause| cause.downcast_ref().map(HttpError::kind)))
+    }
+
+    fn new(text: &str, transport: Option<HttpErrorKind>) -> Self {
+        let after = |mark: &str| text.split_once(mark).map(|(_, rest)| rest);
+        let status = after("status code: ").and_then(|rest| rest.get(..3)?.parse().ok());
+        let code = after("<Code>").or_else(|| after("(code: ")).map(|rest| {
+            rest.chars().take_while(|c| c.is_ascii_alphanumeric() || *c == '.').take(64).collect::<String>()
+        });
+        let asked_for_identity = IDENTITY_REQUESTS.iter().any(|mark| text.contains(mark));
+        // Names in the URL, which comes first, must not pass for symptoms.
+        let text = text.split_whitespace().filter(|word| !word.contains("://")).collect::<Vec<_>>().join(" ");
+        Self { text: text.to_lowercase(), status, code, transport, asked_for_identity }
+    }
+
+    pub fn lacks_bucket(&self) -> bool {
+        matches!(self.code.as_deref(), Some("NoSuchBucket" | "ContainerNotFound"))
+    }
+
+    pub fn is_unsupported(&self) -> bool {
+        self.status == Some(501) || matches!(self.code.as_deref(), Some("NotImplemented" | "UnsupportedHeader"))
+    }
+
+    pub fn explain(&self, verb: &str, url: &str, has_secret: bool) -> Error {
+        let (kind, advice) = if self.asked_for_identity && !has_secret { self.no_identity() } else { self.advice() };
+        let said = match (self.status, &self.code) {
+            (Some(status), Some(code)) => format!(" ({status} {code})"),
+            (Some(status), None) => format!(" ({status})"),
+            (None, Some(code)) => format!(" ({code})"),
+            (None, None) => String::new(),
+        };
+        kind(format!("cannot {verb} {url}{said}: {advice}"))
+    }
+
+    fn no_identity(&self) -> (fn(String) -> Error, &'static str) {
+        let kind = if matches!(self.status, Some(400..=404)) { Error::Refused } else { Error::Unavailable };
+        (kind, NO_IDENTITY)
+    }
+
+    fn advice(&self) -> (fn(String) -> Error, &'static str) {
+        use Error::{Refused, Unavailable};
+        let says = |words: &[&str]| words.iter().any(|word| self.text.contains(word));
+        if let Some(transport) = self.transport {
+            return match transport {
+                _ if says(&["notvalidforname", "not valid for name"]) => {
+                    (Refused, "its certificate is for another name. Correct endpoint, or set pathStyle to true")
+                }
+                _ if says(&["expired"]) => (Refused, "its certificate has expired. Renew it"),
+                _ if says(&["certificate"]) => {
+                    (Refused, "its certificate is not trusted. Name a Secret that holds its CA in caSecret")
+                }
+                _ if says(&["corrupt message"]) => (Refused, "it does not speak TLS. Begin endpoint with http://"),
+                _ if says(&["dns error"]) => {
+                    (Unavailable, "its host name is not known. Check endpoint, region and pathStyle")
+                }
+                HttpErrorKind::Connect | HttpErrorKind::Timeout => {
+                    (Unavailable, "it cannot be reached. Check endpoint, the store, and the network to it")
+                }
+                _ => (Unavailable, "the connection broke. Check the store, and the network to it"),
+            };
+        }
+        match (self.status, self.code.as_deref().unwrap_or_default()) {
+            (_, "NoSuchBucket" | "ContainerNotFound") => {
+                (Refused, "the bucket does not exist. Create it, or correct url")
+            }
+            (_, "RequestTimeTooSkewed") => (Refused, "the node's clock is far from the store's. Correct it"),
+            (_, "AuthorizationHeaderMalformed" | "IllegalLocationConstraintException" | "InvalidRegion") => {
+                (Refused, WRONG_REGION)
+            }
+            (_, "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "AuthenticationFailed")
+            | (_, "ExpiredToken" | "InvalidToken")
+            | (Some(401), _) => (Refused, "the credentials are not accepted. Correct those in credentialsSecret"),
+            (Some(507), _) | (_, "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded") => {
+                (Refused, "the store is full. Make room, or shorten the retention")
+            }
+            (Some(403), _) | (_, "AccessDenied") => (
+                Refused,
+                "access is denied. Check credentialsSecret or the service account's cloud identity, which must be \
+                 allowed to list, read, write and delete there",
+            ),
+            (Some(400 | 501), _) if says(&["checksum", "content-md5"]) => (
+                Refused,
+                "the store wants another checksum. Set checksum to SHA256 for Object Lock, and to None for a store \
+                 that takes none",
+            ),
+            (Some(400), _) if says(&["to an https", "to https port"]) => {
+                (Refused, "it speaks only TLS. Begin endpoint with https://")
+            }
+            (Some(404), _) => (Refused, "the bucket was not found. Check url, endpoint and pathStyle"),
+            (Some(300..400), _) => (Refused, WRONG_REGION),
+            (None, _) if says(&["redirect"]) => (Refused, WRONG_REGION),
+            (Some(408 | 409 | 429 | 500 | 502..), _) | (_, "RequestTimeout" | "IncompleteBody" | "BadDigest") => {
+                (Unavailable, "the store is failing or overloaded. Check it if this lasts")
+            }
+            (Some(_), _) => (Refused, "the store refused the request. Check endpoint, region, pathStyle and checksum"),
+            (None, _) => (Unavailable, "the answer makes no sense. Check that endpoint names the store's API"),
+        }
+    }
+}
+
+const WRONG_REGION: &str = "the bucket is in another region. Set region to the bucket's";
+/// A request for a web identity is the only one whose URL the client hides.
+const IDENTITY_REQUESTS: [&str; 6] =
+    ["POST REDACTED", "/latest/api/token", "/latest/meta-data/", "/v1/credentials", "token file", "token request"];
+const NO_IDENTITY: &str = "the pod got no cloud identity. Set credentialsSecret, or give the service account an \
+                               identity that the cloud trusts";
