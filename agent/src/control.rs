@@ -1,13 +1,24 @@
 //! All that an agent needs of the Kubernetes API.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use futures::stream::BoxStream;
 use howdah_crds::pod::AgentConfig;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 
+/// The entries of a Secret.
+pub type SecretData = BTreeMap<String, Vec<u8>>;
+
+#[tonic::async_trait]
+pub trait SecretSource: Send + Sync + 'static {
+    /// None if there is no such Secret. The caller sets the deadline.
+    async fn secret(&self, name: &str) -> Result<Option<SecretData>>;
+}
+
 /// The caller puts a deadline on every call.
 #[tonic::async_trait]
-pub trait ControlPlane: Send + Sync + 'static {
+pub trait ControlPlane: SecretSource {
     /// Differs between a volume and any copy of it.
     async fn volume_uid(&self) -> Result<String>;
 

@@ -11,6 +11,7 @@ use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::archiving::Desk;
 use crate::net::server::Outlook;
 use crate::net::wire;
 use crate::postgres::observe::Observer;
@@ -25,7 +26,7 @@ pub struct Driver {
     postgres: Arc<Postgres>,
     observer: Arc<Mutex<Observer>>,
     refusal: watch::Receiver<Option<Problem>>,
-    control: Arc<dyn ControlPlane>,
+    desk: Desk,
     /// Each task ends with its effect's answer, and an action's with the reason if it failed.
     effects: JoinSet<(Event, Option<Problem>)>,
     abort: Option<oneshot::Sender<()>>,
@@ -35,7 +36,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(postgres: Postgres, control: Arc<dyn ControlPlane>, outlook: watch::Sender<Option<Outlook>>) -> Self {
+    pub fn new(postgres: Postgres, desk: Desk, outlook: watch::Sender<Option<Outlook>>) -> Self {
         let (instance, address) = (postgres.pod.instance.clone(), Address(postgres.pod.ip.to_string()));
         let policy = postgres.configuration.borrow().policy.clone();
         let node = Node::new(instance, address, policy, postgres.member.member.clone(), rand::random(), Duration::ZERO);
@@ -50,7 +51,7 @@ impl Driver {
             postgres,
             observer,
             refusal,
-            control,
+            desk,
             effects,
             abort: None,
             failure: None,
@@ -60,7 +61,7 @@ impl Driver {
     }
 
     pub async fn run(mut self, mut reports: mpsc::Receiver<Report>) -> Result<()> {
-        let mut records = self.control.records();
+        let mut records = self.postgres.control.records();
         let mut runner = self.postgres.runner.states();
         let mut configuration = self.postgres.configuration.clone();
         let mut secrets = self.postgres.secrets.clone();
@@ -90,7 +91,7 @@ impl Driver {
     }
 
     fn launch(&mut self, effect: Effect) {
-        let (postgres, control) = (self.postgres.clone(), self.control.clone());
+        let (postgres, control) = (self.postgres.clone(), self.postgres.control.clone());
         match effect {
             Effect::Observe => {
                 let observer = self.observer.clone();
@@ -137,7 +138,13 @@ impl Driver {
         let previous = self.outlook.borrow();
         let known = previous.as_ref().filter(|previous| previous.report.record == report.record);
         let record = known.map_or_else(|| wire::record_text(&report), |known| known.status.record.clone());
-        let outlook = Outlook { status: self.status(&report, record), report };
+        let outlook = Outlook {
+            status: self.status(&report, record),
+            secured: self.node.secured(),
+            starving_at: self.node.starving_at(),
+            archived: self.desk.archived.borrow().filter(|_| report.source.is_some()),
+            report,
+        };
         if previous.as_ref() == Some(&outlook) && self.published.elapsed() < period {
             return;
         }
@@ -175,8 +182,8 @@ impl Driver {
             problem,
             postgres_version: configuration.good.as_ref().map(|(_, version)| version.text.clone()).unwrap_or_default(),
             logical_slots: self.postgres.logical_slots.borrow().clone(),
-            archive: None,
-            progress: String::new(),
+            archive: self.desk.status.borrow().clone(),
+            progress: self.postgres.progress.borrow().clone(),
         }
     }
 }

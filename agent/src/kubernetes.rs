@@ -9,13 +9,13 @@ use futures::stream::BoxStream;
 use howdah_crds::names;
 use howdah_crds::pod::{self, AgentConfig};
 use howdah_quorum::{Epoch, Incarnation, Record, Requests, Serial, Verb};
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
-use crate::ControlPlane;
+use crate::control::{ControlPlane, SecretData, SecretSource};
 
 /// The API server ends a watch after this many seconds, so a longer silence means that the connection is dead.
 const WATCH_SECONDS: u32 = 120;
@@ -70,13 +70,22 @@ fn unless_conflict<T>(result: kube::Result<T>) -> Result<Option<T>> {
     }
 }
 
+pub(crate) fn client() -> Result<Client> {
+    let mut config = kube::Config::incluster().context("cannot find the pod's API token")?;
+    config.connect_timeout = Some(Duration::from_secs(3));
+    config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
+    Ok(Client::try_from(config)?)
+}
+
+pub(crate) async fn secret(client: &Client, namespace: &str, name: &str) -> Result<Option<SecretData>> {
+    let secret = Api::<Secret>::namespaced(client.clone(), namespace).get_opt(name).await?;
+    Ok(secret.map(|secret| secret.data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect()))
+}
+
 impl Kubernetes {
     pub fn connect(namespace: &str, cluster: &str, instance: &str) -> Result<Self> {
-        let mut config = kube::Config::incluster().context("cannot find the pod's API token")?;
-        config.connect_timeout = Some(Duration::from_secs(3));
-        config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
         let (namespace, cluster, instance) = (namespace.to_owned(), cluster.to_owned(), instance.to_owned());
-        Ok(Self { client: Client::try_from(config)?, namespace, cluster, instance, known: Known::default() })
+        Ok(Self { client: client()?, namespace, cluster, instance, known: Known::default() })
     }
 
     fn maps(&self) -> Api<ConfigMap> {
@@ -104,6 +113,13 @@ impl Kubernetes {
             }
         });
         values.boxed()
+    }
+}
+
+#[tonic::async_trait]
+impl SecretSource for Kubernetes {
+    async fn secret(&self, name: &str) -> Result<Option<SecretData>> {
+        secret(&self.client, &self.namespace, name).await
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 
-use howdah_crds::pod;
+use howdah_crds::{pod, repository};
 use howdah_quorum::Instance;
 
 #[derive(Clone, Debug)]
@@ -31,11 +31,18 @@ pub struct Layout {
     /// Memory, so that settings can change on a full or hung disk, and no rewind or clone overwrites them.
     pub run: PathBuf,
     pub secrets: PathBuf,
+    /// Holds a folder for each shared volume that is a repository.
+    pub claims: PathBuf,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { volume: pod::VOLUME_DIR.into(), run: pod::RUN_DIR.into(), secrets: pod::SECRETS_DIR.into() }
+        Self {
+            volume: pod::VOLUME_DIR.into(),
+            run: pod::RUN_DIR.into(),
+            secrets: pod::SECRETS_DIR.into(),
+            claims: repository::CLAIMS_DIR.into(),
+        }
     }
 }
 
@@ -47,6 +54,9 @@ impl Layout {
     pub(crate) fn wal(&self) -> PathBuf {
         self.data().join("pg_wal")
     }
+
+    /// Within a data directory: the [`howdah_archive::Origin`] of restored data, as JSON.
+    pub(crate) const ORIGIN_FILE: &str = "howdah-origin.json";
 
     pub(crate) fn runner_socket(&self) -> PathBuf {
         self.run.join("runner.sock")

@@ -2,25 +2,28 @@
 //!
 //! The [`runner`] is the first process of the PostgreSQL container, and decides nothing. The agent is its sidecar:
 //! [`run`] drives a [`howdah_quorum::Node`] against the runner, the server, its peers and a [`ControlPlane`].
+//! The agent's program is also what runs a [`job`].
 
+mod archiving;
 mod config;
 mod control;
 mod disk;
 mod driver;
 mod files;
 pub mod install;
+pub mod job;
 pub mod kubernetes;
 mod layout;
 mod net;
 mod postgres;
 mod problem;
+mod repository;
 pub mod runner;
 mod secrets;
 mod startup;
-
 mod volume;
 
-pub use control::ControlPlane;
+pub use control::{ControlPlane, SecretData, SecretSource};
 pub use layout::{Layout, Pod};
 pub use startup::run;
 

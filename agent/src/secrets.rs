@@ -47,11 +47,15 @@ impl Secrets {
         TLS_FILES.into_iter().try_for_each(|name| files::replace(&layout.private_copy(name), self.file(name)))
     }
 
+    /// Loads the secrets as they are now.
+    pub fn once(layout: &Layout) -> Result<Self> {
+        let secrets = Self::load(layout)?;
+        secrets.adopt(layout).map(|()| secrets)
+    }
+
     /// Loads the secrets, and again whenever they change.
     pub fn watch(layout: Arc<Layout>) -> Result<watch::Receiver<Arc<Self>>> {
-        let first = Self::load(&layout)?;
-        first.adopt(&layout)?;
-        let (publish, receiver) = watch::channel(Arc::new(first));
+        let (publish, receiver) = watch::channel(Arc::new(Self::once(&layout)?));
         tokio::spawn(async move {
             while !publish.is_closed() {
                 tokio::time::sleep(POLL).await;

@@ -7,9 +7,10 @@ use anyhow::Result;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
+use crate::archiving::{Archiver, Desk};
 use crate::driver::Driver;
 use crate::net::peers::{self, Addresses};
-use crate::net::server::{self, Outlook};
+use crate::net::server::{self, Outlook, Service};
 use crate::postgres::{Postgres, logical, password};
 use crate::runner::client::Runner;
 use crate::secrets::Secrets;
@@ -22,7 +23,14 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
     let secrets = Secrets::watch(layout.clone())?;
     let (outlook, outlooks) = watch::channel(None::<Outlook>);
     let addresses = Addresses::default();
-    let serve = server::serve(pod.listen_ip(), secrets.clone(), outlooks.clone(), addresses.clone());
+    let (desk, flushes) = Desk::new();
+    let service = Service {
+        layout: layout.clone(),
+        outlooks: outlooks.clone(),
+        addresses: addresses.clone(),
+        desk: desk.clone(),
+    };
+    let serve = server::serve(pod.listen_ip(), secrets.clone(), service);
     let work = async {
         // The runner answers once it holds the volume. A program that an earlier agent ran may still be writing there.
         let runner = Runner::connect(layout.runner_socket());
@@ -33,14 +41,35 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
         tracing::info!(instance = %pod.instance, id = member.member.id.map(|id| id.to_string()), "the agent is running");
 
         let (heard, reports) = mpsc::channel(64);
-        tokio::spawn(peers::listen(pod.clone(), configuration.clone(), secrets.clone(), addresses, heard));
+        let archived = desk.archived.clone();
+        tokio::spawn(peers::listen(pod.clone(), configuration.clone(), secrets.clone(), addresses, heard, archived));
+        let archiver = Archiver {
+            layout: layout.clone(),
+            volume: volume.clone(),
+            secrets: control.clone(),
+            configuration: configuration.clone(),
+            outlooks: outlooks.clone(),
+            desk: desk.clone(),
+        };
+        tokio::spawn(archiver.run(flushes));
         tokio::spawn(password::keep(layout.clone(), secrets.clone(), outlooks.clone()));
         let (found, logical_slots) = watch::channel(vec![]);
         tokio::spawn(logical::keep(layout.clone(), outlooks, found));
         let (pod, standing) = (pod.clone(), Arc::default());
-        let postgres =
-            Postgres { pod, layout, volume, runner, standing, member, configuration, secrets, logical_slots };
-        Driver::new(postgres, control, outlook).run(reports).await
+        let postgres = Postgres {
+            pod,
+            layout,
+            volume,
+            runner,
+            standing,
+            member,
+            configuration,
+            secrets,
+            logical_slots,
+            control,
+            progress: watch::Sender::default(),
+        };
+        Driver::new(postgres, desk, outlook).run(reports).await
     };
     tokio::select! {
         result = serve => result,

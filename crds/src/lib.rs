@@ -11,6 +11,7 @@ pub mod restore;
 mod schema;
 pub mod settings;
 pub mod status;
+pub mod text;
 pub mod units;
 
 pub use cluster::{PostgresCluster, PostgresClusterSpec};

@@ -72,8 +72,14 @@ impl World {
         match action {
             Action::Store(durable) => this.durable = *durable,
             Action::Initdb => {
-                postgres.directory =
-                    Some(Directory { wal: vec![self.ledger.entry(Timeline(1))], ..Directory::default() })
+                let mut data =
+                    Directory { wal: vec![self.ledger.entry(Timeline(1))], clean: true, ..Directory::default() };
+                if self.rng.random_ratio(1, 4) {
+                    // A restore ends on a later timeline.
+                    data.histories.insert(Timeline(3), vec![data.end()]);
+                    data.wal.push(self.ledger.entry(Timeline(3)));
+                }
+                postgres.directory = Some(data);
             }
             Action::Clone(upstream) | Action::Rewind(upstream) => {
                 let copy = self.copy(host, &upstream)?;

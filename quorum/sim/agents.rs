@@ -5,6 +5,7 @@ use std::time::Duration;
 use howdah_quorum::{Address, Answer, Call, Durability, Duty, Effect, Event, Node, Outcome, Report, Verb};
 use rand::Rng;
 
+use crate::postgres::entries_before;
 use crate::rule::Rule;
 use crate::world::{AFTER, API, Agent, Happening, World, host_at, instance};
 
@@ -25,10 +26,13 @@ impl World {
         let Some(agent) = &mut self.hosts[host].agent else { return };
         agent.stepped_at = self.now;
         let effects = agent.node.step(Duration::from_millis(self.now), event);
-        let report = agent.node.report();
+        let (report, secured) = (agent.node.report(), agent.node.secured());
         if agent.told.as_ref().is_none_or(|(told, at)| *told != report || self.now - at >= AFTER / 6) {
             agent.told = Some((report.clone(), self.now));
             self.broadcast(host, &report);
+        }
+        if let (Some(secured), Some(directory)) = (secured, &self.hosts[host].postgres.directory) {
+            self.ledger.promise(directory.wal.get(..entries_before(secured.lsn)).unwrap_or_default());
         }
         effects.into_iter().for_each(|effect| self.launch(host, effect));
     }

@@ -27,7 +27,7 @@ impl Violation {
 
 #[derive(Default)]
 pub struct Ledger {
-    /// The WAL up to the last commit that was acknowledged, or shown to a client of a restarted primary.
+    /// The WAL up to the last commit that was acknowledged, shown to a client of a restarted primary, or fit to archive.
     acknowledged: Vec<Entry>,
     /// The WAL of members that a fault took away. The claim goes on counting them, as it would a node that is off.
     departed: BTreeMap<MemberId, Vec<Entry>>,
@@ -65,6 +65,11 @@ impl Ledger {
 
     pub fn acknowledge(&mut self, wal: &[Entry]) {
         self.commits += 1;
+        self.promise(wal);
+    }
+
+    /// From now on this WAL must survive.
+    pub fn promise(&mut self, wal: &[Entry]) {
         let common = wal.len().min(self.acknowledged.len());
         if wal[..common].last() == self.acknowledged[..common].last() {
             self.acknowledged.extend(&wal[common..]);

@@ -22,6 +22,10 @@ pub fn lsn(entries: usize) -> Lsn {
     Lsn(entries as u64 * ENTRY_BYTES)
 }
 
+pub fn entries_before(lsn: Lsn) -> usize {
+    (lsn.0 / ENTRY_BYTES) as usize
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Directory {
     pub wal: Vec<Entry>,

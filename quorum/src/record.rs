@@ -132,6 +132,11 @@ impl Record {
         Self { serial: opened.serial, ..opened.won_by(founder) }
     }
 
+    /// As [`Self::founded`], with data that a restore or a clone has left on `timeline`.
+    pub fn founded_on(&self, founder: Member, system_id: SystemId, timeline: Timeline) -> Self {
+        Self { timeline, ..self.founded(founder, system_id) }
+    }
+
     /// An election is open. With no primary, nobody can change the claim.
     pub fn opened(&self) -> Self {
         Self { epoch: self.epoch.next(), primary: None, preferred: None, ..self.successor() }

@@ -3,9 +3,11 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anyhow::Context;
 use clap::{Args, Parser};
+use howdah_agent::job::{self, Job};
 use howdah_agent::kubernetes::Kubernetes;
-use howdah_agent::{Layout, Pod};
+use howdah_agent::{Layout, Pod, install};
 use howdah_crds::pod::{self, env};
 
 /// The sidecar of a Howdah instance. The operator sets its arguments and environment.
@@ -13,10 +15,27 @@ use howdah_crds::pod::{self, env};
 #[command(version)]
 enum Command {
     /// Copies the runner to where the PostgreSQL container finds it.
-    Install,
-
+    Install {
+        /// Copies all that a Job needs.
+        #[arg(long)]
+        job: bool,
+    },
     /// Looks after this pod's PostgreSQL.
     Run(Run),
+    /// Takes a backup, or does another Job's work.
+    Job(JobArgs),
+}
+
+#[derive(Args)]
+struct JobArgs {
+    #[arg(long, env = env::NAMESPACE)]
+    namespace: String,
+    #[arg(long, env = env::CLUSTER)]
+    cluster: String,
+    #[arg(long, env = howdah_crds::job::env::NAME)]
+    name: String,
+    #[arg(long, env = howdah_crds::job::env::CONFIG)]
+    config: String,
 }
 
 #[derive(Args)]
@@ -41,16 +60,22 @@ async fn run(Run { namespace, cluster, instance, pod_ip, pod_uid }: Run) -> anyh
     howdah_agent::run(pod, Layout::default(), Arc::new(control)).await
 }
 
+async fn work(JobArgs { namespace, cluster, name, config }: JobArgs) -> anyhow::Result<()> {
+    let config = serde_json::from_str(&config).context("the Job's configuration is damaged")?;
+    let plane = Arc::new(job::Kubernetes::connect(&namespace, &cluster)?);
+    Job { name, cluster, config, layout: Arc::default(), plane, programs: None }.run().await
+}
+
 fn main() -> ExitCode {
     howdah_proto::use_builtin_resolvers();
     howdah_proto::install_crypto();
     let command = Command::parse();
     howdah_agent::init_logging();
-    howdah_agent::main_with(async {
-        match command {
-            Command::Install => howdah_agent::install::install(Path::new(pod::INSTALL_DIR)),
-
-            Command::Run(args) => run(args).await,
-        }
-    })
+    let into = Path::new(pod::INSTALL_DIR);
+    match command {
+        Command::Install { job: false } => howdah_agent::main_with(async { install::for_instance(into) }),
+        Command::Install { job: true } => howdah_agent::main_with(async { install::for_job(into) }),
+        Command::Run(args) => howdah_agent::main_with(run(args)),
+        Command::Job(args) => job::main_with(work(args)),
+    }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use howdah_crds::pod::AGENT_PORT;
 use howdah_proto::ReportsRequest;
 use howdah_proto::agent_client::AgentClient;
-use howdah_quorum::{Instance, Record, Report};
+use howdah_quorum::{Instance, Lsn, Record, Report};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -40,20 +40,26 @@ impl Addresses {
     }
 }
 
+pub fn endpoint(ip: IpAddr, secrets: &Secrets) -> Result<Endpoint> {
+    let endpoint = Endpoint::from_shared(format!("https://{}", SocketAddr::new(ip, AGENT_PORT)))?;
+    Ok(endpoint.tls_config(secrets.grpc_client())?)
+}
+
 pub async fn listen(
     pod: Pod,
     mut configuration: watch::Receiver<Configuration>,
     secrets: watch::Receiver<Arc<Secrets>>,
     addresses: Addresses,
     heard: mpsc::Sender<Report>,
+    archived: watch::Sender<Option<Lsn>>,
 ) {
     loop {
         let Configuration { latest, policy, .. } = configuration.borrow_and_update().clone();
         let mut links = JoinSet::new();
         for (name, host) in latest.instances.iter().filter(|(name, _)| **name != pod.instance.0) {
             let (peer, host, silence) = (name.as_str().into(), host.clone(), policy.after);
-            let link =
-                Link { pod: pod.clone(), peer, host, silence, secrets: secrets.clone(), addresses: addresses.clone() };
+            let (secrets, addresses, archived) = (secrets.clone(), addresses.clone(), archived.clone());
+            let link = Link { pod: pod.clone(), peer, host, silence, secrets, addresses, archived };
             links.spawn(link.keep(heard.clone()));
         }
         if configuration.changed().await.is_err() {
@@ -70,6 +76,8 @@ struct Link {
     silence: Duration,
     secrets: watch::Receiver<Arc<Secrets>>,
     addresses: Addresses,
+    /// How far the primary says that it has archived.
+    archived: watch::Sender<Option<Lsn>>,
 }
 
 type Opened = (Report, Streaming<howdah_proto::Report>);
@@ -132,9 +140,7 @@ impl Link {
 
     async fn open(&self, ip: IpAddr) -> Option<Opened> {
         let open = async {
-            let tls = self.secrets.borrow().grpc_client();
-            let endpoint =
-                Endpoint::from_shared(format!("https://{}", SocketAddr::new(ip, AGENT_PORT)))?.tls_config(tls)?;
+            let endpoint = endpoint(ip, &self.secrets.borrow())?;
             let request = ReportsRequest { instance: self.pod.instance.to_string(), address: self.pod.ip.to_string() };
             let mut stream = AgentClient::new(endpoint.connect().await?).reports(request).await?.into_inner();
             anyhow::Ok((self.next(&mut stream, None).await?, stream))
@@ -148,8 +154,11 @@ impl Link {
 
     async fn next(&self, stream: &mut Streaming<howdah_proto::Report>, last: Option<Record>) -> Result<Report> {
         let message = timeout(self.silence, stream.message()).await.context("it went silent")?;
-        let report = wire::decode(message.ok().flatten().context("it hung up")?, last)?;
+        let message = message.ok().flatten().context("it hung up")?;
+        let archived = message.archived_lsn.map(Lsn);
+        let report = wire::decode(message, last)?;
         ensure!(report.instance == self.peer, "its address now belongs to {}", report.instance);
+        self.archived.send_if_modified(|known| archived.is_some() && std::mem::replace(known, archived) != archived);
         Ok(report)
     }
 }

@@ -10,16 +10,23 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use howdah_crds::pod;
 use howdah_proto::agent_server::{Agent, AgentServer};
-use howdah_proto::{ReportsRequest, StatusRequest, StatusResponse};
-use howdah_quorum::Report;
+use howdah_proto::{
+    CheckpointRequest, CheckpointResponse, FlushRequest, FlushResponse, ReportsRequest, StatusRequest, StatusResponse,
+    SurveyRequest, SurveyResponse,
+};
+use howdah_quorum::{Lsn, Position, Report};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 
 use super::peers::Addresses;
 use super::{changes, wire};
+use crate::Layout;
+use crate::archiving::Desk;
+use crate::postgres::{CHECKPOINT_DEADLINE, sql};
 use crate::secrets::Secrets;
 
 /// All that the agent says of itself.
@@ -27,18 +34,19 @@ use crate::secrets::Secrets;
 pub struct Outlook {
     pub report: Report,
     pub status: StatusResponse,
+    /// See [`howdah_quorum::Node::secured`].
+    pub secured: Option<Position>,
+    /// See [`howdah_quorum::Node::starving_at`].
+    pub starving_at: Option<Position>,
+    /// How far this primary has archived.
+    pub archived: Option<Lsn>,
 }
 
 /// None until the agent has looked at its volume.
 pub type Outlooks = watch::Receiver<Option<Outlook>>;
 
-pub async fn serve(
-    ip: IpAddr,
-    mut secrets: watch::Receiver<Arc<Secrets>>,
-    outlooks: Outlooks,
-    addresses: Addresses,
-) -> Result<()> {
-    let service = Service { outlooks: outlooks.clone(), addresses };
+pub async fn serve(ip: IpAddr, mut secrets: watch::Receiver<Arc<Secrets>>, service: Service) -> Result<()> {
+    let outlooks = service.outlooks.clone();
     let grpc = async {
         let mut incoming = TcpIncoming::bind(SocketAddr::new(ip, pod::AGENT_PORT))?.with_nodelay(Some(true));
         // Renewed certificates serve new connections. The open ones carry on.
@@ -66,9 +74,11 @@ pub async fn serve(
 }
 
 #[derive(Clone)]
-struct Service {
-    outlooks: Outlooks,
-    addresses: Addresses,
+pub struct Service {
+    pub layout: Arc<Layout>,
+    pub outlooks: Outlooks,
+    pub addresses: Addresses,
+    pub desk: Desk,
 }
 
 #[tonic::async_trait]
@@ -80,25 +90,20 @@ impl Agent for Service {
         status.map(Response::new).ok_or_else(|| Status::unavailable("the agent has not opened its volume yet"))
     }
 
-    async fn flush(
-        &self,
-        _: Request<howdah_proto::FlushRequest>,
-    ) -> Result<Response<howdah_proto::FlushResponse>, Status> {
-        Err(Status::failed_precondition("this instance has no repository"))
+    async fn flush(&self, _: Request<FlushRequest>) -> Result<Response<FlushResponse>, Status> {
+        self.desk.flush().await.map_err(Status::unavailable)?;
+        Ok(Response::new(FlushResponse {}))
     }
 
-    async fn checkpoint(
-        &self,
-        _: Request<howdah_proto::CheckpointRequest>,
-    ) -> Result<Response<howdah_proto::CheckpointResponse>, Status> {
-        Err(Status::failed_precondition("this instance has no repository"))
+    async fn checkpoint(&self, _: Request<CheckpointRequest>) -> Result<Response<CheckpointResponse>, Status> {
+        let done = timeout(CHECKPOINT_DEADLINE, sql::checkpoint_for_backup(&self.layout)).await;
+        let lsn = done.map_err(Into::into).flatten().map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        Ok(Response::new(CheckpointResponse { lsn: lsn.0 }))
     }
 
-    async fn survey(
-        &self,
-        _: Request<howdah_proto::SurveyRequest>,
-    ) -> Result<Response<howdah_proto::SurveyResponse>, Status> {
-        Err(Status::failed_precondition("this instance has no repository"))
+    async fn survey(&self, _: Request<SurveyRequest>) -> Result<Response<SurveyResponse>, Status> {
+        self.desk.call_for_survey();
+        Ok(Response::new(SurveyResponse {}))
     }
 
     async fn reports(&self, request: Request<ReportsRequest>) -> Result<Response<Self::ReportsStream>, Status> {
@@ -106,12 +111,14 @@ impl Agent for Service {
         let ip = address.parse().map_err(|_| Status::invalid_argument("address must be an IP address"))?;
         self.addresses.announce(instance.as_str().into(), ip);
         let mut last = None;
-        let reports =
-            changes(self.outlooks.clone()).filter_map(std::future::ready).map(move |Outlook { report, .. }| {
-                let message = wire::encode(&report, last.as_ref());
+        let reports = changes(self.outlooks.clone()).filter_map(std::future::ready).map(
+            move |Outlook { report, archived, .. }| {
+                let archived_lsn = archived.map(|lsn| lsn.0);
+                let message = howdah_proto::Report { archived_lsn, ..wire::encode(&report, last.as_ref()) };
                 last = report.record;
                 Ok(message)
-            });
+            },
+        );
         Ok(Response::new(reports.boxed()))
     }
 }

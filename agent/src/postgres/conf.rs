@@ -126,6 +126,10 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
     if major >= 17 {
         lines.push(line("allow_alter_system", "off"));
     }
+    if major >= 17 && config.archive.is_some() {
+        // Incremental backups are made from these summaries.
+        lines.push(line("summarize_wal", "on"));
+    }
     let follows = matches!(settings.duty, Duty::Follow(_));
     if slots_fail_over {
         lines.push(line("sync_replication_slots", if follows { "on" } else { "off" }));

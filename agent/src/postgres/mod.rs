@@ -1,9 +1,9 @@
 //! Everything that needs to know PostgreSQL: seeing what the server is doing, and carrying out actions on it.
 
 pub mod check;
-mod conf;
+pub mod conf;
 mod copy;
-mod datadir;
+pub mod datadir;
 mod identify;
 pub mod logical;
 mod names;
@@ -29,13 +29,13 @@ use crate::config::Configuration;
 use crate::runner::client::Runner;
 use crate::secrets::Secrets;
 use crate::volume::{MemberFile, Volume};
-use crate::{Layout, Pod};
+use crate::{ControlPlane, Layout, Pod};
 
 /// For an action whose length does not grow with the database.
-const DEADLINE: Duration = Duration::from_secs(15);
+pub const DEADLINE: Duration = Duration::from_secs(15);
 /// How long chores keep out of the way of a failover.
-const AFTERMATH: Duration = Duration::from_secs(1);
-const CHECKPOINT_DEADLINE: Duration = Duration::from_secs(3600);
+pub const AFTERMATH: Duration = Duration::from_secs(1);
+pub const CHECKPOINT_DEADLINE: Duration = Duration::from_secs(3600);
 
 pub struct Postgres {
     pub pod: Pod,
@@ -48,6 +48,9 @@ pub struct Postgres {
     pub configuration: watch::Receiver<Configuration>,
     pub secrets: watch::Receiver<Arc<Secrets>>,
     pub logical_slots: watch::Receiver<Vec<LogicalSlot>>,
+    pub control: Arc<dyn ControlPlane>,
+    /// How far the founder's restore or clone has come, for people.
+    pub progress: watch::Sender<String>,
 }
 
 impl Postgres {
@@ -81,7 +84,7 @@ impl Postgres {
         let _stuck = timeout(DEADLINE, self.runner.until(|state| state.programs == 0)).await;
     }
 
-    fn config(&self) -> Result<(Arc<AgentConfig>, Version)> {
+    pub fn config(&self) -> Result<(Arc<AgentConfig>, Version)> {
         Ok(self.configuration.borrow().good.clone()?)
     }
 }
@@ -118,4 +121,4 @@ pub fn describe(action: &Action) -> String {
 macro_rules! args {
     ($($arg:expr),* $(,)?) => { vec![$($arg.to_string()),*] };
 }
-use args;
+pub(crate) use args;

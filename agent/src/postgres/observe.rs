@@ -149,7 +149,7 @@ impl Observer {
         if self.clean_end.as_ref().is_none_or(|(known, _)| *known != control) {
             let output =
                 self.postgres.runner.run("pg_controldata", args![self.postgres.layout.data().display()], "").await;
-            self.clean_end = Some((control, output.ok().and_then(|output| datadir::clean_end(&output.stdout))));
+            self.clean_end = output.ok().map(|output| (control, datadir::clean_end(&output.stdout)));
         }
         Ok(Server::Stopped { end: self.clean_end.as_ref().and_then(|(_, end)| *end) })
     }

@@ -1,10 +1,10 @@
-//! Asks another instance's PostgreSQL whether it is alive, without its agent.
+//! Asks another instance's PostgreSQL how it is, without its agent.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use howdah_crds::pod::{PEER_ROLE, POSTGRES_PORT, secret};
-use howdah_quorum::Address;
+use howdah_quorum::{Address, Lsn};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -20,7 +20,8 @@ use crate::secrets::{Secrets, crypto};
 pub async fn is_primary(postgres: &Postgres, address: &Address) -> bool {
     let deadline = postgres.configuration.borrow().policy.after;
     let secrets = postgres.secrets.borrow().clone();
-    let answer = tokio::time::timeout(deadline, ask(&secrets, address)).await.map_err(Into::into).flatten();
+    let question = holds(&secrets, address, "SELECT NOT pg_catalog.pg_is_in_recovery()");
+    let answer = tokio::time::timeout(deadline, question).await.map_err(Into::into).flatten();
     answer.unwrap_or_else(|error| {
         tracing::debug!(%address, "the primary did not answer a probe: {error:#}");
         // A server with no connection to spare is busy, not dead.
@@ -28,7 +29,12 @@ pub async fn is_primary(postgres: &Postgres, address: &Address) -> bool {
     })
 }
 
-async fn ask(secrets: &Secrets, address: &Address) -> Result<bool> {
+/// The caller sets the deadline.
+pub async fn has_replayed(secrets: &Secrets, address: &Address, lsn: Lsn) -> Result<bool> {
+    holds(secrets, address, &format!("SELECT pg_catalog.pg_last_wal_replay_lsn() >= '{lsn}'")).await
+}
+
+async fn holds(secrets: &Secrets, address: &Address, query: &str) -> Result<bool> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(secrets.certificates(secret::CA_CERT)?);
     let verifier = AnyName(WebPkiServerVerifier::builder_with_provider(Arc::new(roots), crypto()?).build()?);
@@ -40,7 +46,7 @@ async fn ask(secrets: &Secrets, address: &Address) -> Result<bool> {
     config.host(&address.0).hostaddr(address.0.parse()?).port(POSTGRES_PORT).ssl_mode(SslMode::Require);
     config.user(PEER_ROLE).dbname("postgres").application_name("howdah-probe");
     let (client, connection) = config.connect(MakeRustlsConnect::new(tls)).await?;
-    let query = async move { client.query_typed("SELECT NOT pg_catalog.pg_is_in_recovery()", &[]).await };
+    let query = async move { client.query_typed(query, &[]).await };
     let (rows, _closed) = tokio::join!(query, connection);
     Ok(rows?.first().is_some_and(|row| row.try_get(0).unwrap_or(false)))
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::Result;
 use howdah_crds::pod::POSTGRES_PORT;
-use howdah_quorum::MemberId;
+use howdah_quorum::{Lsn, MemberId};
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, NoTls};
 
@@ -69,15 +69,28 @@ pub async fn mark(layout: &Layout) -> Result<()> {
     Ok(connect(layout).await?.batch_execute("SELECT pg_logical_emit_message(true, 'howdah', '')").await?)
 }
 
-/// The checkpointer looks for new settings between two checkpoints, so the second began after it had.
-pub async fn checkpoint(layout: &Layout) -> Result<()> {
+async fn connect_for_long(layout: &Layout) -> Result<Client> {
     let client = connect(layout).await?;
     // Only 17 and later have this timeout, so it cannot be among the options.
     client
         .batch_execute("SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'")
         .await?;
+    Ok(client)
+}
+
+/// The checkpointer looks for new settings between two checkpoints, so the second began after it had.
+pub async fn checkpoint(layout: &Layout) -> Result<()> {
+    let client = connect_for_long(layout).await?;
     client.batch_execute("CHECKPOINT").await?;
     Ok(client.batch_execute("CHECKPOINT").await?)
+}
+
+/// Returns a position that lies in the checkpoint's record. A standby refuses.
+pub async fn checkpoint_for_backup(layout: &Layout) -> Result<Lsn> {
+    let client = connect_for_long(layout).await?;
+    client.batch_execute("SELECT pg_current_wal_lsn(); CHECKPOINT").await?;
+    let row = client.query_one("SELECT (checkpoint_lsn + 1)::text FROM pg_control_checkpoint()", &[]).await?;
+    Ok(row.try_get::<_, &str>(0)?.parse()?)
 }
 
 /// Promotion waits for the worker that copies logical slots, which may itself be waiting for the dead primary.

@@ -99,7 +99,7 @@ async fn call<T>(request: impl Future<Output = Result<tonic::Response<T>, tonic:
     Ok(response.map_err(|status| anyhow!("{}", status.message()))?.into_inner())
 }
 
-fn last_lines(output: &str) -> String {
+pub fn last_lines(output: &str) -> String {
     let lines: Vec<&str> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     lines[lines.len().saturating_sub(4)..].join("; ")
 }

@@ -86,7 +86,7 @@ impl Service {
 }
 
 /// The folder of PostgreSQL's programs: the one on the `PATH`, or else the newest in a distribution's usual place.
-fn program(name: &str) -> Result<PathBuf, Status> {
+pub(crate) fn program(name: &str) -> Result<PathBuf, Status> {
     if name.contains('/') {
         return Err(Status::invalid_argument("a program is named without its folder"));
     }

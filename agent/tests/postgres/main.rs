@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod archiving;
 mod failover;
 mod forcing;
 mod founding;

@@ -1,7 +1,7 @@
 //! The order in which a member does things to itself, and what every role shares: identity, founding and stopping.
 
 use super::{Node, PROXY_PERIOD};
-use crate::{Action, Claim, Data, MemberId, Observation, Record, Repair, Server, Shutdown, Term, claim};
+use crate::{Action, Claim, Data, MemberId, Observation, Record, Repair, Server, Shutdown, Term, Verb, claim};
 
 /// Whether the action may take long, and can be given up for another.
 pub(super) fn can_abort(action: &Action) -> bool {
@@ -84,9 +84,11 @@ impl Node {
             if self.durable.id.is_none() {
                 self.renew_identity(None);
             }
-            if let Some(me) = self.me().filter(|_| matches!(observation.data, Data::Present(_))) {
+            if let (Some(me), Data::Present(_), Server::Stopped { end: Some(end) }) =
+                (self.me(), &observation.data, &observation.server)
+            {
                 let sync = claim::first_sync(&me, &Claim::alone(me.clone()), &self.policy);
-                let (epoch, timeline) = (record.epoch.next(), record.timeline.next());
+                let (epoch, timeline) = (record.epoch.next(), end.timeline);
                 self.durable.term = Some(Term { epoch, timeline, promoted: true, sync });
             }
         } else if stopped && record.system_id.is_some() {
@@ -111,8 +113,12 @@ impl Node {
 
     pub(super) fn founding(&self, record: &Record) -> Option<Record> {
         let Data::Present(system_id) = self.seen.as_ref()?.observation.data.clone() else { return None };
-        let prepared = self.stored.term.is_some() && self.durable == self.stored;
-        (record.founder.as_ref() == Some(&self.instance) && prepared).then_some(record.founded(self.me()?, system_id))
+        let term = self.stored.term.as_ref().filter(|_| self.durable == self.stored)?;
+        (record.founder.as_ref() == Some(&self.instance)).then_some(record.founded_on(
+            self.me()?,
+            system_id,
+            term.timeline,
+        ))
     }
 
     /// A stopping voter keeps to its duty until the primary has done without it, or the election is over.
@@ -135,7 +141,7 @@ impl Node {
         }
         if self.leads() && matches!(server, Server::Primary(_)) && self.has_heir(record, None) {
             let early = self.stopping_since.is_some_and(|since| self.since(since) < PROXY_PERIOD);
-            return (!early).then(|| self.hand_over(self.may_linger()));
+            return (!early).then(|| self.hand_over(self.request(Verb::Switchover).cloned(), self.may_linger()));
         }
         Some(Action::Stop(Shutdown::Clean))
     }

@@ -3,6 +3,7 @@
 //! The node is level-triggered: an event only updates what it knows, and every decision is then derived from that
 //! knowledge afresh. So it can die between any two effects, and carry on from its [`Durable`] and an observation.
 
+mod archive;
 mod election;
 mod force;
 mod knowledge;

@@ -89,6 +89,10 @@ impl Follow {
         }
     }
 
+    pub fn streams_steadily(&self, now: Moment) -> bool {
+        self.streaming_since.is_some_and(|since| now.saturating_sub(since) >= STEADY)
+    }
+
     pub fn is_within_lag_limit(&self, now: Moment) -> bool {
         self.behind.is_none_or(|(_, since)| now.saturating_sub(since) <= LAG_LIMIT)
     }

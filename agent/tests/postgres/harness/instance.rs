@@ -16,7 +16,7 @@ use nix::unistd::{Gid, Uid};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::oneshot;
 use tokio_postgres::{Client, NoTls};
-use tonic::transport::{ClientTlsConfig, Endpoint};
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 
 use super::register::Access;
 use super::secrets;
@@ -39,6 +39,14 @@ static RUNNER: LazyLock<File> = LazyLock::new(|| {
 
 pub fn drop_privileges() {
     LazyLock::force(&RUNNER);
+}
+
+/// A path to the runner that any of this user's processes can run.
+pub fn runner() -> PathBuf {
+    use std::os::fd::AsRawFd;
+    // Children inherit the descriptor under the same number.
+    rustix::io::fcntl_setfd(&*RUNNER, rustix::io::FdFlags::empty()).unwrap();
+    format!("/proc/self/fd/{}", RUNNER.as_raw_fd()).into()
 }
 
 fn folder_in(variable: &str) -> PathBuf {
@@ -69,7 +77,12 @@ pub struct Instance {
 impl Instance {
     pub fn new(root: &Path, name: &str, ip: IpAddr, access: Access) -> Self {
         let dir = root.join(name);
-        let layout = Layout { volume: dir.join("volume"), run: dir.join("run"), secrets: root.join("secrets") };
+        let layout = Layout {
+            volume: dir.join("volume"),
+            run: dir.join("run"),
+            secrets: root.join("secrets"),
+            claims: super::backups::claims(root),
+        };
         fs::create_dir_all(layout.volume.join("lost+found")).unwrap();
         let (log, name, access) = (dir.join("log"), name.to_owned(), Arc::new(access));
         Self { layout, ip, log, bin: postgres_bin(), name, access, runner: None, agent: None }
@@ -87,8 +100,7 @@ impl Instance {
     }
 
     pub fn spawn_runner(&self, run: &Path) -> Child {
-        use std::os::fd::AsRawFd;
-        let mut command = Command::new(format!("/proc/self/fd/{}", RUNNER.as_raw_fd()));
+        let mut command = Command::new(runner());
         command.arg("--volume").arg(&self.layout.volume).arg("--run").arg(run).current_dir(run);
         command.env_clear().env("PATH", &self.bin).stdout(self.open_log()).stderr(self.open_log());
         command.spawn().unwrap()
@@ -181,14 +193,22 @@ impl Instance {
         Ok(value.unwrap_or_default().to_owned())
     }
 
-    pub async fn status(&self) -> Result<StatusResponse> {
+    pub async fn agent(&self) -> Result<AgentClient<Channel>> {
         let identity = secrets::identity(&self.layout.secrets, secret::PEER_CERT, secret::PEER_KEY);
-        self.status_with(secrets::anonymous(&self.layout.secrets).identity(identity)).await
+        self.agent_with(secrets::anonymous(&self.layout.secrets).identity(identity)).await
+    }
+
+    async fn agent_with(&self, tls: ClientTlsConfig) -> Result<AgentClient<Channel>> {
+        let endpoint = Endpoint::from_shared(format!("https://{}", SocketAddr::new(self.ip, AGENT_PORT)))?;
+        Ok(AgentClient::new(endpoint.tls_config(tls)?.connect().await?))
+    }
+
+    pub async fn status(&self) -> Result<StatusResponse> {
+        Ok(self.agent().await?.status(StatusRequest {}).await?.into_inner())
     }
 
     pub async fn status_with(&self, tls: ClientTlsConfig) -> Result<StatusResponse> {
-        let endpoint = Endpoint::from_shared(format!("https://{}", SocketAddr::new(self.ip, AGENT_PORT)))?;
-        Ok(AgentClient::new(endpoint.tls_config(tls)?.connect().await?).status(StatusRequest {}).await?.into_inner())
+        Ok(self.agent_with(tls).await?.status(StatusRequest {}).await?.into_inner())
     }
 
     pub fn logged(&self, text: &str) -> usize {

@@ -1,5 +1,6 @@
 //! A cluster of real instances around a register in memory.
 
+pub mod backups;
 mod instance;
 mod register;
 pub mod secrets;
@@ -45,6 +46,7 @@ pub struct Cluster {
     pub register: Arc<Register>,
     next_value: AtomicI64,
     acknowledged: Mutex<BTreeSet<i64>>,
+    pub results: Arc<Mutex<backups::Results>>,
     pub dir: TempDir,
 }
 
@@ -54,7 +56,8 @@ impl Cluster {
         static CLUSTERS: AtomicU8 = AtomicU8::new(0);
         instance::drop_privileges();
         let (process, cluster) = (std::process::id().to_le_bytes(), CLUSTERS.fetch_add(1, Ordering::SeqCst));
-        let ip = |n: usize| IpAddr::from([127, process[1] | 0x80, process[0], cluster * 6 + n as u8 + 1]);
+        let (block, place) = (0x80 | (cluster / 40) << 4 | process[1] & 0xF, cluster % 40 * 6);
+        let ip = |n: usize| IpAddr::from([127, block, process[0], place + n as u8 + 1]);
         let name = |n: usize| format!("db-{n}");
         let mut config = AgentConfig {
             format: 1,
@@ -76,6 +79,7 @@ impl Cluster {
             config: watch::Sender::new(config),
             route: watch::Sender::new(None),
             requests: Mutex::default(),
+            secrets: Mutex::default(),
             down: AtomicBool::new(false),
         });
         // A socket's path must be short.
@@ -83,7 +87,14 @@ impl Cluster {
         secrets::issue(&dir.path().join("secrets"));
         let instances =
             (0..size).map(|n| Instance::new(dir.path(), &name(n), ip(n), Access(register.clone(), n))).collect();
-        Self { instances, register, next_value: AtomicI64::new(0), acknowledged: Mutex::default(), dir }
+        Self {
+            instances,
+            register,
+            next_value: AtomicI64::new(0),
+            acknowledged: Mutex::default(),
+            results: Arc::default(),
+            dir,
+        }
     }
 
     /// A healthy cluster with a few commits, whose primary is instance 0.

@@ -1,12 +1,13 @@
 //! A control plane in memory.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use howdah_agent::ControlPlane;
+use howdah_agent::{ControlPlane, SecretData, SecretSource};
 use howdah_crds::pod::AgentConfig;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 use tokio::sync::watch;
@@ -17,6 +18,7 @@ pub struct Register {
     /// The epoch and the number of the instance that takes writes.
     pub route: watch::Sender<Option<(Epoch, usize)>>,
     pub requests: Mutex<Requests>,
+    pub secrets: Mutex<BTreeMap<String, SecretData>>,
     pub down: AtomicBool,
 }
 
@@ -38,6 +40,13 @@ impl Access {
             Some((value, receiver))
         });
         values.filter(move |_| std::future::ready(!register.down.load(Ordering::SeqCst))).boxed()
+    }
+}
+
+#[tonic::async_trait]
+impl SecretSource for Access {
+    async fn secret(&self, name: &str) -> Result<Option<SecretData>> {
+        Ok(self.reach()?.secrets.lock().unwrap().get(name).cloned())
     }
 }
 

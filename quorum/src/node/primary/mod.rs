@@ -145,11 +145,17 @@ impl Node {
         self.leads() && matches!(self.server(), Some(Server::Primary(primary)) if open(primary))
     }
 
+    /// The reload that opens the door is far quicker than the route, so the route need not wait to see it.
+    fn is_opening_door(&self) -> bool {
+        let open = |it: &Settings| {
+            it.door == Door::Open && matches!(it.duty, Duty::Lead { epoch, .. } if epoch == self.epoch())
+        };
+        self.written.as_ref().is_some_and(open) && matches!(self.server(), Some(Server::Primary(_)))
+    }
+
     pub(super) fn route(&mut self) -> Option<Effect> {
         let due = !self.lead.routed && !self.lead.routing && self.lead.routes.is_due(self.now);
-        // The reload that opens the door is far quicker than the route.
-        let opening = matches!(&self.written, Some(Settings { door: Door::Open, duty: Duty::Lead { epoch, .. }, .. }) if *epoch == self.epoch());
-        (due && (self.is_serving() || (opening && matches!(self.server(), Some(Server::Primary(_)))))).then(|| {
+        (due && (self.is_serving() || self.is_opening_door())).then(|| {
             self.lead.routing = true;
             Effect::Route(self.epoch())
         })

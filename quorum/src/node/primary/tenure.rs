@@ -92,23 +92,21 @@ impl Node {
 
     /// Begins or carries on a switchover that was requested, or that a full volume calls for.
     pub(super) fn switch_over(&mut self, record: &Record) -> Option<Action> {
-        if self.request(Verb::Switchover).is_some_and(|heir| self.has_heir(record, Some(heir))) {
-            return Some(self.hand_over(true));
+        if let Some(heir) = self.request(Verb::Switchover).filter(|heir| self.has_heir(record, Some(heir))) {
+            return Some(self.hand_over(Some(heir.clone()), true));
         }
         // With no API there would be no election, and postgres might not start again on a full volume.
         let heir = self.relief().filter(|_| self.reaches_api())?.clone();
-        let stop = self.hand_over(false);
-        self.lead.preferred = Some(heir);
-        Some(stop)
+        Some(self.hand_over(Some(heir), false))
     }
 
     /// Clients are served during the first checkpoint, and the one that shuts down then has little to write.
-    pub(in crate::node) fn hand_over(&mut self, patient: bool) -> Action {
+    pub(in crate::node) fn hand_over(&mut self, heir: Option<Instance>, patient: bool) -> Action {
         if patient && self.lead.wants_parting_checkpoint() {
             return Action::Checkpoint;
         }
         self.lead.abdicated = true;
-        self.lead.preferred = self.request(Verb::Switchover).cloned();
+        self.lead.preferred = heir;
         // If no election can be opened, the primary resumes and does not try again until the API repeats the request.
         self.requests.remove(&Verb::Switchover);
         Action::Stop(Shutdown::Clean)

@@ -1,0 +1,107 @@
+//! Feeds a standby from the repository when its primary no longer has the WAL that it needs.
+//!
+//! The agent puts the files into `pg_wal`, where PostgreSQL looks twice a second. With a `restore_command` PostgreSQL
+//! would ask for history files too, on every failover, and could follow a timeline that the cluster has abandoned.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use howdah_archive::{Line, Lineage, Segment, SegmentName, Timeline};
+use howdah_quorum::Position;
+use tokio::time::{sleep, timeout};
+
+use super::{Archiver, segment, timeline};
+use crate::net::server::Outlook;
+use crate::{Layout, files, repository};
+
+/// A standby that is merely reconnecting streams again within this time.
+const GRACE: Duration = Duration::from_secs(3);
+/// How many segments are fetched at once, and how far they may run ahead of replay.
+const WINDOW: u64 = 4;
+
+fn spool(layout: &Layout) -> PathBuf {
+    layout.volume.join("wal.fetched")
+}
+
+fn starving_at(outlook: &Option<Outlook>) -> Option<Position> {
+    outlook.as_ref()?.starving_at
+}
+
+pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
+    let mut outlooks = archiver.outlooks.clone();
+    loop {
+        let heading = starving_at(&*outlooks.wait_for(|it| starving_at(it).is_some()).await?).map(|at| at.timeline);
+        let feed = async {
+            let mut complaint = String::new();
+            loop {
+                sleep(GRACE).await;
+                let Err(error) = feed(archiver).await else { continue };
+                if complaint != format!("{error:#}") {
+                    complaint = format!("{error:#}");
+                    tracing::warn!("cannot fetch WAL from the repository: {complaint}");
+                }
+            }
+        };
+        let ended = |outlook: &Option<Outlook>| starving_at(outlook).map(|at| at.timeline) != heading;
+        tokio::select! {
+            () = feed => {}
+            changed = async { outlooks.wait_for(ended).await.map(drop) } => changed?,
+        }
+    }
+}
+
+/// The segments that replay needs next, and that the primary says it has archived.
+fn wanted(archiver: &Archiver) -> Option<(Timeline, Segment, Segment)> {
+    let at = starving_at(&archiver.outlooks.borrow())?;
+    let (first, archived) = (segment(at.lsn), segment((*archiver.desk.archived.borrow())?));
+    (first < archived).then(|| (timeline(at.timeline), first, archived.min(Segment(first.0 + WINDOW))))
+}
+
+/// Returns when replay has had all that the repository offers, or makes no use of it.
+async fn feed(archiver: &Archiver) -> Result<()> {
+    let (Some(config), Some((head, ..))) = (archiver.config(), wanted(archiver)) else { return Ok(()) };
+    let record = archiver.outlooks.borrow().as_ref().and_then(|outlook| outlook.report.record.clone());
+    let repository = repository::open(&config.repository, &archiver.layout, &*archiver.secrets).await?;
+    let line = repository.line(&record.context("there is no record")?.incarnation.0.parse()?);
+    let lineage = match line.get_history(head).await? {
+        None if head == Timeline::FIRST => Lineage::root(head),
+        history => Lineage::parse(head, &history.context("the primary has not archived its timeline yet")?)?,
+    };
+    let (mut outlooks, mut fetched) = (archiver.outlooks.clone(), Segment(0));
+    while let Some((_, first, end)) = wanted(archiver).filter(|(_, _, end)| *end > fetched) {
+        let names = (first.max(fetched).0..end.0).map(|number| lineage.name_of(Segment(number)));
+        deliver(archiver, &line, names.collect()).await?;
+        fetched = end;
+        let moved = |outlook: &Option<Outlook>| starving_at(outlook).is_some_and(|at| segment(at.lsn) > first);
+        let _stuck = timeout(GRACE * 10, outlooks.wait_for(moved)).await.map(drop);
+    }
+    Ok(())
+}
+
+/// A file that this replaces holds a prefix of the same WAL, so the member loses nothing that it has acknowledged.
+async fn deliver(archiver: &Archiver, line: &Line, names: Vec<SegmentName>) -> Result<()> {
+    let Archiver { volume, layout, outlooks, .. } = archiver;
+    let heading = starving_at(&outlooks.borrow()).map(|at| at.timeline);
+    volume.with(|layout| files::remove(&spool(layout)).and_then(|()| Ok(fs::create_dir(spool(layout))?))).await?;
+    let get = |name: SegmentName| async move {
+        ensure!(line.get_segment(name, &spool(layout).join(name.to_string())).await?, "it lacks segment {name}");
+        Ok(())
+    };
+    try_join_all(names.iter().copied().map(get)).await?;
+    tracing::info!(last = names.last().map(ToString::to_string), "fetched WAL from the repository");
+    let outlooks = outlooks.clone();
+    let install = move |layout: &Layout| {
+        for name in names.iter().map(ToString::to_string) {
+            let path = spool(layout).join(&name);
+            File::open(&path)?.sync_all()?;
+            ensure!(starving_at(&outlooks.borrow()).map(|at| at.timeline) == heading, "it is no longer wanted");
+            files::rename(&path, &layout.wal().join(name))?;
+        }
+        files::remove(&spool(layout))
+    };
+    volume.with(install).await
+}

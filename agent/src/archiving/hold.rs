@@ -1,0 +1,81 @@
+//! Keeps WAL on this instance until the repository has it.
+//!
+//! Standbys do so too, so whichever is promoted can upload what the old primary did not.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+use howdah_proto::Phase;
+use howdah_quorum::Lsn;
+use tokio::time::{sleep, timeout};
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+
+use super::Archiver;
+use crate::net::server::Outlook;
+use crate::postgres::{AFTERMATH, DEADLINE, sql};
+
+const SLOT: &str = "howdah_archive";
+/// A slot that has outrun `max_slot_wal_keep_size` is found, and replaced, within this time.
+const PERIOD: Duration = Duration::from_secs(60);
+
+fn answers(outlook: &Option<Outlook>) -> bool {
+    let phase = outlook.as_ref().map(|outlook| outlook.status.phase());
+    matches!(phase, Some(Phase::Serving | Phase::Blocked | Phase::Streaming | Phase::Detached))
+}
+
+pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
+    let (mut outlooks, mut configuration) = (archiver.outlooks.clone(), archiver.configuration.clone());
+    let mut archived = archiver.desk.archived.subscribe();
+    loop {
+        outlooks.wait_for(answers).await?;
+        sleep(AFTERMATH).await;
+        let wanted = configuration.borrow_and_update().latest.archive.is_some();
+        let from = *archived.borrow_and_update();
+        let settled = timeout(DEADLINE, settle(archiver, wanted, from)).await.map_err(Into::into).flatten();
+        let settled = settled.unwrap_or_else(|error| {
+            tracing::warn!("cannot look after the slot {SLOT}: {error:#}");
+            false
+        });
+        tokio::select! {
+            changed = configuration.changed() => changed?,
+            changed = archived.changed() => changed?,
+            stopped = async { outlooks.wait_for(|outlook| !answers(outlook)).await.map(drop) } => stopped?,
+            () = sleep(if settled { PERIOD } else { AFTERMATH * 4 }), if wanted || !settled => {}
+        }
+    }
+}
+
+/// Returns false if a standby has yet to replay as far as `from`.
+async fn settle(archiver: &Archiver, wanted: bool, from: Option<Lsn>) -> Result<bool> {
+    let client = sql::connect(&archiver.layout).await?;
+    if !wanted {
+        let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
+        client.query_typed(drop, &[(&SLOT, Type::TEXT)]).await?;
+        return Ok(true);
+    }
+    let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots \
+                WHERE slot_name = $1 AND wal_status = 'lost'";
+    if !client.query_typed(drop, &[(&SLOT, Type::TEXT)]).await?.is_empty() {
+        tracing::error!("WAL that was not archived has been removed, because it outgrew max_slot_wal_keep_size");
+    }
+    let create = "SELECT pg_create_physical_replication_slot($1, true) \
+                  WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $1)";
+    client.query_typed(create, &[(&SLOT, Type::TEXT)]).await?;
+    let Some(from) = from else { return Ok(true) };
+    let advance = "
+        SELECT (pg_replication_slot_advance(slot_name, reached)).end_lsn < $2::pg_lsn
+        FROM pg_replication_slots,
+             least($2::pg_lsn, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() END) reached
+        WHERE slot_name = $1 AND restart_lsn <= reached";
+    let short = client.query_typed(advance, &[(&SLOT, Type::TEXT), (&from.to_string(), Type::TEXT)]).await?;
+    Ok(!short.first().map(|row| row.try_get(0)).transpose()?.unwrap_or(false))
+}
+
+/// From where this instance is sure to keep WAL. None until it has the slot.
+pub async fn held_from(client: &Client) -> Result<Option<Lsn>> {
+    let query = "SELECT restart_lsn::text FROM pg_replication_slots WHERE slot_name = $1 AND restart_lsn IS NOT NULL";
+    let rows = client.query_typed(query, &[(&SLOT, Type::TEXT)]).await?;
+    rows.first().map(|row| Ok(row.try_get::<_, &str>(0)?.parse()?)).transpose()
+}

@@ -1,0 +1,123 @@
+//! Continuous archiving, with no `archive_command`.
+//!
+//! A slot on every instance [holds](hold) WAL that the repository lacks. The primary [ships](ship) it, and a standby
+//! that cannot stream [fetches](fetch) it.
+
+mod backlog;
+mod desk;
+mod fetch;
+mod hold;
+mod ship;
+mod survey;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use howdah_archive::{Segment, Timeline};
+use howdah_crds::repository::ArchiveConfig;
+use howdah_proto::Phase;
+use howdah_quorum::Record;
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
+
+pub use self::desk::Desk;
+use self::desk::Flush;
+use self::ship::Shipper;
+use crate::Layout;
+use crate::config::Configuration;
+use crate::control::SecretSource;
+use crate::net::server::{Outlook, Outlooks};
+use crate::postgres::AFTERMATH;
+use crate::volume::Volume;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+
+pub struct Archiver {
+    pub layout: Arc<Layout>,
+    pub volume: Volume,
+    pub secrets: Arc<dyn SecretSource>,
+    pub configuration: watch::Receiver<Configuration>,
+    pub outlooks: Outlooks,
+    pub desk: Desk,
+}
+
+/// The record under which this instance admits clients. Only then is its timeline sure to be the cluster's.
+fn reign(outlook: &Option<Outlook>) -> Option<&Record> {
+    let outlook = outlook.as_ref().filter(|it| matches!(it.status.phase(), Phase::Serving | Phase::Blocked))?;
+    outlook.report.record.as_ref()
+}
+
+fn timeline(timeline: howdah_quorum::Timeline) -> Timeline {
+    Timeline(timeline.0)
+}
+
+fn segment(lsn: howdah_quorum::Lsn) -> Segment {
+    howdah_archive::Lsn(lsn.0).segment()
+}
+
+impl Archiver {
+    /// Ends only when the agent does.
+    pub async fn run(self, flushes: mpsc::Receiver<Flush>) -> Result<Infallible> {
+        tokio::select! {
+            ended = hold::keep(&self) => ended,
+            ended = fetch::keep(&self) => ended,
+            ended = self.ship_while_leading(flushes) => ended,
+        }
+    }
+
+    fn config(&self) -> Option<ArchiveConfig> {
+        self.configuration.borrow().latest.archive.clone()
+    }
+
+    async fn ship_while_leading(&self, mut flushes: mpsc::Receiver<Flush>) -> Result<Infallible> {
+        let (mut outlooks, mut configuration) = (self.outlooks.clone(), self.configuration.clone());
+        loop {
+            let (config, record) = (self.config(), reign(&outlooks.borrow()).cloned());
+            let epoch = record.as_ref().map(|record| record.epoch);
+            let work = async {
+                match (&config, &record) {
+                    (Some(config), Some(record)) => self.ship(config, record, &mut flushes).await,
+                    (None, _) => refuse(&mut flushes, "the cluster has no spec.backup.repository").await,
+                    (_, None) => refuse(&mut flushes, "this instance is not the primary").await,
+                }
+            };
+            let deposed = |outlook: &Option<Outlook>| reign(outlook).map(|record| record.epoch) != epoch;
+            tokio::select! {
+                never = work => match never {},
+                changed = async { outlooks.wait_for(deposed).await.map(drop) } => changed?,
+                changed = async { configuration.wait_for(|it| it.latest.archive != config).await.map(drop) } => changed?,
+            }
+            self.desk.status.send_replace(None);
+        }
+    }
+
+    async fn ship(&self, config: &ArchiveConfig, record: &Record, flushes: &mut mpsc::Receiver<Flush>) -> Infallible {
+        let mut shipper = Shipper::new(self, config, record);
+        let mut pause = AFTERMATH;
+        sleep(pause).await;
+        loop {
+            let Err(error) = shipper.ship(flushes).await else { continue };
+            let failure = format!("{error:#}");
+            let again = self.desk.status.borrow().as_ref().is_some_and(|status| status.failure == failure);
+            if !again {
+                tracing::error!("cannot archive WAL: {failure}");
+            }
+            pause = if again { (pause * 2).min(LONGEST_PAUSE) } else { AFTERMATH };
+            shipper.fail(failure);
+            sleep(AFTERMATH).await;
+            tokio::select! {
+                Some(flush) = flushes.recv() => shipper.add(flush),
+                () = sleep(pause - AFTERMATH) => {}
+            }
+        }
+    }
+}
+
+async fn refuse(flushes: &mut mpsc::Receiver<Flush>, why: &str) -> Infallible {
+    while let Some(flush) = flushes.recv().await {
+        let _gone = flush.send(Err(why.to_owned()));
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,131 @@
+//! Describes this incarnation to the repository, and reads back what can be restored.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use howdah_archive::{Incarnation, Line, Lineage, Origin, Progress, Repository, Summary, Timeline};
+use howdah_crds::repository::ArchiveConfig;
+use howdah_proto::{Backups, Want};
+use howdah_quorum::Record;
+use jiff::Timestamp;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::{Archiver, timeline};
+use crate::{Layout, files};
+
+/// Within this time the agent notices what someone has deleted from the repository.
+const PERIOD: Duration = Duration::from_secs(3600);
+
+pub struct Survey<'a> {
+    archiver: &'a Archiver,
+    repository: Repository,
+    incarnation: Incarnation,
+    lineage: Lineage,
+    /// The file of each timeline up to the primary's. That of a timeline outside the lineage is empty.
+    histories: Vec<(Timeline, Vec<u8>)>,
+}
+
+impl<'a> Survey<'a> {
+    pub async fn prepare(
+        archiver: &'a Archiver,
+        config: &ArchiveConfig,
+        record: &Record,
+        repository: Repository,
+    ) -> Result<Self> {
+        let (layout, head) = (archiver.layout.clone(), timeline(record.timeline));
+        let (origin, lineage, histories) = spawn_blocking(move || read_past(&layout, head)).await??;
+        let incarnation = Incarnation {
+            id: record.incarnation.0.parse()?,
+            cluster: config.cluster.clone(),
+            system_id: record.system_id.as_ref().context("the record has no systemId")?.0.parse()?,
+            major: archiver.configuration.borrow().good.clone()?.1.major,
+            created: Timestamp::now(),
+            origin,
+        };
+        let survey = Self { archiver, repository, incarnation, lineage, histories };
+        survey.describe().await.map(|()| survey)
+    }
+
+    pub fn line(&self) -> Line {
+        self.repository.line(&self.incarnation.id)
+    }
+
+    pub fn lineage(&self) -> Lineage {
+        self.lineage.clone()
+    }
+
+    /// Goes from the newest history file back, and stops at one that an earlier primary stored.
+    async fn describe(&self) -> Result<()> {
+        let line = self.line();
+        line.describe(self.incarnation.clone()).await?;
+        let mut missing = Vec::new();
+        for (timeline, history) in self.histories.iter().rev() {
+            if !history.is_empty() && line.get_history(*timeline).await?.is_some() {
+                break;
+            }
+            missing.push((*timeline, history));
+        }
+        for (timeline, history) in missing.into_iter().rev() {
+            line.put_history(timeline, history).await?;
+        }
+        Ok(())
+    }
+
+    /// That of the newest timeline in the lineage that has any.
+    pub async fn stored_progress(&self) -> Result<Option<Progress>> {
+        let timelines: Vec<Timeline> = self.lineage.timelines().map(|(timeline, _)| timeline).collect();
+        for timeline in timelines.into_iter().rev() {
+            if let Some(progress) = self.line().get_progress(timeline).await? {
+                return Ok(Some(progress));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The first survey waits to be called for, since a backup is of no use before WAL is archived.
+    pub async fn keep(&self) -> Result<Infallible> {
+        let desk = &self.archiver.desk;
+        desk.surveys.notified().await;
+        loop {
+            let summary = self.repository.window(&self.incarnation.id).await?;
+            desk.report(|status| status.backups = Some(backups(summary, status.backups.as_ref())));
+            let _due = timeout(PERIOD, desk.surveys.notified()).await;
+            self.describe().await?;
+        }
+    }
+}
+
+fn backups(summary: Summary, before: Option<&Backups>) -> Backups {
+    let (newest_micros, count) =
+        (summary.newest.map(Timestamp::as_microsecond), u32::try_from(summary.count).unwrap_or(u32::MAX));
+    let unchanged = before.filter(|before| (before.newest_micros, before.count) == (newest_micros, count));
+    Backups {
+        restorable_from_micros: summary.window.map(|window| window.from.as_microsecond()),
+        want: summary.want.map(|want| Want { token: want.token, reason: want.reason }),
+        newest_micros,
+        count,
+        stored_bytes: unchanged.map_or(summary.stored_bytes, |before| before.stored_bytes),
+    }
+}
+
+type Past = (Origin, Lineage, Vec<(Timeline, Vec<u8>)>);
+
+fn read_past(layout: &Layout, head: Timeline) -> Result<Past> {
+    let origin = files::read(&layout.data().join(Layout::ORIGIN_FILE))?.map(|json| serde_json::from_slice(&json));
+    // Without its origin, an incarnation only leaves its forebears' backups alone.
+    let origin = origin.and_then(|it| it.map_err(|error| tracing::warn!("ignoring a damaged origin: {error}")).ok());
+    let read = |timeline: Timeline| files::read(&layout.wal().join(timeline.history_name()));
+    let lineage = match read(head)? {
+        None if head == Timeline::FIRST => Lineage::root(head),
+        history => Lineage::parse(head, &history.context("pg_wal lacks the timeline's history")?)?,
+    };
+    // A restore that asks for the latest timeline stops looking at the first id that has no file.
+    let mut histories = Vec::new();
+    for timeline in (Timeline::FIRST.0 + 1..=head.0).map(Timeline) {
+        let adopted = lineage.timelines().any(|(adopted, _)| adopted == timeline);
+        histories.push((timeline, if adopted { read(timeline)?.unwrap_or_default() } else { vec![] }));
+    }
+    Ok((origin.unwrap_or_default(), lineage, histories))
+}

@@ -1,0 +1,40 @@
+//! What follows a good backup: retention, in the repository and among the scheduled PostgresBackups.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use howdah_archive::{BackupId, IncarnationId, Repository};
+use howdah_crds::backup::{BackupPhase, PostgresBackup};
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::Job;
+use super::plane::persistently;
+
+pub async fn run(job: &Job, repository: &Repository, incarnation: &IncarnationId, retention: Duration) -> Result<()> {
+    let now = Timestamp::now();
+    let pruned = repository.prune(incarnation, retention, now).await;
+    // The primary reads the repository every hour in any case.
+    if let Some(primary) = job.agents().await?.primary() {
+        primary.survey().await.unwrap_or_else(|error| tracing::warn!("cannot tell the primary: {error:#}"));
+    }
+    let pruned = pruned?;
+    tracing::info!(backups = pruned.removed.len(), segments = pruned.segments, "removed what has expired");
+    let horizon = now.saturating_sub(retention).unwrap_or(Timestamp::MIN);
+    for backup in persistently(|| job.plane.scheduled_backups()).await? {
+        if is_obsolete(&backup, &pruned.kept, horizon) {
+            let name = backup.name_any();
+            persistently(|| job.plane.delete_backup(&name)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// One that still runs may take longer than the retention. If it is deleted, its Job carries on.
+fn is_obsolete(backup: &PostgresBackup, kept: &[BackupId], horizon: Timestamp) -> bool {
+    let status = backup.status.clone().unwrap_or_default();
+    let last_heard = status.finished.or(status.started).or(backup.creation_timestamp());
+    let is_kept =
+        status.phase == BackupPhase::Succeeded && kept.iter().any(|id| Some(id.as_str()) == status.id.as_deref());
+    !is_kept && last_heard.is_some_and(|time| time.0 < horizon)
+}

@@ -1,0 +1,52 @@
+//! Opens the repository that a configuration names, with its Secrets as they are now.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use howdah_archive::{Access, Checksum, Location, Repository};
+use howdah_crds::repository::{self as config, RepositoryConfig};
+use tokio::time::timeout;
+
+use crate::Layout;
+use crate::control::{SecretData, SecretSource};
+use crate::problem::BadSpec;
+
+const DEADLINE: Duration = Duration::from_secs(5);
+
+pub async fn open(config: &RepositoryConfig, layout: &Layout, secrets: &dyn SecretSource) -> Result<Repository> {
+    Ok(Repository::open(access(config, layout, secrets).await?)?)
+}
+
+/// Fails with a [`BadSpec`] if a Secret does not exist, and with another error if the API does not say.
+pub async fn access(config: &RepositoryConfig, layout: &Layout, secrets: &dyn SecretSource) -> Result<Access> {
+    let (credentials, ca, keys) = tokio::try_join!(
+        secret(secrets, "credentialsSecret", config.credentials_secret.as_deref()),
+        secret(secrets, "caSecret", config.ca_secret.as_deref()),
+        secret(secrets, "encryptionSecret", config.encryption_secret.as_deref()),
+    )?;
+    let location = match &config.location {
+        config::Location::Url(url) => Location::Url(url.clone()),
+        config::Location::VolumeClaim(claim) => Location::Folder(layout.claims.join(claim)),
+    };
+    Ok(Access {
+        endpoint: config.endpoint.clone(),
+        region: config.region.clone(),
+        path_style: config.path_style,
+        checksum: match config.checksum {
+            config::Checksum::None => Checksum::None,
+            config::Checksum::Sha256 => Checksum::Sha256,
+            config::Checksum::Crc64Nvme => Checksum::Crc64Nvme,
+        },
+        credentials,
+        ca: ca.map(|entries| entries.into_values().collect::<Vec<_>>().join(&b'\n')),
+        keys,
+        ..Access::at(location)
+    })
+}
+
+async fn secret(secrets: &dyn SecretSource, field: &str, name: Option<&str>) -> Result<Option<SecretData>> {
+    let Some(name) = name else { return Ok(None) };
+    let read = timeout(DEADLINE, secrets.secret(name)).await.context("the Kubernetes API did not answer").flatten();
+    let missing = || BadSpec(format!("repository.{field}: there is no Secret {name}. Create it, or correct the name"));
+    Ok(Some(read.with_context(|| format!("cannot read the Secret {name}"))?.ok_or_else(missing)?))
+}

@@ -1,0 +1,171 @@
+//! WAL reaches the repository whole, and backups are taken of it.
+
+use std::fs;
+
+use anyhow::{Context, ensure};
+use howdah_archive::{Lsn, Segment};
+use howdah_crds::backup::{BackupPhase, BackupType};
+use howdah_proto::Archive;
+
+use crate::harness::backups::archived;
+use crate::harness::{Cluster, eventually};
+
+const SLOTS: &str = "SELECT count(*) FROM pg_replication_slots WHERE slot_name = 'howdah_archive'";
+
+/// Ends segments, each with a commit in it, and returns the last.
+async fn fill_segments(cluster: &Cluster, count: usize) -> Segment {
+    let mut end = String::new();
+    for _ in 0..count {
+        end = cluster[cluster.write().await].sql("SELECT pg_switch_wal()").await.unwrap();
+    }
+    end.parse::<Lsn>().unwrap().last_segment()
+}
+
+/// Takes the shared volume away, or gives it back.
+fn set_reachable(cluster: &Cluster, reachable: bool) {
+    let (here, away) = (cluster[0].layout.claims.clone(), cluster.dir.path().join("away"));
+    if reachable { fs::rename(away, here) } else { fs::rename(here, away) }.unwrap();
+}
+
+fn wants_backup(archive: &Archive) -> Option<&str> {
+    Some(&archive.backups.as_ref()?.want.as_ref()?.token)
+}
+
+fn is_restorable(archive: &Archive) -> bool {
+    let has_window = archive.backups.as_ref().is_some_and(|it| it.restorable_from_micros.is_some());
+    has_window && archive.failure.is_empty() && wants_backup(archive).is_none()
+}
+
+async fn all_hold_wal(cluster: &Cluster, expected: &str) {
+    for n in 0..3 {
+        cluster.answers(n, SLOTS, expected).await;
+    }
+}
+
+#[tokio::test]
+async fn a_failover_while_the_repository_is_away_leaves_no_gap() {
+    let mut cluster = Cluster::running(3, archived).await;
+    all_hold_wal(&cluster, "1").await;
+    cluster.archive_where(|archive| wants_backup(archive).is_some()).await;
+    let full = cluster.backup(BackupType::Full).await;
+    assert_eq!((full.phase, full.instance.as_deref()), (BackupPhase::Succeeded, Some("db-1")));
+    cluster.archive_where(is_restorable).await;
+
+    set_reachable(&cluster, false);
+    let last = fill_segments(&cluster, 7).await;
+    let failing = cluster.archive_where(|archive| !archive.failure.is_empty()).await;
+    assert!(failing.archived_until_micros.is_some());
+    // Without their slots, the standbys would now remove what is beyond wal_keep_size.
+    cluster[0].sql("CHECKPOINT").await.unwrap();
+    let end = cluster[0].sql("SELECT pg_current_wal_lsn()").await.unwrap();
+    for n in [1, 2] {
+        cluster.answers(n, &format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"), "t").await;
+        cluster[n].sql("CHECKPOINT").await.unwrap();
+    }
+    cluster[0].crash();
+    cluster.write().await;
+    set_reachable(&cluster, true);
+    cluster.flush().await;
+
+    let catalog = cluster.catalog().await;
+    assert!(catalog.wal.run_end(catalog.manifests[0].start.lsn.segment()) > Some(last));
+    assert_eq!(catalog.lineage.head().0, cluster.record().timeline.0);
+    cluster.archive_where(is_restorable).await;
+    let released =
+        format!("SELECT restart_lsn >= '{}' FROM pg_replication_slots WHERE slot_name = 'howdah_archive'", last.end());
+    for n in [1, 2] {
+        cluster.answers(n, &released, "t").await;
+    }
+    let incremental = cluster.backup(BackupType::Incremental).await;
+    assert!(incremental.data_bytes.unwrap() < full.data_bytes.unwrap() / 2, "{incremental:?} after {full:?}");
+}
+
+#[tokio::test]
+async fn wal_that_no_standby_has_is_never_archived_and_a_standby_that_is_far_behind_is_fed_from_the_archive() {
+    let mut cluster = Cluster::running(3, archived).await;
+    cluster.flush().await;
+    cluster[1].crash();
+    cluster[2].crash();
+    let commit = cluster.begin_doomed_commit(0).await;
+    let stranded: Lsn = cluster[0].sql("SELECT pg_switch_wal()").await.unwrap().parse().unwrap();
+    cluster.phase(0, howdah_proto::Phase::Blocked).await;
+    assert!(cluster.catalog().await.wal.last() < Some(stranded.segment()));
+    cluster[0].crash();
+    assert!(!commit.await.unwrap());
+    (0..3).rev().for_each(|n| cluster[n].start());
+    let primary = cluster.assert_nothing_lost().await;
+
+    let away = (primary + 1) % 3;
+    let id = cluster.id(away).await;
+    cluster[away].crash();
+    let first = fill_segments(&cluster, 1).await;
+    cluster.register.config.send_modify(|config| {
+        config.parameters.extend(
+            [("max_slot_wal_keep_size", "64MB"), ("wal_keep_size", "0")]
+                .map(|(name, value)| (name.to_owned(), value.to_owned())),
+        );
+    });
+    let needed =
+        cluster[primary].layout.data().join("pg_wal").join(cluster.catalog().await.lineage.name_of(first).to_string());
+    while needed.exists() {
+        assert!(fill_segments(&cluster, 1).await.0 < first.0 + 30, "the primary keeps {}", needed.display());
+        cluster.flush().await;
+        cluster[primary].sql("CHECKPOINT").await.unwrap();
+    }
+    cluster[away].start();
+    cluster.assert_nothing_lost().await;
+    assert!(cluster[away].logged("fetched WAL from the repository") > 0);
+    assert_eq!(cluster.id(away).await, id, "it was rewound or cloned");
+}
+
+#[tokio::test]
+async fn archiving_starts_and_stops_with_no_restart_and_a_gap_calls_for_a_full_backup() {
+    let cluster = Cluster::running(1, |_| {}).await;
+    let started = cluster[0].sql("SELECT pg_postmaster_start_time()").await.unwrap();
+    assert_eq!(cluster[0].sql(SLOTS).await.unwrap(), "0");
+    cluster.register.config.send_modify(|config| {
+        archived(config);
+        config.volume_bytes = 256 << 20;
+    });
+    let first = cluster.archive_where(|archive| wants_backup(archive).is_some()).await;
+    let only = cluster.backup_keeping(BackupType::Incremental, 3600).await;
+    assert!(only.kind == Some(BackupType::Full) && only.message.is_some(), "{only:?}");
+    cluster.archive_where(is_restorable).await;
+
+    // The database goes on, and the volume does not fill, however long the repository is away.
+    set_reachable(&cluster, false);
+    fill_segments(&cluster, 10).await;
+    cluster[0].sql("CHECKPOINT").await.unwrap();
+    cluster.archive_where(|archive| !archive.failure.is_empty()).await;
+    cluster.set_api_down(true);
+    set_reachable(&cluster, true);
+    cluster.flush().await;
+    cluster.set_api_down(false);
+    let second = cluster.archive_where(|archive| archive.failure.is_empty() && wants_backup(archive).is_some()).await;
+    assert_ne!(wants_backup(&first), wants_backup(&second));
+
+    let newest = cluster.backup_keeping(BackupType::Incremental, 0).await;
+    assert_eq!(newest.kind, Some(BackupType::Full));
+    cluster.archive_where(is_restorable).await;
+    let kept: Vec<_> = cluster.catalog().await.manifests.iter().map(|it| it.id.to_string()).collect();
+    assert_eq!(kept, [newest.id.unwrap()]);
+    assert!(cluster.results.lock().unwrap().scheduled.keys().eq(&newest.job));
+
+    cluster.register.config.send_modify(|config| config.archive = None);
+    cluster.answers(0, SLOTS, "0").await;
+    assert_eq!(cluster[0].sql("SELECT pg_postmaster_start_time()").await.unwrap(), started);
+}
+
+#[tokio::test]
+async fn a_commit_is_archived_unasked() {
+    let cluster = Cluster::running(1, archived).await;
+    cluster.flush().await;
+    cluster.write().await;
+    let committed = jiff::Timestamp::now();
+    eventually("the commit to be archived", async || {
+        let progress = cluster.catalog().await.progress.context("no progress")?;
+        ensure!(progress.time > Some(committed), "{progress:?}");
+        Ok(())
+    })
+    .await;
+}
