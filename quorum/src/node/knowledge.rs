@@ -78,6 +78,7 @@ impl Node {
         }
         if self.record().is_none_or(|ours| (ours.epoch, &ours.primary) != (record.epoch, &record.primary)) {
             self.reign_since = self.now;
+            self.saw_succession = self.record().is_some_and(|ours| ours.system_id.is_some());
             self.primary_alive_at = self.now;
             self.actions = Retry::default();
             self.lead = primary::Lead::new(self.now);

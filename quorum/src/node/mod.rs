@@ -51,6 +51,8 @@ pub struct Node {
     estranged: bool,
     /// When the record's epoch or primary last changed.
     reign_since: Moment,
+    /// That change was an election's, not the founding of the cluster or this node's start.
+    saw_succession: bool,
     /// The last sign of life from the primary's PostgreSQL, or the last reason to start counting again.
     primary_alive_at: Moment,
     /// Where a primary last said that its WAL ends.
@@ -140,6 +142,7 @@ impl Node {
             peers: BTreeMap::new(),
             estranged: false,
             reign_since: now,
+            saw_succession: false,
             primary_alive_at: now,
             primary_end: None,
             requests: Requests::new(),
@@ -311,7 +314,7 @@ impl Node {
 
     /// Whether an election has just opened or ended, so that `NAME-rw` may be about to move.
     fn is_changing_hands(&self) -> bool {
-        self.since(self.reign_since) < PROXY_PERIOD
+        self.saw_succession && self.since(self.reign_since) < PROXY_PERIOD
     }
 
     /// The member's report, if it is recent and speaks of this node's epoch.
