@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use howdah_archive::{BackupId, Draft, Facts, Line, Manifest, Repository};
 use howdah_crds::backup::{BackupPhase, BackupType, PostgresBackup, PostgresBackupSpec, PostgresBackupStatus};
-use howdah_crds::job::{Origin, SCHEDULE_LABEL};
+use howdah_crds::job::{DrillOutcome, Origin, SCHEDULE_LABEL};
 use howdah_crds::names::CLUSTER_LABEL;
 use howdah_crds::text;
 use howdah_quorum::Address;
@@ -194,6 +194,11 @@ impl Backup<'_> {
             Ok(parent) => parent.clone(),
             Err(why) => return Ok(Err(why)),
         };
+        let began = catalog.chain(&parent).and_then(|chain| Some(chain.first()?.finished));
+        let drill = persistently(|| self.job.plane.last_drill()).await?;
+        if drill.is_some_and(|it| matches!(it.outcome, DrillOutcome::Failed { .. }) && Some(it.started) > began) {
+            return Ok(Err("the last restore drill failed".to_owned()));
+        }
         let fetched = async {
             let whole = line.audit(&mut catalog, &parent.id).await?;
             line.get_backup_manifest(&parent, &self.parents_manifest()).await.map(|()| whole)

@@ -38,6 +38,8 @@ pub trait JobPlane: SecretSource {
     async fn report_restore(&self, name: &str, status: &PostgresRestoreStatus) -> Result<()>;
 
     async fn record_drill(&self, drill: &Drill) -> Result<()>;
+
+    async fn last_drill(&self) -> Result<Option<Drill>>;
 }
 
 pub(super) async fn once<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
@@ -65,6 +67,10 @@ pub struct Kubernetes {
 impl Kubernetes {
     pub fn connect(namespace: &str, cluster: &str) -> Result<Self> {
         Ok(Self { client: kubernetes::client()?, namespace: namespace.to_owned(), cluster: cluster.to_owned() })
+    }
+
+    fn maps(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.client.clone(), &self.namespace)
     }
 
     fn backups(&self) -> Api<PostgresBackup> {
@@ -123,8 +129,12 @@ impl JobPlane for Kubernetes {
         if matches!(drill.outcome, DrillOutcome::Passed { .. }) {
             patch["data"][LAST_GOOD_DRILL_KEY] = text.into();
         }
-        let maps: Api<ConfigMap> = Api::namespaced(self.client.clone(), &self.namespace);
-        maps.patch(&names::drills(&self.cluster), &PatchParams::default(), &Patch::Merge(patch)).await?;
+        self.maps().patch(&names::drills(&self.cluster), &PatchParams::default(), &Patch::Merge(patch)).await?;
         Ok(())
+    }
+
+    async fn last_drill(&self) -> Result<Option<Drill>> {
+        let map = self.maps().get_opt(&names::drills(&self.cluster)).await?;
+        Ok(map.and_then(|map| serde_json::from_str(map.data?.get(LAST_DRILL_KEY)?).ok()))
     }
 }

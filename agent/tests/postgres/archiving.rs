@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::{Context, ensure};
 use howdah_archive::{Lsn, Segment};
 use howdah_crds::backup::{BackupPhase, BackupType};
+use howdah_crds::job::{Drill, DrillOutcome};
 use howdah_proto::Archive;
 
 use crate::harness::backups::archived;
@@ -78,6 +79,11 @@ async fn a_failover_while_the_repository_is_away_leaves_no_gap() {
     }
     let incremental = cluster.backup(BackupType::Incremental).await;
     assert!(incremental.data_bytes.unwrap() < full.data_bytes.unwrap() / 2, "{incremental:?} after {full:?}");
+
+    let (started, message) = (jiff::Timestamp::now(), "a part is damaged".to_owned());
+    let outcome = DrillOutcome::Failed { finished: started, message };
+    cluster.results.lock().unwrap().drills.push(Drill { format: 1, job: "drill".to_owned(), started, outcome });
+    assert_eq!(cluster.backup_keeping(BackupType::Incremental, 3600).await.kind, Some(BackupType::Full));
 }
 
 #[tokio::test]

@@ -93,6 +93,10 @@ impl JobPlane for Plane {
         self.1.lock().unwrap().drills.push(drill.clone());
         Ok(())
     }
+
+    async fn last_drill(&self) -> Result<Option<Drill>> {
+        Ok(self.1.lock().unwrap().drills.last().cloned())
+    }
 }
 
 impl Cluster {
