@@ -11,7 +11,7 @@ use crate::{Action, Claim, Durability, Member, Node, Primary, Record, Sender, Se
 const CAUGHT_UP_BYTES: u64 = 16 << 20;
 
 impl Node {
-    pub(super) fn senders_of<'a>(
+    pub(in crate::node) fn senders_of<'a>(
         &self,
         primary: &'a Primary,
         members: &'a BTreeSet<Member>,
