@@ -30,6 +30,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Healthy")].status
       name: Healthy
       type: string
+    - jsonPath: .status.conditions[?(@.type=="BackedUp")].status
+      name: BackedUp
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Stalled")].status
       name: Stalled
       type: string
@@ -42,8 +45,324 @@ spec:
         description: A PostgreSQL primary and its standbys, with automatic failover.
         properties:
           spec:
-            description: What the cluster should be. Until the cluster has first been Ready, the spec can be corrected. A later edit, other than of failover.replaceAfter, is reported in the Stalled condition and changes nothing.
+            description: What the cluster should be. Until the cluster has first been Ready, the spec can be corrected. A later edit, other than of backup, onDelete or failover.replaceAfter, is reported in the Stalled condition and changes nothing.
             properties:
+              backup:
+                description: WAL archiving, scheduled backups, retention and restore drills. Only repository is required.
+                nullable: true
+                properties:
+                  podTemplate:
+                    description: A partial pod template that is merged into each Job's pod. The containers are "job" and, under initContainers, "install".
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  repository:
+                    description: Where backups and WAL go.
+                    properties:
+                      caSecret:
+                        description: A Secret with the CA of the endpoint.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                      checksum:
+                        description: 'The checksum sent to S3 with each object: None, SHA256 or CRC64NVME. Object Lock demands one.'
+                        enum:
+                        - None
+                        - SHA256
+                        - CRC64NVME
+                        type: string
+                      credentialsSecret:
+                        description: A Secret with AWS_ACCESS_KEY_ID and the like. Without it, the pod's cloud identity is used.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                      encryptionSecret:
+                        description: A Secret with an age key. Nothing that it has encrypted can be restored without it.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                      endpoint:
+                        description: The address of a store other than the cloud's own, such as `https://s3.example.com`.
+                        maxLength: 512
+                        nullable: true
+                        type: string
+                      pathStyle:
+                        description: Whether an S3 bucket goes in the path, and not in the host name. Unset, it does with an endpoint.
+                        nullable: true
+                        type: boolean
+                      region:
+                        description: The region of an S3 bucket.
+                        maxLength: 64
+                        nullable: true
+                        type: string
+                      url:
+                        description: s3://, gs:// or az://, then a bucket and perhaps a prefix.
+                        maxLength: 512
+                        nullable: true
+                        type: string
+                      volumeClaim:
+                        description: In place of url, a PersistentVolumeClaim that all instances and Jobs can mount at once.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: must have either url or volumeClaim
+                      rule: (has(self.url) && self.url != '') != (has(self.volumeClaim) && self.volumeClaim != '')
+                    - fieldPath: .url
+                      message: must be s3://, gs:// or az://, then a bucket and perhaps a prefix, such as s3://backups/shop
+                      rule: '!has(self.url) || self.url.matches(''^ *$|^ *(s3|gs|az)://[-a-zA-Z0-9_.]+(/|[[:space:]]*$)'')'
+                    - fieldPath: .endpoint
+                      message: must be an address such as https://s3.example.com, with its scheme and with no password or query
+                      rule: '!has(self.endpoint) || self.endpoint.matches(''^ *$|^ *https?://[^@?#]+$'')'
+                  retention:
+                    description: 'Any instant in this window can be restored: from 1s to 3650d, such as 36h, 4w or 6 months. Unset, it is 30d.'
+                    maxLength: 20
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: 'must be a period from 1s to 3650d, such as 36h, 30d, 4w or 6 months: a bare m could mean minutes or months'
+                      rule: type(self) == string && !self.matches('^ *[0-9.]+ *[mM]? *$')
+                  schedules:
+                    description: When backups are taken. Unset, a full one is taken weekly and an incremental one daily, or before PostgreSQL 17 a full one daily, at a time that follows from the cluster's name.
+                    items:
+                      properties:
+                        cron:
+                          description: In CronJob's syntax, such as "0 2 * * *" or @daily.
+                          maxLength: 200
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must have five fields (minute, hour, day of the month, month, weekday), as in "0 2 * * *", or be one of @hourly, @daily, @weekly, @monthly and @yearly
+                            rule: self.matches(r'^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})?\s*$')
+                        name:
+                          description: At most 40 lower-case letters, digits and hyphens.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be at most 40 lower-case letters, digits and hyphens
+                            rule: self.matches('^[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?$')
+                        suspend:
+                          default: false
+                          description: Starts no more backups.
+                          type: boolean
+                        timeZone:
+                          description: Such as Europe/Berlin. Unset, it is UTC.
+                          maxLength: 64
+                          nullable: true
+                          type: string
+                        type:
+                          default: Full
+                          description: Full or Incremental. Where an incremental backup is impossible, a full one is taken.
+                          enum:
+                          - Full
+                          - Incremental
+                          type: string
+                      required:
+                      - cron
+                      - name
+                      type: object
+                    maxItems: 10
+                    nullable: true
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  serviceAccount:
+                    default: {}
+                    description: The account of the Jobs. Its name defaults to NAME-backup.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: For an account that Howdah makes, such as those that give it a cloud identity.
+                        maxProperties: 32
+                        type: object
+                      name:
+                        description: An account of this name that Howdah did not make is used untouched.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                    type: object
+                  verify:
+                    default:
+                      suspend: false
+                    description: Drills, which restore the newest backup to scratch space and check it.
+                    properties:
+                      className:
+                        description: The StorageClass of the scratch volume. Unset, it is that of the instances.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                      cron:
+                        description: In CronJob's syntax. Unset, a drill runs weekly.
+                        maxLength: 200
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must have five fields (minute, hour, day of the month, month, weekday), as in "0 2 * * *", or be one of @hourly, @daily, @weekly, @monthly and @yearly
+                          rule: self.matches(r'^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})?\s*$')
+                      suspend:
+                        default: false
+                        description: Starts no more drills.
+                        type: boolean
+                      timeZone:
+                        description: Such as Europe/Berlin. Unset, it is UTC.
+                        maxLength: 64
+                        nullable: true
+                        type: string
+                    type: object
+                required:
+                - repository
+                type: object
+              bootstrap:
+                description: Where the data comes from at creation. Kept volumes always win. Unset, initdb runs, unless backup.repository holds backups.
+                properties:
+                  clone:
+                    description: Copies a running cluster.
+                    nullable: true
+                    properties:
+                      cluster:
+                        description: A PostgresCluster in this namespace.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'must be a cluster''s name: at most 40 lower-case letters, digits and hyphens, starting with a letter'
+                          rule: self.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')
+                    required:
+                    - cluster
+                    type: object
+                  initdb:
+                    description: Written as {}, it starts with no data even if backup.repository holds backups.
+                    nullable: true
+                    type: object
+                  restore:
+                    description: Restores from a repository.
+                    nullable: true
+                    properties:
+                      fromBackup:
+                        description: The id of the backup to start from. Unset, it is the newest that ends before the target.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                      ifEmpty:
+                        default: Fail
+                        description: 'What to do if the repository can be listed and holds no backup: Fail, or Initialize with no data.'
+                        enum:
+                        - Fail
+                        - Initialize
+                        type: string
+                      incarnation:
+                        description: Which life of the data. Unset, it is the one that was live at the target.
+                        maxLength: 64
+                        nullable: true
+                        type: string
+                      repository:
+                        description: Unset, it is backup.repository. With the same url as that one, it takes the fields that it lacks from there.
+                        nullable: true
+                        properties:
+                          caSecret:
+                            description: A Secret with the CA of the endpoint.
+                            maxLength: 253
+                            nullable: true
+                            type: string
+                          checksum:
+                            description: 'The checksum sent to S3 with each object: None, SHA256 or CRC64NVME. Object Lock demands one.'
+                            enum:
+                            - None
+                            - SHA256
+                            - CRC64NVME
+                            type: string
+                          credentialsSecret:
+                            description: A Secret with AWS_ACCESS_KEY_ID and the like. Without it, the pod's cloud identity is used.
+                            maxLength: 253
+                            nullable: true
+                            type: string
+                          encryptionSecret:
+                            description: A Secret with an age key. Nothing that it has encrypted can be restored without it.
+                            maxLength: 253
+                            nullable: true
+                            type: string
+                          endpoint:
+                            description: The address of a store other than the cloud's own, such as `https://s3.example.com`.
+                            maxLength: 512
+                            nullable: true
+                            type: string
+                          pathStyle:
+                            description: Whether an S3 bucket goes in the path, and not in the host name. Unset, it does with an endpoint.
+                            nullable: true
+                            type: boolean
+                          region:
+                            description: The region of an S3 bucket.
+                            maxLength: 64
+                            nullable: true
+                            type: string
+                          url:
+                            description: s3://, gs:// or az://, then a bucket and perhaps a prefix.
+                            maxLength: 512
+                            nullable: true
+                            type: string
+                          volumeClaim:
+                            description: In place of url, a PersistentVolumeClaim that all instances and Jobs can mount at once.
+                            maxLength: 253
+                            nullable: true
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: must have either url or volumeClaim
+                          rule: (has(self.url) && self.url != '') != (has(self.volumeClaim) && self.volumeClaim != '')
+                        - fieldPath: .url
+                          message: must be s3://, gs:// or az://, then a bucket and perhaps a prefix, such as s3://backups/shop
+                          rule: '!has(self.url) || self.url.matches(''^ *$|^ *(s3|gs|az)://[-a-zA-Z0-9_.]+(/|[[:space:]]*$)'')'
+                        - fieldPath: .endpoint
+                          message: must be an address such as https://s3.example.com, with its scheme and with no password or query
+                          rule: '!has(self.endpoint) || self.endpoint.matches(''^ *$|^ *https?://[^@?#]+$'')'
+                      target:
+                        default:
+                          inclusive: false
+                        description: Where to stop. Unset, it is the latest commit.
+                        properties:
+                          backup:
+                            description: The end of a backup, given by its id or by the name of its PostgresBackup.
+                            maxLength: 253
+                            nullable: true
+                            type: string
+                          inclusive:
+                            default: false
+                            description: Stop just after the time, lsn or xid, and not just before it.
+                            type: boolean
+                          lsn:
+                            description: A position in the WAL, such as 0/3000060.
+                            maxLength: 20
+                            nullable: true
+                            type: string
+                          restorePoint:
+                            description: A name that was given to pg_create_restore_point().
+                            maxLength: 63
+                            nullable: true
+                            type: string
+                          time:
+                            description: An instant with its zone, such as 2026-12-24 17:59:00+01 or 2026-12-24T16:59:00Z.
+                            maxLength: 80
+                            nullable: true
+                            type: string
+                          xid:
+                            description: The id of a transaction, as pg_current_xact_id() or the log gives it.
+                            maxLength: 20
+                            nullable: true
+                            x-kubernetes-int-or-string: true
+                        type: object
+                        x-kubernetes-validations:
+                        - message: must have at most one of time, lsn, xid, restorePoint and backup
+                          rule: '(has(self.time) ? 1 : 0) + (has(self.lsn) ? 1 : 0) + (has(self.xid) ? 1 : 0) + (has(self.restorePoint) ? 1 : 0) + (has(self.backup) ? 1 : 0) <= 1'
+                        - fieldPath: .time
+                          message: 'has no time zone, and so is ambiguous: write it as 2026-12-24 17:59:00+01, 2026-12-24T16:59:00Z or 2026-12-24 17:59 Europe/Berlin'
+                          rule: '!has(self.time) || !self.time.matches(''^ *[0-9]{4}-[0-9]+-[0-9]+([Tt ][0-9:., ]*)?$'')'
+                        - fieldPath: .lsn
+                          message: must be an LSN as PostgreSQL writes it, such as 0/3000060
+                          rule: '!has(self.lsn) || self.lsn.matches(''^ *[0-9a-fA-F]{1,8}/[0-9a-fA-F]{1,8} *$'')'
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: must have at most one of initdb, restore and clone
+                  rule: '(has(self.initdb) ? 1 : 0) + (has(self.restore) ? 1 : 0) + (has(self.clone) ? 1 : 0) <= 1'
               durability:
                 description: What commits do when too few standbys answer. With Strict they wait. With Available they go on with fewer copies, and failover is refused if the last copy is then lost. With Async they never wait, and a failover can lose them. Unset, it is Strict for 3 or more instances, and Available for fewer.
                 enum:
@@ -98,6 +417,24 @@ spec:
                 maximum: 9.0
                 minimum: 1.0
                 type: integer
+              onDelete:
+                description: What becomes of the volumes and the backups when the cluster is deleted.
+                properties:
+                  backups:
+                    default: Retain
+                    description: Retain, or Delete this cluster's backups from the repository. They are kept when the namespace is deleted.
+                    enum:
+                    - Retain
+                    - Delete
+                    type: string
+                  volumes:
+                    default: Retain
+                    description: Retain, or Delete the PersistentVolumeClaims, and with them the passwords and the CA.
+                    enum:
+                    - Retain
+                    - Delete
+                    type: string
+                type: object
               placement:
                 default:
                   nodes: Preferred
@@ -195,8 +532,23 @@ spec:
                     maxProperties: 16
                     type: object
                 type: object
+              serviceAccount:
+                description: The account of the instances, for cloud identities. Its name defaults to the cluster's.
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: For an account that Howdah makes, such as those that give it a cloud identity.
+                    maxProperties: 32
+                    type: object
+                  name:
+                    description: An account of this name that Howdah did not make is used untouched.
+                    maxLength: 253
+                    nullable: true
+                    type: string
+                type: object
               storage:
-                description: The volume of each instance. Volumes outlive the cluster.
+                description: The volume of each instance. Volumes outlive the cluster, unless onDelete says otherwise.
                 properties:
                   className:
                     description: The StorageClass. Unset, it is the default class.
@@ -228,8 +580,156 @@ spec:
                 description: The spec in force, from which the operator repairs the cluster.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              backup:
+                description: The window that can be restored, the schedules, and the drills.
+                nullable: true
+                properties:
+                  count:
+                    description: How many backups the repository holds.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  lastBackup:
+                    description: When the newest backup ended.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  lastDrill:
+                    description: The newest drill that has ended.
+                    nullable: true
+                    properties:
+                      backup:
+                        description: The id of the backup that was restored.
+                        nullable: true
+                        type: string
+                      finished:
+                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        format: date-time
+                        type: string
+                      job:
+                        description: The Job that ran it.
+                        type: string
+                      message:
+                        description: Why it failed.
+                        nullable: true
+                        type: string
+                      restoreTime:
+                        description: How long it took until the data was ready to serve, without the checks, such as 2m 5s.
+                        nullable: true
+                        type: string
+                      result:
+                        description: Passed or Failed.
+                        enum:
+                        - Passed
+                        - Failed
+                        type: string
+                      started:
+                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        format: date-time
+                        type: string
+                    required:
+                    - finished
+                    - job
+                    - result
+                    - started
+                    type: object
+                  lastGoodDrill:
+                    description: The newest drill that has passed.
+                    nullable: true
+                    properties:
+                      backup:
+                        description: The id of the backup that was restored.
+                        nullable: true
+                        type: string
+                      finished:
+                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        format: date-time
+                        type: string
+                      job:
+                        description: The Job that ran it.
+                        type: string
+                      message:
+                        description: Why it failed.
+                        nullable: true
+                        type: string
+                      restoreTime:
+                        description: How long it took until the data was ready to serve, without the checks, such as 2m 5s.
+                        nullable: true
+                        type: string
+                      result:
+                        description: Passed or Failed.
+                        enum:
+                        - Passed
+                        - Failed
+                        type: string
+                      started:
+                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        format: date-time
+                        type: string
+                    required:
+                    - finished
+                    - job
+                    - result
+                    - started
+                    type: object
+                  nextDrill:
+                    description: When the next drill starts.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  restorableFrom:
+                    description: The start of the window that can be restored.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  restorableUntil:
+                    description: The end of that window, while archiving fails. Otherwise the window reaches the present.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  schedules:
+                    description: The schedules in force.
+                    items:
+                      properties:
+                        cron:
+                          type: string
+                        cronJob:
+                          description: The CronJob that carries it out.
+                          type: string
+                        name:
+                          type: string
+                        nextRun:
+                          description: It is absent while the schedule is suspended.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        timeZone:
+                          type: string
+                        type:
+                          enum:
+                          - Full
+                          - Incremental
+                          type: string
+                      required:
+                      - cron
+                      - cronJob
+                      - name
+                      - timeZone
+                      - type
+                      type: object
+                    type: array
+                  size:
+                    description: What the backups and the WAL took up after the last backup, such as 1.2Gi.
+                    nullable: true
+                    type: string
+                type: object
+              cleanupStarted:
+                description: When the operator began to carry out spec.onDelete.
+                format: date-time
+                nullable: true
+                type: string
               conditions:
-                description: Ready, Healthy, FaultTolerant, Reconciling and Stalled.
+                description: Ready, Healthy, FaultTolerant, SlotsAtRisk, Archiving, BackedUp, Reconciling and Stalled.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -280,7 +780,7 @@ spec:
                 type: integer
               established:
                 default: false
-                description: Whether the cluster has been Ready. From then on, only spec.failover.replaceAfter can be edited.
+                description: Whether the cluster has been Ready. From then on, most of the spec can no longer be edited.
                 type: boolean
               forcedEpoch:
                 description: The last epoch whose election was forced, and may have lost acknowledged commits.
@@ -331,6 +831,10 @@ spec:
                       description: The version of PostgreSQL, such as 18.6.
                       nullable: true
                       type: string
+                    progress:
+                      description: How far it has come with the restore or clone that gives a new cluster its data.
+                      nullable: true
+                      type: string
                     replaces:
                       description: The instance that this one is being built to replace.
                       nullable: true
@@ -357,6 +861,11 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              postgresVersion:
+                description: The major version of PostgreSQL, as an agent last reported it.
+                format: int32
+                nullable: true
+                type: integer
               primary:
                 description: The instance that leads. It is absent during an election.
                 nullable: true
@@ -370,6 +879,71 @@ spec:
                 default: 0
                 description: How many instances have a pod.
                 format: int32
+                type: integer
+              restore:
+                description: The restore in place that is under way.
+                nullable: true
+                properties:
+                  boundary:
+                    description: The old instances' numbers are below this, and the new ones' above.
+                    format: int64
+                    type: integer
+                  failure:
+                    description: Why the cluster returns to its old volumes.
+                    nullable: true
+                    type: string
+                  keepSeconds:
+                    description: How long the old volumes are kept after a success.
+                    format: int64
+                    type: integer
+                  name:
+                    description: The name of the PostgresRestore.
+                    type: string
+                  newIncarnation:
+                    description: The incarnation on the new volumes.
+                    type: string
+                  oldIncarnation:
+                    description: The incarnation on the old volumes.
+                    type: string
+                  source:
+                    description: What the first new instance is told to restore.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  stage:
+                    description: Stopping, Restoring and Opening, or Returning to the old volumes.
+                    enum:
+                    - Stopping
+                    - Restoring
+                    - Opening
+                    - Returning
+                    type: string
+                  started:
+                    description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                    format: date-time
+                    type: string
+                  uid:
+                    description: Its UID.
+                    type: string
+                  volumeBytes:
+                    description: The size of the new volumes.
+                    format: int64
+                    type: integer
+                required:
+                - boundary
+                - keepSeconds
+                - name
+                - newIncarnation
+                - oldIncarnation
+                - source
+                - stage
+                - started
+                - uid
+                - volumeBytes
+                type: object
+              retiredBelow:
+                description: Instances with a lower number belong to an incarnation that a restore in place has replaced.
+                format: int64
+                nullable: true
                 type: integer
               selector:
                 description: The label selector of the instances' pods.
@@ -394,6 +968,344 @@ spec:
         labelSelectorPath: .status.selector
         specReplicasPath: .spec.instances
         statusReplicasPath: .status.replicas
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: postgresbackups.howdah.dev
+spec:
+  group: howdah.dev
+  names:
+    kind: PostgresBackup
+    plural: postgresbackups
+    shortNames:
+    - pgbackup
+    singular: postgresbackup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.cluster
+      name: Cluster
+      type: string
+    - jsonPath: .status.type
+      name: Type
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.progress
+      name: Progress
+      type: string
+    - jsonPath: .status.size
+      name: Size
+      type: string
+    - jsonPath: .status.duration
+      name: Duration
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: One backup of a PostgresCluster. Deleting it deletes no data.
+        properties:
+          spec:
+            description: Which cluster to back up, and how.
+            properties:
+              cluster:
+                description: The PostgresCluster in this namespace.
+                maxLength: 253
+                type: string
+                x-kubernetes-validations:
+                - message: 'must be a cluster''s name: at most 40 lower-case letters, digits and hyphens, starting with a letter'
+                  rule: self.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')
+              type:
+                default: Full
+                description: Full, or Incremental on PostgreSQL 17 and later. Where an incremental one is impossible, a full one is taken.
+                enum:
+                - Full
+                - Incremental
+                type: string
+            required:
+            - cluster
+            type: object
+            x-kubernetes-validations:
+            - message: 'cannot be edited: create another PostgresBackup'
+              rule: self == oldSelf
+          status:
+            description: What the backup's Job reports.
+            nullable: true
+            properties:
+              dataBytes:
+                description: The bytes read from PostgreSQL.
+                format: int64
+                nullable: true
+                type: integer
+              duration:
+                description: How long it took, such as 2m 5s.
+                nullable: true
+                type: string
+              finished:
+                description: When it succeeded or failed.
+                format: date-time
+                nullable: true
+                type: string
+              id:
+                description: Its name in the repository.
+                nullable: true
+                type: string
+              incarnation:
+                description: The life of the cluster's data that it belongs to.
+                nullable: true
+                type: string
+              instance:
+                description: The instance that it is read from.
+                nullable: true
+                type: string
+              job:
+                description: The Job that takes it.
+                nullable: true
+                type: string
+              message:
+                description: What the backup waits for, why it failed, or why it is full and not incremental.
+                nullable: true
+                type: string
+              phase:
+                default: Pending
+                description: Pending, Running, Succeeded or Failed.
+                enum:
+                - Pending
+                - Running
+                - Succeeded
+                - Failed
+                type: string
+              progress:
+                description: How much of the data has been read, such as 40%.
+                nullable: true
+                type: string
+              size:
+                description: storedBytes for people, such as 1.2Gi.
+                nullable: true
+                type: string
+              started:
+                description: When it began.
+                format: date-time
+                nullable: true
+                type: string
+              storedBytes:
+                description: The bytes that it takes in the repository.
+                format: int64
+                nullable: true
+                type: integer
+              type:
+                description: The type that was really taken.
+                enum:
+                - Full
+                - Incremental
+                type: string
+            type: object
+        required:
+        - spec
+        title: PostgresBackup
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: postgresrestores.howdah.dev
+spec:
+  group: howdah.dev
+  names:
+    kind: PostgresRestore
+    plural: postgresrestores
+    shortNames:
+    - pgrestore
+    singular: postgresrestore
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.cluster
+      name: Cluster
+      type: string
+    - jsonPath: .spec.into
+      name: Into
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.message
+      name: Message
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: One restore from a PostgresCluster's backups, into a new cluster or in place.
+        properties:
+          spec:
+            description: Which backups to restore, how far, and where to. It cannot be edited.
+            properties:
+              cluster:
+                description: The PostgresCluster in this namespace whose backups are restored. It need not be running.
+                maxLength: 253
+                type: string
+                x-kubernetes-validations:
+                - message: 'must be a cluster''s name: at most 40 lower-case letters, digits and hyphens, starting with a letter'
+                  rule: self.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')
+              inPlace:
+                description: 'In place of into: the cluster itself stops, and starts on new volumes, with the same Services and Secrets.'
+                nullable: true
+                properties:
+                  incarnation:
+                    description: The cluster's status.incarnation. Every restore changes that, so a manifest applied again rewinds nothing.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                  keepOldVolumes:
+                    description: How long the old volumes are kept after the restore has succeeded, such as 0s or 7d. Unset, it is 24h.
+                    maxLength: 20
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                required:
+                - incarnation
+                type: object
+              incarnation:
+                description: Which life of its data. Unset, it is the one that was live at the target.
+                maxLength: 64
+                nullable: true
+                type: string
+              into:
+                description: The name of a new cluster that nothing owns. It has the source's spec, with one instance and no backup.
+                maxLength: 253
+                type: string
+                x-kubernetes-validations:
+                - message: 'must be a cluster''s name: at most 40 lower-case letters, digits and hyphens, starting with a letter'
+                  rule: self.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')
+              overrides:
+                description: A merge patch for the new cluster's spec.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              target:
+                default:
+                  inclusive: false
+                description: Where to stop. Unset, it is the latest commit.
+                properties:
+                  backup:
+                    description: The end of a backup, given by its id or by the name of its PostgresBackup.
+                    maxLength: 253
+                    nullable: true
+                    type: string
+                  inclusive:
+                    default: false
+                    description: Stop just after the time, lsn or xid, and not just before it.
+                    type: boolean
+                  lsn:
+                    description: A position in the WAL, such as 0/3000060.
+                    maxLength: 20
+                    nullable: true
+                    type: string
+                  restorePoint:
+                    description: A name that was given to pg_create_restore_point().
+                    maxLength: 63
+                    nullable: true
+                    type: string
+                  time:
+                    description: An instant with its zone, such as 2026-12-24 17:59:00+01 or 2026-12-24T16:59:00Z.
+                    maxLength: 80
+                    nullable: true
+                    type: string
+                  xid:
+                    description: The id of a transaction, as pg_current_xact_id() or the log gives it.
+                    maxLength: 20
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                type: object
+                x-kubernetes-validations:
+                - message: must have at most one of time, lsn, xid, restorePoint and backup
+                  rule: '(has(self.time) ? 1 : 0) + (has(self.lsn) ? 1 : 0) + (has(self.xid) ? 1 : 0) + (has(self.restorePoint) ? 1 : 0) + (has(self.backup) ? 1 : 0) <= 1'
+                - fieldPath: .time
+                  message: 'has no time zone, and so is ambiguous: write it as 2026-12-24 17:59:00+01, 2026-12-24T16:59:00Z or 2026-12-24 17:59 Europe/Berlin'
+                  rule: '!has(self.time) || !self.time.matches(''^ *[0-9]{4}-[0-9]+-[0-9]+([Tt ][0-9:., ]*)?$'')'
+                - fieldPath: .lsn
+                  message: must be an LSN as PostgreSQL writes it, such as 0/3000060
+                  rule: '!has(self.lsn) || self.lsn.matches(''^ *[0-9a-fA-F]{1,8}/[0-9a-fA-F]{1,8} *$'')'
+            required:
+            - cluster
+            type: object
+            x-kubernetes-validations:
+            - message: 'cannot be edited: create another PostgresRestore'
+              rule: self == oldSelf
+            - message: must have either into, which names a new cluster, or inPlace
+              rule: has(self.into) != has(self.inPlace)
+            - fieldPath: .into
+              message: 'must name a new cluster: to restore over this one, use inPlace'
+              rule: '!has(self.into) || self.into != self.cluster'
+            - fieldPath: .overrides
+              message: 'applies only with into: remove it'
+              rule: '!has(self.overrides) || has(self.into)'
+          status:
+            description: How far the restore has come.
+            nullable: true
+            properties:
+              finished:
+                description: When it succeeded or failed.
+                format: date-time
+                nullable: true
+                type: string
+              message:
+                description: What it is doing or waiting for, or why it failed.
+                nullable: true
+                type: string
+              phase:
+                default: Pending
+                description: Pending, Checking, Restoring, Succeeded or Failed. Nothing is changed before Restoring.
+                enum:
+                - Pending
+                - Checking
+                - Restoring
+                - Succeeded
+                - Failed
+                type: string
+              plan:
+                description: What the check found in the repository.
+                nullable: true
+                properties:
+                  backup:
+                    description: The id of the backup that replay starts from.
+                    type: string
+                  incarnation:
+                    description: The incarnation that is restored from.
+                    type: string
+                  neededBytes:
+                    description: The room that the restore needs on a volume.
+                    format: int64
+                    type: integer
+                  postgresVersion:
+                    description: The major version of PostgreSQL that made it.
+                    format: int32
+                    type: integer
+                required:
+                - backup
+                - incarnation
+                - neededBytes
+                - postgresVersion
+                type: object
+            type: object
+        required:
+        - spec
+        title: PostgresRestore
+        type: object
+    served: true
+    storage: true
+    subresources:
       status: {}
 ---
 apiVersion: v1
@@ -428,6 +1340,33 @@ rules:
   - get
   - list
   - watch
+  - create
+  - patch
+- apiGroups:
+  - howdah.dev
+  resources:
+  - postgresbackups
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - delete
+- apiGroups:
+  - howdah.dev
+  resources:
+  - postgresrestores
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - howdah.dev
+  resources:
+  - postgresbackups/status
+  - postgresrestores/status
+  verbs:
+  - patch
 - apiGroups:
   - howdah.dev
   resources:
@@ -438,8 +1377,17 @@ rules:
 - apiGroups:
   - ''
   resources:
-  - secrets
   - services
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - secrets
   - serviceaccounts
   verbs:
   - get
@@ -447,6 +1395,7 @@ rules:
   - watch
   - create
   - patch
+  - delete
 - apiGroups:
   - ''
   resources:
@@ -490,6 +1439,20 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - namespaces
+  verbs:
+  - get
+- apiGroups:
+  - apiextensions.k8s.io
+  resourceNames:
+  - postgresclusters.howdah.dev
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
   - events
   verbs:
   - list
@@ -513,6 +1476,28 @@ rules:
   - update
   - delete
 - apiGroups:
+  - batch
+  resources:
+  - cronjobs
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - update
+  - delete
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - delete
+- apiGroups:
   - policy
   resources:
   - poddisruptionbudgets
@@ -534,6 +1519,7 @@ rules:
   - watch
   - create
   - patch
+  - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

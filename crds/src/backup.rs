@@ -7,6 +7,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::schema;
+
 /// Which cluster to back up, and how.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -26,8 +28,10 @@ use serde::{Deserialize, Serialize};
     printcolumn(name = "Duration", type_ = "string", json_path = ".status.duration"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
+#[schemars(extend("x-kubernetes-validations" = schema::backup_rules()))]
 pub struct PostgresBackupSpec {
     /// The PostgresCluster in this namespace.
+    #[schemars(schema_with = "schema::cluster_name")]
     pub cluster: String,
     /// Full, or Incremental on PostgreSQL 17 and later. Where an incremental one is impossible, a full one is taken.
     #[serde(default, rename = "type")]

@@ -12,13 +12,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::backup_spec::{Backup, Bootstrap, OnDelete, ServiceAccount};
 use crate::schema;
 use crate::status::PostgresClusterStatus;
 
 pub const MAX_INSTANCES: usize = 9;
 
 /// What the cluster should be. Until the cluster has first been Ready, the spec can be corrected. A later edit, other
-/// than of failover.replaceAfter, is reported in the Stalled condition and changes nothing.
+/// than of backup, onDelete or failover.replaceAfter, is reported in the Stalled condition and changes
+/// nothing.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "howdah.dev",
@@ -39,6 +41,7 @@ pub const MAX_INSTANCES: usize = 9;
     printcolumn(name = "Primary", type_ = "string", json_path = ".status.primary"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Healthy", type_ = "string", json_path = ".status.conditions[?(@.type==\"Healthy\")].status"),
+    printcolumn(name = "BackedUp", type_ = "string", json_path = ".status.conditions[?(@.type==\"BackedUp\")].status"),
     printcolumn(name = "Stalled", type_ = "string", json_path = ".status.conditions[?(@.type==\"Stalled\")].status"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
@@ -66,7 +69,7 @@ pub struct PostgresClusterSpec {
     /// When the primary, or an instance on a lost node, is replaced.
     #[serde(default)]
     pub failover: Failover,
-    /// The volume of each instance. Volumes outlive the cluster.
+    /// The volume of each instance. Volumes outlive the cluster, unless onDelete says otherwise.
     pub storage: Storage,
     /// Requests and limits of the postgres container, as in a pod.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -79,6 +82,19 @@ pub struct PostgresClusterSpec {
     #[serde(default, skip_serializing_if = "Value::is_null")]
     #[schemars(schema_with = "schema::any_object")]
     pub pod_template: Value,
+    /// The account of the instances, for cloud identities. Its name defaults to the cluster's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub service_account: ServiceAccount,
+    /// WAL archiving, scheduled backups, retention and restore drills. Only repository is required.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<Backup>,
+    /// Where the data comes from at creation. Kept volumes always win. Unset, initdb runs, unless backup.repository
+    /// holds backups.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bootstrap: Bootstrap,
+    /// What becomes of the volumes and the backups when the cluster is deleted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub on_delete: OnDelete,
 }
 
 fn default_instances() -> i32 {

@@ -1,13 +1,18 @@
 //! Howdah's Kubernetes resources, their validation and the names derived from them.
 
 pub mod backup;
+pub mod backup_settings;
+pub mod backup_spec;
+pub mod backup_status;
 pub mod cluster;
+pub mod instant;
 pub mod job;
 pub mod names;
 pub mod pod;
 mod postgres;
 pub mod repository;
 pub mod restore;
+pub mod schedule;
 mod schema;
 pub mod settings;
 pub mod status;
@@ -15,4 +20,4 @@ pub mod text;
 pub mod units;
 
 pub use cluster::{PostgresCluster, PostgresClusterSpec};
-pub use schema::cluster_crd;
+pub use schema::{backup_crd, cluster_crd, restore_crd, unknown_spec_fields};

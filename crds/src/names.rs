@@ -66,3 +66,30 @@ pub fn certificate_secret(cluster: &str) -> String {
 pub fn drills(cluster: &str) -> String {
     format!("{cluster}-drills")
 }
+
+/// The default ServiceAccount of the Jobs.
+pub fn job_account(cluster: &str) -> String {
+    format!("{cluster}-backup")
+}
+
+/// The Jobs' Role and RoleBinding. With the dot, it cannot be another cluster's name.
+pub fn job_role(cluster: &str) -> String {
+    format!("{cluster}.backup")
+}
+
+pub fn drill_cron_job(cluster: &str) -> String {
+    format!("{cluster}-verify")
+}
+
+pub(crate) fn is_label(name: &str) -> bool {
+    let is_plain = name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
+    is_plain && !name.is_empty() && !name.starts_with('-') && !name.ends_with('-')
+}
+
+pub(crate) fn is_object_name(name: &str) -> bool {
+    name.len() <= 253 && name.split('.').all(is_label)
+}
+
+pub(crate) fn is_cluster_name(name: &str) -> bool {
+    is_label(name) && name.len() <= MAX_CLUSTER_NAME && name.starts_with(|c: char| c.is_ascii_lowercase())
+}

@@ -43,6 +43,13 @@ impl RepositoryConfig {
         }
     }
 
+    pub fn claim(&self) -> Option<&str> {
+        match &self.location {
+            Location::VolumeClaim(claim) => Some(claim),
+            Location::Url(_) => None,
+        }
+    }
+
     pub fn secrets(&self) -> impl Iterator<Item = &String> {
         [&self.credentials_secret, &self.ca_secret, &self.encryption_secret].into_iter().flatten()
     }

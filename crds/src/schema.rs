@@ -5,7 +5,17 @@ use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 use crate::PostgresCluster;
+use crate::backup::PostgresBackup;
+use crate::backup_settings::{
+    BOOTSTRAP_ADVICE, CLUSTER_NAME_ADVICE, ENDPOINT_ADVICE, LOCATION_ADVICE, RETENTION_ADVICE, SCHEDULE_NAME_ADVICE,
+    URL_ADVICE,
+};
+use crate::instant::NO_ZONE_ADVICE;
 use crate::names::MAX_CLUSTER_NAME;
+use crate::restore::{
+    DESTINATION_ADVICE, LSN_ADVICE, ONE_TARGET_ADVICE, OVERRIDES_ADVICE, PostgresRestore, SAME_NAME_ADVICE,
+};
+use crate::schedule::CRON_ADVICE;
 use crate::settings::{
     AFTER_ADVICE, LAG_ADVICE, MAX_LAG_BYTES, MAX_VOLUME_BYTES, MIN_VOLUME_BYTES, REPLACE_ADVICE, SIZE_ADVICE,
     STRICT_ADVICE,
@@ -16,7 +26,7 @@ pub fn cluster_crd() -> Value {
     let mut crd = json!(PostgresCluster::crd());
     let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
     root["x-kubernetes-validations"] = json!([{
-        "rule": format!("self.metadata.name.matches('^[a-z]([-a-z0-9]{{0,{}}}[a-z0-9])?$')", MAX_CLUSTER_NAME - 2),
+        "rule": is_cluster_name("self.metadata.name"),
         "message": format!(
             "metadata.name must start with a letter and have at most {MAX_CLUSTER_NAME} lower-case letters, digits \
              and hyphens, because Services and labels are named after it"
@@ -24,6 +34,42 @@ pub fn cluster_crd() -> Value {
     }]);
     unwrap_descriptions(root);
     crd
+}
+
+pub fn backup_crd() -> Value {
+    finished(json!(PostgresBackup::crd()))
+}
+
+pub fn restore_crd() -> Value {
+    finished(json!(PostgresRestore::crd()))
+}
+
+fn finished(mut crd: Value) -> Value {
+    unwrap_descriptions(&mut crd["spec"]["versions"][0]["schema"]);
+    crd
+}
+
+/// The paths, such as `.storage.sise`, that the API server would drop from a cluster's spec in silence.
+pub fn unknown_spec_fields(spec: &Value) -> Vec<String> {
+    fn walk(value: &Value, schema: &Value, path: &str, unknown: &mut Vec<String>) {
+        for (index, entry) in value.as_array().into_iter().flatten().enumerate() {
+            walk(entry, &schema["items"], &format!("{path}[{index}]"), unknown);
+        }
+        let Some((fields, known)) = value.as_object().zip(schema["properties"].as_object()) else { return };
+        for (field, value) in fields {
+            match known.get(field) {
+                Some(schema) => walk(value, schema, &format!("{path}.{field}"), unknown),
+                None => unknown.push(format!("{path}.{}", crate::settings::excerpt(field))),
+            }
+        }
+    }
+    let (crd, mut unknown) = (cluster_crd(), Vec::new());
+    walk(spec, &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"], "", &mut unknown);
+    unknown
+}
+
+fn is_cluster_name(field: &str) -> String {
+    format!("{field}.matches('^[a-z]([-a-z0-9]{{0,{}}}[a-z0-9])?$')", MAX_CLUSTER_NAME - 2)
 }
 
 /// Doc comments are wrapped for the source, and `kubectl explain` wraps them again.
@@ -111,4 +157,80 @@ fn untyped_map(most: u32) -> Schema {
         "maxProperties": most,
         "additionalProperties": {"x-kubernetes-preserve-unknown-fields": true},
     })
+}
+
+fn rule(rule: &str, message: &str) -> Value {
+    json!({"rule": rule, "message": message})
+}
+
+/// A rule that holds where the field is absent.
+fn field_rule(field: &str, test: &str, message: &str) -> Value {
+    json!({"rule": format!("!has(self.{field}) || {test}"), "fieldPath": format!(".{field}"), "message": message})
+}
+
+fn at_most_one(fields: &[&str], message: &str) -> Value {
+    let counts: Vec<String> = fields.iter().map(|field| format!("(has(self.{field}) ? 1 : 0)")).collect();
+    rule(&format!("{} <= 1", counts.join(" + ")), message)
+}
+
+fn text(most: usize, test: &str, message: &str) -> Schema {
+    json_schema!({"type": "string", "maxLength": most, "x-kubernetes-validations": [rule(test, message)]})
+}
+
+pub fn cluster_name(_: &mut SchemaGenerator) -> Schema {
+    text(253, &is_cluster_name("self"), CLUSTER_NAME_ADVICE)
+}
+
+pub fn schedule_name(_: &mut SchemaGenerator) -> Schema {
+    text(253, "self.matches('^[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?$')", SCHEDULE_NAME_ADVICE)
+}
+
+/// Only the number of fields. The operator checks the rest.
+pub fn cron(_: &mut SchemaGenerator) -> Schema {
+    text(200, r"self.matches(r'^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})?\s*$')", CRON_ADVICE)
+}
+
+pub fn retention(_: &mut SchemaGenerator) -> Schema {
+    int_or_string("type(self) == string && !self.matches('^ *[0-9.]+ *[mM]? *$')", RETENTION_ADVICE)
+}
+
+pub fn checksum(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "string", "enum": ["None", "SHA256", "CRC64NVME"]})
+}
+
+pub fn text_or_number(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"x-kubernetes-int-or-string": true, "maxLength": 20})
+}
+
+pub fn repository_rules() -> Value {
+    json!([
+        rule("(has(self.url) && self.url != '') != (has(self.volumeClaim) && self.volumeClaim != '')", LOCATION_ADVICE),
+        field_rule("url", "self.url.matches('^ *$|^ *(s3|gs|az)://[-a-zA-Z0-9_.]+(/|[[:space:]]*$)')", URL_ADVICE),
+        field_rule("endpoint", "self.endpoint.matches('^ *$|^ *https?://[^@?#]+$')", ENDPOINT_ADVICE),
+    ])
+}
+
+pub fn bootstrap_rules() -> Value {
+    json!([at_most_one(&["initdb", "restore", "clone"], BOOTSTRAP_ADVICE)])
+}
+
+pub fn target_rules() -> Value {
+    json!([
+        at_most_one(&["time", "lsn", "xid", "restorePoint", "backup"], ONE_TARGET_ADVICE),
+        field_rule("time", "!self.time.matches('^ *[0-9]{4}-[0-9]+-[0-9]+([Tt ][0-9:., ]*)?$')", NO_ZONE_ADVICE),
+        field_rule("lsn", "self.lsn.matches('^ *[0-9a-fA-F]{1,8}/[0-9a-fA-F]{1,8} *$')", LSN_ADVICE),
+    ])
+}
+
+pub fn backup_rules() -> Value {
+    json!([rule("self == oldSelf", "cannot be edited: create another PostgresBackup")])
+}
+
+pub fn restore_rules() -> Value {
+    json!([
+        rule("self == oldSelf", "cannot be edited: create another PostgresRestore"),
+        rule("has(self.into) != has(self.inPlace)", DESTINATION_ADVICE),
+        field_rule("into", "self.into != self.cluster", SAME_NAME_ADVICE),
+        field_rule("overrides", "has(self.into)", OVERRIDES_ADVICE),
+    ])
 }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use crate::backup_settings::{self, BackupSettings, Source};
+use crate::backup_spec::{OnDelete, ServiceAccount};
 use crate::cluster::{Durability, Failover, MAX_INSTANCES, Placement, PostgresClusterSpec};
 use crate::postgres;
 use crate::units::{Amount, parse_duration, text_of};
@@ -45,6 +47,10 @@ pub struct Settings {
     pub initdb: Vec<String>,
     /// An object. The operator checks it as it merges it into a pod.
     pub pod_template: Value,
+    pub account: ServiceAccount,
+    pub backup: Option<BackupSettings>,
+    pub source: Source,
+    pub on_delete: OnDelete,
 }
 
 /// A quantity and how it was written. The spelling does not count in comparisons.
@@ -69,6 +75,10 @@ impl Flaws {
 
     pub fn add(&mut self, field: impl fmt::Display, advice: impl fmt::Display) {
         self.0.push(format!("{field} {advice}."));
+    }
+
+    pub(crate) fn take<T>(&mut self, field: impl fmt::Display, checked: Result<T, impl fmt::Display>) -> Option<T> {
+        checked.map_err(|advice| self.add(field, advice)).ok()
     }
 
     pub fn or<T>(self, value: T) -> Result<T, Self> {
@@ -148,6 +158,10 @@ impl Settings {
             hba: postgres::hba(&spec.postgres.hba, &mut flaws),
             initdb: postgres::initdb(&spec.postgres.initdb, &mut flaws),
             pod_template: spec.pod_template.as_object().cloned().unwrap_or_default().into(),
+            account: backup_settings::account(&spec.service_account, "spec.serviceAccount", &mut flaws),
+            backup: spec.backup.as_ref().map(|backup| backup_settings::backup(backup, &mut flaws)),
+            source: backup_settings::source(&spec.bootstrap, spec.backup.as_ref(), &mut flaws),
+            on_delete: spec.on_delete,
         };
         flaws.or(settings)
     }
@@ -155,6 +169,11 @@ impl Settings {
     pub fn huge_pages(&self) -> bool {
         let mut all = self.requests.iter().chain(&self.limits);
         all.any(|(name, resource)| name.starts_with("hugepages-") && resource.amount.whole() > 0)
+    }
+
+    /// The claim that holds the cluster's own repository.
+    pub fn repository_claim(&self) -> Option<&str> {
+        self.backup.as_ref()?.repository.claim()
     }
 
     /// The fields of the spec whose meaning differs, among those that a running cluster cannot change.
@@ -175,6 +194,10 @@ impl Settings {
             hba,
             initdb,
             pod_template,
+            account,
+            backup: _,
+            source: _,
+            on_delete: _,
         } = self;
         [
             ("spec.instances", *instances == other.instances),
@@ -190,6 +213,8 @@ impl Settings {
             ("spec.postgres.hba", *hba == other.hba),
             ("spec.postgres.initdb", *initdb == other.initdb),
             ("spec.podTemplate", *pod_template == other.pod_template),
+            ("spec.serviceAccount", *account == other.account),
+            ("spec.backup.repository.volumeClaim", self.repository_claim() == other.repository_claim()),
         ]
         .into_iter()
         .filter_map(|(field, same)| (!same).then_some(field))
@@ -198,7 +223,7 @@ impl Settings {
 }
 
 /// Templating tools write an empty string for a value that was not given.
-fn given(text: &Option<String>) -> Option<&str> {
+pub(crate) fn given(text: &Option<String>) -> Option<&str> {
     text.as_deref().map(str::trim).filter(|text| !text.is_empty())
 }
 

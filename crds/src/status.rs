@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::backup_status::{BackupStatus, InPlaceStatus};
 use crate::cluster::Durability;
 use crate::schema;
 
@@ -15,7 +16,7 @@ pub struct PostgresClusterStatus {
     /// The generation of the spec that this status answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready, Healthy, FaultTolerant, Reconciling and Stalled.
+    /// Ready, Healthy, FaultTolerant, SlotsAtRisk, Archiving, BackedUp, Reconciling and Stalled.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -52,7 +53,22 @@ pub struct PostgresClusterStatus {
     /// Names this life of the cluster's data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub incarnation: Option<String>,
-    /// Whether the cluster has been Ready. From then on, only spec.failover.replaceAfter can be edited.
+    /// The major version of PostgreSQL, as an agent last reported it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub postgres_version: Option<i32>,
+    /// The window that can be restored, the schedules, and the drills.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<BackupStatus>,
+    /// The restore in place that is under way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restore: Option<InPlaceStatus>,
+    /// Instances with a lower number belong to an incarnation that a restore in place has replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retired_below: Option<i64>,
+    /// When the operator began to carry out spec.onDelete.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cleanup_started: Option<Time>,
+    /// Whether the cluster has been Ready. From then on, most of the spec can no longer be edited.
     #[serde(default)]
     pub established: bool,
     /// The spec in force, from which the operator repairs the cluster.
@@ -77,6 +93,8 @@ pub enum ConditionType {
     Healthy,
     FaultTolerant,
     SlotsAtRisk,
+    Archiving,
+    BackedUp,
     Reconciling,
     Stalled,
 }
@@ -88,6 +106,8 @@ impl ConditionType {
             Self::Healthy => "Healthy",
             Self::FaultTolerant => "FaultTolerant",
             Self::SlotsAtRisk => "SlotsAtRisk",
+            Self::Archiving => "Archiving",
+            Self::BackedUp => "BackedUp",
             Self::Reconciling => "Reconciling",
             Self::Stalled => "Stalled",
         }
@@ -118,6 +138,9 @@ pub struct InstanceStatus {
     /// The version of PostgreSQL, such as 18.6.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub postgres_version: Option<String>,
+    /// How far it has come with the restore or clone that gives a new cluster its data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

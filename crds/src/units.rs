@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Span, SpanRelativeTo};
 use serde_json::Value;
 
 /// A Kubernetes quantity that is not negative, in thousandths, so that `1Gi` equals `1024Mi`.
@@ -54,6 +55,14 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
         }
         rest = tail;
     }
+}
+
+/// A period as people write one, such as `24h`, `30d`, `4 weeks` or `1y`. Months and years get their longest length.
+pub fn parse_period(text: &str) -> Option<Duration> {
+    let span: Span = text.trim().to_ascii_lowercase().parse().ok()?;
+    let days = i64::from(span.get_years()) * 366 + i64::from(span.get_months()) * 31;
+    let rest = span.years(0).months(0).to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
+    rest.checked_add(SignedDuration::from_hours(days * 24))?.try_into().ok()
 }
 
 /// A string or a number, as text.

@@ -1,6 +1,8 @@
 //! The manifests that install Howdah.
 
 use anyhow::Result;
+use howdah_crds::PostgresCluster;
+use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::environment::{AGENT_IMAGE, POSTGRES_IMAGE};
@@ -12,14 +14,17 @@ const IMAGE: &str = concat!("howdah:", env!("CARGO_PKG_VERSION"));
 const USER: u32 = 65532;
 
 pub fn crd() -> Result<String> {
-    render("crd", &[howdah_crds::cluster_crd()])
+    render("crd", &definitions())
+}
+
+fn definitions() -> [Value; 3] {
+    [howdah_crds::cluster_crd(), howdah_crds::backup_crd(), howdah_crds::restore_crd()]
 }
 
 pub fn manifest() -> Result<String> {
     let labels = json!({"app.kubernetes.io/name": NAME, "app.kubernetes.io/component": "operator"});
     let rbac = "rbac.authorization.k8s.io";
     let objects = [
-        howdah_crds::cluster_crd(),
         json!({
             "apiVersion": "v1", "kind": "Namespace",
             "metadata": {"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}},
@@ -41,7 +46,7 @@ pub fn manifest() -> Result<String> {
         }),
         deployment(&labels),
     ];
-    render("manifest", &objects)
+    render("manifest", &[&definitions()[..], &objects].concat())
 }
 
 fn rules() -> Vec<Value> {
@@ -49,21 +54,32 @@ fn rules() -> Vec<Value> {
         let words = |text: &str| text.split(' ').map(Value::from).collect::<Value>();
         json!({"apiGroups": [group], "resources": words(resources), "verbs": words(verbs)})
     };
+    // A deletion of the CRD must not be taken for a deletion of each cluster's data.
+    let mut own_crd = rule("apiextensions.k8s.io", "customresourcedefinitions", "get");
+    own_crd["resourceNames"] = json!([PostgresCluster::crd_name()]);
     vec![
-        rule("howdah.dev", "postgresclusters", "get list watch"),
+        rule("howdah.dev", "postgresclusters", "get list watch create patch"),
+        rule("howdah.dev", "postgresbackups", "get list watch create delete"),
+        rule("howdah.dev", "postgresrestores", "get list watch"),
+        rule("howdah.dev", "postgresbackups/status postgresrestores/status", "patch"),
         // Some API servers demand the second of whoever sets blockOwnerDeletion.
         rule("howdah.dev", "postgresclusters/status postgresclusters/finalizers", "update"),
-        rule("", "secrets services serviceaccounts", "get list watch create patch"),
+        rule("", "services", "get list watch create patch"),
+        rule("", "secrets serviceaccounts", "get list watch create patch delete"),
         // Agents update the leadership record, and only what is held can be granted.
         rule("", "configmaps", "get list watch create patch update"),
         rule("", "persistentvolumeclaims", "get list watch create patch delete"),
         rule("", "pods", "get list watch patch delete"),
         rule("", "nodes", "get list watch"),
+        rule("", "namespaces", "get"),
+        own_crd,
         rule("", "events", "list"),
         rule("events.k8s.io", "events", "create patch"),
         rule("apps", "statefulsets", "get list watch create patch update delete"),
+        rule("batch", "cronjobs", "get list watch create patch update delete"),
+        rule("batch", "jobs", "get list watch create delete"),
         rule("policy", "poddisruptionbudgets", "get list watch create patch delete"),
-        rule("rbac.authorization.k8s.io", "roles rolebindings", "get list watch create patch"),
+        rule("rbac.authorization.k8s.io", "roles rolebindings", "get list watch create patch delete"),
     ]
 }
 

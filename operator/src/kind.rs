@@ -2,15 +2,23 @@
 
 use std::fmt;
 
-use k8s_openapi::api::{apps, core, policy, rbac};
+use howdah_crds::PostgresCluster;
+use howdah_crds::backup::PostgresBackup;
+use howdah_crds::restore::PostgresRestore;
+use k8s_openapi::api::{apps, batch, core, policy, rbac};
 use kube::api::ApiResource;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     ConfigMap,
+    CronJob,
+    Job,
     PersistentVolumeClaim,
     Pod,
     PodDisruptionBudget,
+    PostgresBackup,
+    PostgresCluster,
+    PostgresRestore,
     Role,
     RoleBinding,
     Secret,
@@ -20,7 +28,10 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 10] = [
+    /// Those that only backups and restores need.
+    pub const FOR_BACKUPS: [Self; 4] = [Self::CronJob, Self::Job, Self::PostgresBackup, Self::PostgresRestore];
+    /// Those that every cluster needs.
+    pub const BASIC: [Self; 10] = [
         Self::ConfigMap,
         Self::PersistentVolumeClaim,
         Self::Pod,
@@ -39,6 +50,11 @@ impl Kind {
             Self::PersistentVolumeClaim => ApiResource::erase::<core::v1::PersistentVolumeClaim>(&()),
             Self::Pod => ApiResource::erase::<core::v1::Pod>(&()),
             Self::PodDisruptionBudget => ApiResource::erase::<policy::v1::PodDisruptionBudget>(&()),
+            Self::CronJob => ApiResource::erase::<batch::v1::CronJob>(&()),
+            Self::Job => ApiResource::erase::<batch::v1::Job>(&()),
+            Self::PostgresBackup => ApiResource::erase::<PostgresBackup>(&()),
+            Self::PostgresCluster => ApiResource::erase::<PostgresCluster>(&()),
+            Self::PostgresRestore => ApiResource::erase::<PostgresRestore>(&()),
             Self::Role => ApiResource::erase::<rbac::v1::Role>(&()),
             Self::RoleBinding => ApiResource::erase::<rbac::v1::RoleBinding>(&()),
             Self::Secret => ApiResource::erase::<core::v1::Secret>(&()),

@@ -21,7 +21,7 @@ struct Arguments {
 enum Command {
     /// Print the manifest that installs Howdah.
     Manifest,
-    /// Print the CustomResourceDefinition alone.
+    /// Print the CustomResourceDefinitions alone.
     Crd,
 }
 

@@ -2,16 +2,19 @@
 //!
 //! A cluster has a **seat** for each of `spec.instances`. An instance's last digit is its seat: `shop-2` is replaced by
 //! `shop-12`, and that by `shop-22`. With a name of its own, a replacement needs no pod on a lost node to be deleted by
-//! force, and can never be mistaken for the instance that comes back.
+//! force, and can never be mistaken for the instance that comes back. A restore in place moves all
+//! seats on at once, past a **boundary**.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use howdah_crds::backup_status::Stage;
 use howdah_crds::cluster::MAX_INSTANCES;
 use howdah_crds::names;
 use howdah_quorum::Record;
 
 use crate::kind::Kind;
+use crate::objects::workload::SET_ASIDE_LABEL;
 use crate::snapshot::{Instance, Snapshot};
 
 const STRIDE: usize = 10;
@@ -34,10 +37,49 @@ impl Seat {
 
     /// The instance to make again, when both its claim and its StatefulSet have been deleted.
     fn last(self, snapshot: &Snapshot) -> usize {
-        let here = |ordinal: &usize| Self::of(*ordinal) == self;
+        let here = |ordinal: &usize| Self::of(*ordinal) == self && !is_out(snapshot, *ordinal);
         let last = reported(snapshot).filter(here).max();
-        last.or_else(|| ordinals(snapshot).into_iter().rfind(here)).unwrap_or(self.0)
+        let first = || Some(floor(snapshot) + self.0).filter(here).unwrap_or_else(|| self.next(snapshot));
+        last.or_else(|| ordinals(snapshot).into_iter().rfind(here)).unwrap_or_else(first)
     }
+}
+
+fn number(stored: i64) -> usize {
+    u32::try_from(stored).map_or(0, |number| number as usize)
+}
+
+/// The instances that are to run have higher ordinals than this.
+pub fn floor(snapshot: &Snapshot) -> usize {
+    let restore = snapshot.status.restore.as_ref().filter(|it| matches!(it.stage, Stage::Restoring | Stage::Opening));
+    restore.map(|restore| restore.boundary).or(snapshot.status.retired_below).map_or(0, number)
+}
+
+/// A restore in place has founded another incarnation in this instance's place.
+pub fn is_replaced(snapshot: &Snapshot, ordinal: usize) -> bool {
+    let claim = snapshot.own(&Kind::PersistentVolumeClaim.named(names::instance(&snapshot.name, ordinal)));
+    ordinal < snapshot.status.retired_below.map_or(0, number)
+        || claim.is_some_and(|claim| !claim["metadata"]["labels"][SET_ASIDE_LABEL].is_null())
+}
+
+/// The instance is of another incarnation than the one that is to run.
+fn is_out(snapshot: &Snapshot, ordinal: usize) -> bool {
+    let restore = snapshot.status.restore.as_ref().filter(|it| matches!(it.stage, Stage::Stopping | Stage::Returning));
+    ordinal < floor(snapshot)
+        || is_replaced(snapshot, ordinal)
+        || restore.is_some_and(|it| ordinal > number(it.boundary))
+}
+
+/// Above every ordinal in use, and that of any replacement which may just have begun.
+pub fn boundary(snapshot: &Snapshot) -> usize {
+    let lost = occupants(snapshot).into_iter().filter(|instance| instance.lost_since.is_some());
+    let successors = lost.map(|instance| Seat::of(instance.ordinal).next(snapshot));
+    let highest = ordinals(snapshot).into_iter().chain(reported(snapshot)).chain(successors).max();
+    (highest.unwrap_or(0).max(floor(snapshot)) / STRIDE + 1) * STRIDE
+}
+
+/// Every instance that has any object, of whichever incarnation.
+pub fn everyone_ever(snapshot: &Snapshot) -> Vec<Instance<'_>> {
+    ordinals(snapshot).into_iter().map(|ordinal| snapshot.instance(ordinal)).collect()
 }
 
 /// Of the instances that have any object.
@@ -58,7 +100,8 @@ fn reported(snapshot: &Snapshot) -> impl Iterator<Item = usize> {
 /// Every instance but those that have been removed. Their pods and claims linger for as long as a lost Node does.
 pub fn occupants(snapshot: &Snapshot) -> Vec<Instance<'_>> {
     let stays = |it: &Instance| it.claim.is_some() && !it.claim_is_deleted() || it.set.is_some();
-    let mut occupants: Vec<_> = ordinals(snapshot).into_iter().map(|it| snapshot.instance(it)).filter(stays).collect();
+    let mut occupants = everyone_ever(snapshot);
+    occupants.retain(|instance| stays(instance) && !is_out(snapshot, instance.ordinal));
     for seat in (1..=MAX_INSTANCES).map(Seat) {
         if occupants.iter().all(|instance| Seat::of(instance.ordinal) != seat) {
             occupants.push(snapshot.instance(seat.last(snapshot)));

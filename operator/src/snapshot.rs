@@ -1,11 +1,11 @@
 //! Everything that one pass knows about a cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use howdah_crds::status::{InstanceStatus, Phase, PostgresClusterStatus};
 use howdah_crds::units::Amount;
 use howdah_crds::{PostgresClusterSpec, names, pod};
-use howdah_proto::{LogicalSlot, Problem};
+use howdah_proto::{Archive, LogicalSlot, Problem};
 use howdah_quorum::{MemberId, Record, RecordError};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
@@ -20,6 +20,9 @@ use crate::objects::workload::TURN_LABEL;
 
 pub type SecretData = BTreeMap<String, String>;
 
+/// On a cluster: the UID of the PostgresRestore that made it.
+pub const RESTORE_ANNOTATION: &str = "howdah.dev/restore";
+
 /// It holds Secrets, and so is not `Debug`.
 #[derive(Clone)]
 pub struct Snapshot {
@@ -31,8 +34,8 @@ pub struct Snapshot {
     pub spec: PostgresClusterSpec,
     /// As an earlier pass wrote it.
     pub status: PostgresClusterStatus,
-    /// What exists under the names that the cluster uses, whoever made it. The leadership record is from a
-    /// consistent read, made after all the rest and after `answers`.
+    /// What exists under the names that the cluster uses, whoever made it, and its Jobs, backups and restores. The
+    /// leadership record is from a consistent read, made after the instances' objects and after `answers`.
     pub objects: BTreeMap<Key, Value>,
     /// By instance.
     pub answers: BTreeMap<String, Answer>,
@@ -44,6 +47,21 @@ pub struct Snapshot {
     pub lost_nodes: BTreeMap<String, Loss>,
     /// How many replacements, in all clusters, hold a turn.
     pub turns_taken: usize,
+    /// Unless this holds, `objects` may lack what backups and restores need, and nothing is decided about them.
+    pub sees_backups: bool,
+    /// Among the names that restores are to give new clusters, those that have claims.
+    pub names_with_volumes: BTreeSet<String>,
+    /// The value of [`RESTORE_ANNOTATION`].
+    pub made_by: Option<String>,
+    pub has_finalizer: bool,
+    pub deletion: Option<Deletion>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deletion {
+    Alone,
+    /// With its namespace, or with the CRD.
+    Wholesale,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +91,15 @@ pub struct Answer {
     pub problem: Option<Problem>,
     pub postgres_version: Option<String>,
     pub logical_slots: Vec<LogicalSlot>,
+    pub archive: Option<Archive>,
+    /// Of the founder's restore or clone.
+    pub progress: Option<String>,
+}
+
+impl Answer {
+    pub fn major_version(&self) -> Option<i32> {
+        self.postgres_version.as_ref()?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    }
 }
 
 impl Snapshot {
@@ -80,7 +107,20 @@ impl Snapshot {
     pub fn owns(&self, object: &Value) -> bool {
         let metadata = &object["metadata"];
         ["labels", "annotations"].iter().any(|marks| metadata[marks][names::CLUSTER_LABEL] == *self.name)
-            || metadata["ownerReferences"].as_array().into_iter().flatten().any(|owner| owner["uid"] == *self.uid)
+            || self.is_controller_of(object)
+    }
+
+    pub fn is_controller_of(&self, object: &Value) -> bool {
+        object["metadata"]["ownerReferences"].as_array().into_iter().flatten().any(|owner| owner["uid"] == *self.uid)
+    }
+
+    /// Something of that name exists, and Howdah did not make it for this cluster.
+    pub fn is_foreign(&self, key: &Key) -> bool {
+        self.objects.get(key).is_some_and(|object| !self.owns(object))
+    }
+
+    pub fn all_own(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Value)> {
+        self.objects.iter().filter(move |(key, object)| key.kind == kind && self.owns(object))
     }
 
     pub fn own(&self, key: &Key) -> Option<&Value> {

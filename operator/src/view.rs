@@ -1,21 +1,28 @@
 //! A snapshot read against the spec in force and the leadership record.
 
+use howdah_crds::backup_settings::Source;
+use howdah_crds::backup_status::{InPlaceStatus, Stage};
 use howdah_crds::cluster::Durability;
-use howdah_crds::names;
+use howdah_crds::job::Task;
+use howdah_crds::repository::{Bootstrap, CloneConfig};
 use howdah_crds::settings::{Flaws, Settings};
 use howdah_crds::status::{Phase, Role};
+use howdah_crds::{PostgresClusterSpec, names};
+use howdah_proto::{Archive, ProblemKind};
 use howdah_quorum::{Member, Record, quorum_copies};
 use serde_json::Value;
 
 use crate::environment::Environment;
 use crate::kind::{Key, Kind};
-use crate::objects::pod;
+use crate::objects::{job, pod};
 use crate::seat;
-use crate::snapshot::{Instance, Snapshot};
+use crate::snapshot::{Answer, Instance, Snapshot};
 
 pub struct View<'a> {
     pub snapshot: &'a Snapshot,
     pub environment: &'a Environment,
+    /// The spec in force.
+    pub spec: PostgresClusterSpec,
     pub settings: Settings,
     /// The holder of each [seat](crate::seat).
     pub instances: Vec<Instance<'a>>,
@@ -43,10 +50,88 @@ impl<'a> View<'a> {
 
     /// `spec.podTemplate`, merged into Howdah's own.
     pub fn template(&self, instance: &str) -> Result<Value, Flaws> {
-        pod::template(self.name(), instance, &self.settings, &self.environment.agent_image)
+        pod::template(self, instance)
     }
 
-    /// The record, once initdb has run.
+    /// Whether the spec's pod templates can be merged into Howdah's.
+    pub fn check_templates(&self) -> Result<(), Flaws> {
+        // Under a name that no instance has, a template cannot pass by repeating what Howdah sets for one of them.
+        self.template(&names::instance(self.name(), 0))?;
+        self.settings.backup.iter().try_for_each(|backup| job::body(self, backup, Task::Verify).map(drop))
+    }
+
+    /// The ServiceAccount of the instances.
+    pub fn account(&self) -> String {
+        self.settings.account.name.clone().unwrap_or_else(|| self.name().to_owned())
+    }
+
+    /// People expand claims by hand, and a copy must have room for the data.
+    pub fn volume_bytes(&self) -> u64 {
+        let claims = self.everyone().filter(|it| it.is_provisioned() && !it.claim_is_deleted());
+        let former = self.snapshot.status.restore.as_ref().map(|restore| restore.volume_bytes.unsigned_abs());
+        claims.filter_map(Instance::claimed_bytes).chain(former).fold(self.settings.volume_bytes, u64::max)
+    }
+
+    /// The restore in place that is to found a new incarnation, and has not been seen to.
+    pub fn refounding(&self) -> Option<&InPlaceStatus> {
+        self.snapshot.status.restore.as_ref().filter(|it| matches!(it.stage, Stage::Stopping | Stage::Restoring))
+    }
+
+    /// How a founder is to get its data. Once there is data, `spec.bootstrap` has no effect.
+    pub fn bootstrap(&self) -> Bootstrap {
+        if let Some(restore) = self.refounding() {
+            return serde_json::from_value(restore.source.clone()).map_or(Bootstrap::InitdbIfNew, Bootstrap::Restore);
+        }
+        match &self.settings.source {
+            _ if self.has_been_founded() => Bootstrap::InitdbIfNew,
+            Source::InitdbIfNew => Bootstrap::InitdbIfNew,
+            Source::Initdb => Bootstrap::Initdb,
+            Source::Restore(restore) => Bootstrap::Restore(restore.clone()),
+            Source::Clone(source) => Bootstrap::Clone(CloneConfig {
+                host: self.environment.service_host(&names::read_service(source), &self.snapshot.namespace),
+                certificate_secret: names::certificate_secret(source),
+            }),
+        }
+    }
+
+    /// The claims of the repositories that agents need.
+    pub fn repository_claims(&self) -> Vec<String> {
+        let mut claims: Vec<String> = self.settings.repository_claim().map(str::to_owned).into_iter().collect();
+        if let Bootstrap::Restore(restore) = self.bootstrap() {
+            claims.extend(restore.repository.claim().map(str::to_owned));
+        }
+        claims.dedup();
+        claims
+    }
+
+    /// Why the founder has given up on getting its data.
+    pub fn founding_failure(&self) -> Option<&'a str> {
+        let founder = self.record.as_ref()?.founder.as_ref()?;
+        let problem = self.snapshot.answers.get(&founder.0)?.problem.as_ref()?;
+        (problem.kind() == ProblemKind::BadSpec).then_some(&problem.message)
+    }
+
+    /// The cluster has had data, whatever has become of it.
+    pub fn has_been_founded(&self) -> bool {
+        self.founded().is_some() || self.snapshot.status.system_id.is_some()
+    }
+
+    pub fn incarnation(&self) -> Option<String> {
+        self.record.as_ref().map(|record| record.incarnation.to_string()).or(self.snapshot.status.incarnation.clone())
+    }
+
+    pub fn major_version(&self) -> Option<i32> {
+        let mut answers = self.primary().into_iter().chain(&self.instances).filter_map(|instance| instance.answer);
+        answers.find_map(Answer::major_version).or(self.snapshot.status.postgres_version)
+    }
+
+    /// What the primary says of the repository.
+    pub fn archive(&self) -> Option<&'a Archive> {
+        let primary = self.primary().filter(|_| self.settings.backup.is_some() && self.primary_admits_clients())?;
+        primary.answer?.archive.as_ref()
+    }
+
+    /// The record, once the founder has its data.
     pub fn founded(&self) -> Option<&Record> {
         self.record.as_ref().filter(|record| record.system_id.is_some())
     }

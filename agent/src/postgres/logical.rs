@@ -48,7 +48,7 @@ pub fn mark_left_over(slot: &Path) -> Result<()> {
 }
 
 pub fn usable_copies(slots: &[LogicalSlot]) -> u32 {
-    slots.iter().map(|slot| u32::from(slot.failover && slot.state() != SlotState::Lost)).sum()
+    slots.iter().map(|slot| u32::from(slot.is_usable_copy())).sum()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

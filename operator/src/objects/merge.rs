@@ -69,6 +69,17 @@ fn replace(base: &mut Value, overlay: &Value, path: &str, replaced: &mut Vec<Str
     *base = overlay.clone();
 }
 
+/// Applies a JSON merge patch.
+pub fn patch(target: &mut Value, changes: &Value) {
+    let Value::Object(changes) = changes else { return *target = changes.clone() };
+    let mut fields = target.as_object_mut().map(std::mem::take).unwrap_or_default();
+    for (field, change) in changes {
+        patch(fields.entry(field).or_insert(Value::Null), change);
+    }
+    fields.retain(|_, value| !value.is_null());
+    *target = fields.into();
+}
+
 pub fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
@@ -81,15 +92,15 @@ pub fn drop_nulls(value: &mut Value) {
 }
 
 /// Finds values of the wrong type, and fields that Kubernetes would drop in silence.
-pub fn check_shape(template: &Value, flaws: &mut Flaws) {
+pub fn check_shape(template: &Value, path: &str, flaws: &mut Flaws) {
     match serde_path_to_error::deserialize::<_, PodTemplateSpec>(template) {
-        Ok(understood) => unknown_fields(template, &json!(understood), "spec.podTemplate", flaws),
+        Ok(understood) => unknown_fields(template, &json!(understood), path, flaws),
         Err(error) => {
             // The parser's message quotes the value, which may be a secret.
             let reason = error.inner().to_string();
             let expected = reason.rsplit_once(", expected ").map_or("of another type", |(_, expected)| expected);
             let advice = if expected == "a string" { ": put it in quotes" } else { ", as in a pod" };
-            flaws.add(format!("spec.podTemplate.{}", error.path()), format!("must be {expected}{advice}"));
+            flaws.add(format!("{path}.{}", error.path()), format!("must be {expected}{advice}"));
         }
     }
 }

@@ -1,8 +1,12 @@
 //! The objects that a cluster should have, as JSON with only the fields that Howdah cares about.
 
+pub mod access;
 pub mod certificates;
+pub mod job;
 pub mod merge;
+mod mounts;
 pub mod pod;
+pub mod schedules;
 pub mod secrets;
 pub mod shared;
 pub mod workload;
@@ -24,7 +28,7 @@ pub struct Object {
 
 impl Object {
     /// An object that outlives the cluster. `json` holds the fields beside `metadata`.
-    fn kept(cluster: &Snapshot, key: Key, mut json: Value) -> Self {
+    pub(crate) fn kept(cluster: &Snapshot, key: Key, mut json: Value) -> Self {
         let resource = key.kind.resource();
         json["apiVersion"] = resource.api_version.into();
         json["kind"] = resource.kind.into();
@@ -37,7 +41,7 @@ impl Object {
     }
 
     /// An object that is deleted with the cluster.
-    fn owned(cluster: &Snapshot, key: Key, json: Value) -> Self {
+    pub(crate) fn owned(cluster: &Snapshot, key: Key, json: Value) -> Self {
         let mut object = Self::kept(cluster, key, json);
         object.json["metadata"]["ownerReferences"] = json!([{
             "apiVersion": "howdah.dev/v1", "kind": "PostgresCluster", "name": cluster.name, "uid": cluster.uid,
@@ -83,14 +87,13 @@ pub fn one_instance(cluster: &str, instance: &str) -> Value {
     json!({CLUSTER_LABEL: cluster, INSTANCE_LABEL: instance})
 }
 
-/// The names that a cluster of this size uses, but for those of its instances.
+/// The names that a cluster of this size uses, but for those of its instances, accounts and backups.
 pub fn keys(cluster: &str, instances: usize) -> Vec<Key> {
     let mut keys = vec![
         Kind::ConfigMap.named(names::config_map(cluster)),
         Kind::ConfigMap.named(names::leadership(cluster)),
         Kind::Role.named(cluster),
         Kind::RoleBinding.named(cluster),
-        Kind::ServiceAccount.named(cluster),
         Kind::Secret.named(names::app_secret(cluster)),
         Kind::Secret.named(names::ca_secret(cluster)),
         Kind::Secret.named(names::certificate_secret(cluster)),
@@ -114,4 +117,13 @@ pub fn fingerprint(mut value: Value) -> String {
     value.sort_all_objects();
     let digest = ring::digest::digest(&ring::digest::SHA256, value.to_string().as_bytes());
     digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Cuts a name that is too long, and keeps it apart from others with a digest.
+pub fn shortened(name: &str, most: usize) -> String {
+    if name.len() <= most {
+        return name.to_owned();
+    }
+    let (kept, digest) = (most - 9, fingerprint(json!(name)));
+    format!("{name:.kept$}-{digest:.8}")
 }

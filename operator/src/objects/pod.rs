@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use howdah_crds::cluster::Spread;
-use howdah_crds::names::{self, CLUSTER_LABEL};
+use howdah_crds::names::CLUSTER_LABEL;
 use howdah_crds::pod::*;
 use howdah_crds::settings::{Flaws, Resource, Settings};
 use serde_json::{Value, json};
 
-use super::{all_instances, fingerprint, labels, merge, secrets};
+use super::mounts::{self, field, mount, value};
+use super::{all_instances, fingerprint, labels, merge};
+use crate::view::View;
 
 pub const INSTALL: &str = "install";
 pub const AGENT: &str = "agent";
@@ -21,24 +23,38 @@ pub const SPEC_ANNOTATION: &str = "howdah.dev/pod-spec";
 const DEFAULT_USER: i64 = 999;
 /// The runner waits up to 45 s for a handover.
 const GRACE_SECONDS: i64 = 60;
-const AGENT_PROGRAM: &str = "/howdah-agent";
+pub(super) const AGENT_PROGRAM: &str = "/howdah-agent";
 const SUPERVISOR_PROGRAM: &str = "/howdah-supervisor";
-const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const PATH: &str = "spec.podTemplate";
 
-pub fn template(cluster: &str, instance: &str, settings: &Settings, agent_image: &str) -> Result<Value, Flaws> {
-    let user = &settings.pod_template;
+pub fn template(view: &View, instance: &str) -> Result<Value, Flaws> {
+    let user = &view.settings.pod_template;
     let mut flaws = Flaws::default();
-    merge::check_shape(user, &mut flaws);
+    merge::check_shape(user, PATH, &mut flaws);
     flaws.or(())?;
 
     let mut flaws = Flaws::default();
-    check_additions(user, &mut flaws);
-    let mut chosen = essentials(cluster, instance, settings, agent_image);
-    for field in merge::merge(&mut chosen, user) {
-        flaws.add(format!("spec.podTemplate{field}"), "is set by Howdah, which depends on it: remove it");
+    let containers = [("initContainers", INSTALL), ("initContainers", AGENT), ("containers", POSTGRES)];
+    check_additions(user, PATH, &containers, &mut flaws);
+    check_lifetime(&user["spec"], &mut flaws);
+    let layers = [defaults(view.name(), &view.settings), essentials(view, instance)];
+    let own = "postgres under containers, and install or agent under initContainers";
+    let template = layered(layers, user, PATH, own, &mut flaws);
+    flaws.or(template)
+}
+
+/// `user` is the template at `path` in the spec, and `own` tells people which containers Howdah has.
+pub(super) fn layered(
+    [mut template, mut essentials]: [Value; 2],
+    user: &Value,
+    path: &str,
+    own: &str,
+    flaws: &mut Flaws,
+) -> Value {
+    for field in merge::merge(&mut essentials, user) {
+        flaws.add(format!("{path}{field}"), "is set by Howdah, which depends on it: remove it");
     }
-    let mut template = defaults(cluster, settings);
-    merge::merge(&mut template, &chosen);
+    merge::merge(&mut template, &essentials);
     for list in ["initContainers", "containers"] {
         for container in template["spec"][list].as_array_mut().into_iter().flatten() {
             if container.get("securityContext").is_none() {
@@ -47,15 +63,14 @@ pub fn template(cluster: &str, instance: &str, settings: &Settings, agent_image:
             }
             if container["image"].is_null() {
                 flaws.add(
-                    format!("spec.podTemplate.spec.{list}[{}]", container["name"].as_str().unwrap_or_default()),
-                    "has no image: give it one, or name one of Howdah's (postgres under containers, and install or \
-                     agent under initContainers)",
+                    format!("{path}.spec.{list}[{}]", container["name"].as_str().unwrap_or_default()),
+                    format!("has no image: give it one, or name one of Howdah's ({own})"),
                 );
             }
         }
     }
     merge::drop_nulls(&mut template);
-    flaws.or(template)
+    template
 }
 
 /// Leaves out Howdah's own image and layout, so that upgrading the operator outdates no pod. Parameters are in it
@@ -66,7 +81,9 @@ pub fn spec_fingerprint(settings: &Settings) -> String {
         settings.placement,
         postgres_resources(settings),
         settings.pod_template,
-        settings.parameters
+        settings.parameters,
+        settings.account,
+        settings.repository_claim(),
     ]))
 }
 
@@ -75,11 +92,11 @@ pub fn restricted() -> Value {
 }
 
 /// Fields that Howdah leaves out, and that must stay out.
-fn check_additions(user: &Value, flaws: &mut Flaws) {
+pub(super) fn check_additions(user: &Value, path: &str, containers: &[(&str, &str)], flaws: &mut Flaws) {
     let spec = &user["spec"];
-    for (list, name) in [("initContainers", INSTALL), ("initContainers", AGENT), ("containers", POSTGRES)] {
+    for &(list, name) in containers {
         for container in spec[list].as_array().into_iter().flatten().filter(|container| container["name"] == name) {
-            let field = |rest: &str| format!("spec.podTemplate.spec.{list}[{name}].{rest}");
+            let field = |rest: &str| format!("{path}.spec.{list}[{name}].{rest}");
             if !container["args"].is_null() {
                 flaws.add(field("args"), "cannot be set: give PostgreSQL's settings in spec.postgres.parameters");
             }
@@ -87,15 +104,15 @@ fn check_additions(user: &Value, flaws: &mut Flaws) {
                 flaws.add(field(probe), "would let the kubelet kill a busy or recovering instance: remove it");
             }
             for id in ["runAsUser", "runAsGroup"].into_iter().filter(|id| !container["securityContext"][id].is_null()) {
-                let advice = "must be the same in Howdah's containers: set it in spec.podTemplate.spec.securityContext";
+                let advice = format!("must be the same in Howdah's containers: set it in {path}.spec.securityContext");
                 flaws.add(field(&format!("securityContext.{id}")), advice);
             }
             if name == POSTGRES && !container["resources"].is_null() {
                 flaws.add(field("resources"), "belongs in spec.resources: move it there");
             }
             let mounts = container["volumeMounts"].as_array().into_iter().flatten();
-            for path in mounts.filter_map(|mount| mount["mountPath"].as_str()) {
-                let within = |dir: &&str| path.strip_prefix(*dir).is_some_and(|rest| rest.starts_with('/'));
+            for place in mounts.filter_map(|mount| mount["mountPath"].as_str()) {
+                let within = |dir: &&str| place.strip_prefix(*dir).is_some_and(|rest| rest.starts_with('/'));
                 if let Some(dir) = [VOLUME_DIR, RUN_DIR, INSTALL_DIR, SECRETS_DIR].into_iter().find(within) {
                     flaws.add(field("volumeMounts"), format!("would hide Howdah's files in {dir}: mount it elsewhere"));
                 }
@@ -105,30 +122,33 @@ fn check_additions(user: &Value, flaws: &mut Flaws) {
     for marks in ["labels", "annotations"] {
         let names = user["metadata"][marks].as_object().into_iter().flatten().map(|(name, _)| name);
         for name in names.filter(|name| name.starts_with("howdah.dev/")) {
-            flaws.add(format!("spec.podTemplate.metadata.{marks}.{name}"), "has Howdah's prefix: rename it");
+            flaws.add(format!("{path}.metadata.{marks}.{name}"), "has Howdah's prefix: rename it");
         }
     }
+    if spec["securityContext"]["runAsUser"] == 0 {
+        flaws.add(
+            format!("{path}.spec.securityContext.runAsUser"),
+            "cannot be 0, which PostgreSQL refuses: use another",
+        );
+    }
+}
+
+fn check_lifetime(spec: &Value, flaws: &mut Flaws) {
     let grace = &spec.get("terminationGracePeriodSeconds");
     if grace.is_some_and(|seconds| seconds.as_i64().is_none_or(|seconds| seconds < GRACE_SECONDS)) {
         let advice = format!("must be at least {GRACE_SECONDS}, for a primary to hand over");
         flaws.add("spec.podTemplate.spec.terminationGracePeriodSeconds", advice);
-    }
-    if spec["securityContext"]["runAsUser"] == 0 {
-        flaws.add(
-            "spec.podTemplate.spec.securityContext.runAsUser",
-            "cannot be 0, which PostgreSQL refuses: use another",
-        );
     }
     if !spec["activeDeadlineSeconds"].is_null() {
         flaws.add("spec.podTemplate.spec.activeDeadlineSeconds", "would stop the database: remove it");
     }
 }
 
-fn essentials(cluster: &str, instance: &str, settings: &Settings, agent_image: &str) -> Value {
-    let mount = |volume: &str, path: &str| json!({"name": volume, "mountPath": path});
-    let read_only = |volume: &str, path: &str| json!({"name": volume, "mountPath": path, "readOnly": true});
-    let value = |name: &str, value: &str| json!({"name": name, "value": value});
-    let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+fn essentials(view: &View, instance: &str) -> Value {
+    let (cluster, settings, agent_image) = (view.name(), &view.settings, &view.environment.agent_image);
+    let claims = view.repository_claims();
+    let shared = || [mount("howdah-data", VOLUME_DIR), mount("howdah-run", RUN_DIR)].into_iter();
+    let data = json!({"persistentVolumeClaim": {"claimName": instance, "readOnly": false}});
     let install = json!({
         "name": INSTALL,
         "image": agent_image,
@@ -148,12 +168,7 @@ fn essentials(cluster: &str, instance: &str, settings: &Settings, agent_image: &
             field(env::POD_UID, "metadata.uid"),
         ],
         "ports": [{"name": "agent", "containerPort": AGENT_PORT}, {"name": "probe", "containerPort": PROBE_PORT}],
-        "volumeMounts": [
-            mount("howdah-data", VOLUME_DIR),
-            mount("howdah-run", RUN_DIR),
-            read_only("howdah-secrets", SECRETS_DIR),
-            read_only("howdah-token", TOKEN_DIR),
-        ],
+        "volumeMounts": shared().chain(mounts::privileged(&claims)).collect::<Value>(),
     });
     let postgres = json!({
         "name": POSTGRES,
@@ -170,12 +185,7 @@ fn essentials(cluster: &str, instance: &str, settings: &Settings, agent_image: &
             "periodSeconds": 2, "timeoutSeconds": 2, "failureThreshold": 3,
         },
         "resources": postgres_resources(settings),
-        "volumeMounts": [
-            read_only("howdah-install", INSTALL_DIR),
-            {"name": "howdah-install", "mountPath": "/etc/passwd", "subPath": PASSWD_FILE, "readOnly": true},
-            mount("howdah-data", VOLUME_DIR),
-            mount("howdah-run", RUN_DIR),
-        ],
+        "volumeMounts": mounts::installed().into_iter().chain(shared()).collect::<Value>(),
     });
     json!({
         "metadata": {
@@ -183,7 +193,7 @@ fn essentials(cluster: &str, instance: &str, settings: &Settings, agent_image: &
             "annotations": {CLUSTER_LABEL: cluster, SPEC_ANNOTATION: spec_fingerprint(settings)},
         },
         "spec": {
-            "serviceAccountName": cluster,
+            "serviceAccountName": view.account(),
             "automountServiceAccountToken": false,
             "restartPolicy": "Always",
             // The runner is PID 1, and each instance has its own address.
@@ -192,34 +202,13 @@ fn essentials(cluster: &str, instance: &str, settings: &Settings, agent_image: &
             "hostNetwork": false,
             "initContainers": [install, agent],
             "containers": [postgres],
-            "volumes": volumes(cluster, instance),
+            "volumes": mounts::volumes(cluster, data, &claims, false),
         },
     })
 }
 
-fn volumes(cluster: &str, instance: &str) -> Value {
-    let item = |key: &str, path: &str| json!({"key": key, "path": path});
-    let certificates = [secret::CA_CERT, secret::SERVER_CERT, secret::SERVER_KEY, secret::PEER_CERT, secret::PEER_KEY];
-    let certificates = certificates.map(|file| item(file, file));
-    let password = item(secrets::APP_PASSWORD, secret::APP_PASSWORD);
-    json!([
-        {"name": "howdah-data", "persistentVolumeClaim": {"claimName": instance, "readOnly": false}},
-        {"name": "howdah-install", "emptyDir": {}},
-        {"name": "howdah-run", "emptyDir": {"medium": "Memory"}},
-        {"name": "howdah-secrets", "projected": {"sources": [
-            {"secret": {"name": names::certificate_secret(cluster), "items": certificates}},
-            {"secret": {"name": names::password_secret(cluster), "items": [password]}},
-        ]}},
-        {"name": "howdah-token", "projected": {"sources": [
-            // At exactly this lifetime the API server extends the token, so that it outlasts an outage of the API.
-            {"serviceAccountToken": {"path": "token", "expirationSeconds": 3607}},
-            {"configMap": {"name": "kube-root-ca.crt", "items": [item("ca.crt", "ca.crt")]}},
-            {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
-        ]}},
-    ])
-}
-
-fn defaults(cluster: &str, settings: &Settings) -> Value {
+/// The defaults of any pod that runs `main` in the PostgreSQL image, after `helpers` in Howdah's.
+pub(super) fn basics(settings: &Settings, helpers: &[&str], main: &str) -> Value {
     let user = settings.pod_template["spec"]["securityContext"]["runAsUser"].as_i64().unwrap_or(DEFAULT_USER);
     let own = |name| {
         json!({
@@ -227,17 +216,16 @@ fn defaults(cluster: &str, settings: &Settings) -> Value {
             "securityContext": restricted(), "resources": agent_resources(settings),
         })
     };
-    let mut spec = json!({
+    let spec = json!({
         "enableServiceLinks": false,
-        "terminationGracePeriodSeconds": GRACE_SECONDS,
         "securityContext": {
             "runAsNonRoot": true, "runAsUser": user, "runAsGroup": user,
             "fsGroup": user, "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "initContainers": [own(INSTALL), own(AGENT)],
+        "initContainers": helpers.iter().map(own).collect::<Value>(),
         "containers": [{
-            "name": POSTGRES, "imagePullPolicy": "IfNotPresent", "securityContext": restricted(),
+            "name": main, "imagePullPolicy": "IfNotPresent", "securityContext": restricted(),
             "volumeMounts": [
                 {"name": "howdah-shm", "mountPath": "/dev/shm"},
                 {"name": "howdah-tmp", "mountPath": "/tmp"},
@@ -245,6 +233,13 @@ fn defaults(cluster: &str, settings: &Settings) -> Value {
         }],
         "volumes": [{"name": "howdah-shm", "emptyDir": {"medium": "Memory"}}, {"name": "howdah-tmp", "emptyDir": {}}],
     });
+    json!({"metadata": {"annotations": {"kubectl.kubernetes.io/default-container": main}}, "spec": spec})
+}
+
+fn defaults(cluster: &str, settings: &Settings) -> Value {
+    let mut template = basics(settings, &[INSTALL, AGENT], POSTGRES);
+    let spec = &mut template["spec"];
+    spec["terminationGracePeriodSeconds"] = GRACE_SECONDS.into();
     let peers = json!({"matchLabels": all_instances(cluster)});
     let apart = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": peers});
     spec["affinity"] = match settings.placement.nodes {
@@ -264,7 +259,7 @@ fn defaults(cluster: &str, settings: &Settings) -> Value {
         Spread::Required => even("DoNotSchedule"),
         Spread::Off => Value::Null,
     };
-    json!({"metadata": {"annotations": {"kubectl.kubernetes.io/default-container": POSTGRES}}, "spec": spec})
+    template
 }
 
 fn postgres_resources(settings: &Settings) -> Value {

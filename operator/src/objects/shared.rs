@@ -2,11 +2,12 @@
 
 use howdah_crds::names::{self, ROLE_LABEL};
 use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT, CONFIG_KEY, POSTGRES_PORT, RECORD_KEY};
+use howdah_crds::repository::ArchiveConfig;
 use howdah_crds::status::Role;
 use howdah_quorum::Record;
 use serde_json::{Value, json};
 
-use super::{Object, all_instances};
+use super::{Object, access, all_instances};
 use crate::kind::Kind;
 use crate::view::View;
 
@@ -23,7 +24,7 @@ pub fn all(view: &View) -> Vec<Object> {
         service(view, names::read_service(name), ready(all_instances(name))),
         config(view),
     ];
-    objects.extend(account(view));
+    objects.extend(access::for_agents(view));
     objects.extend(budget(view));
     objects
 }
@@ -40,7 +41,7 @@ fn service(view: &View, name: String, mut spec: Value) -> Object {
     Object::owned(view.snapshot, Kind::Service.named(name), json!({"spec": spec}))
 }
 
-fn config(view: &View) -> Object {
+pub fn config(view: &View) -> Object {
     let settings = &view.settings;
     let domain = view.environment.service_host(&names::pods_service(view.name()), &view.snapshot.namespace);
     let address = |instance: &str| (instance.to_owned(), format!("{}.{domain}", names::pod(instance)));
@@ -55,8 +56,11 @@ fn config(view: &View) -> Object {
         parameters: settings.parameters.clone(),
         hba: settings.hba.clone(),
         initdb: settings.initdb.clone(),
-        archive: None,
-        bootstrap: Default::default(),
+        archive: settings.backup.as_ref().map(|backup| ArchiveConfig {
+            repository: backup.repository.clone(),
+            cluster: format!("{}/{}", view.snapshot.namespace, view.name()),
+        }),
+        bootstrap: view.bootstrap(),
     };
     let key = Kind::ConfigMap.named(names::config_map(view.name()));
     Object::owned(view.snapshot, key, json!({"data": {CONFIG_KEY: json!(config).to_string()}}))
@@ -65,33 +69,6 @@ fn config(view: &View) -> Object {
 pub fn leadership(view: &View, record: Option<&Record>) -> Object {
     let body = record.map_or(json!({}), |record| json!({"data": {RECORD_KEY: record.to_json()}}));
     Object::owned(view.snapshot, view.snapshot.record_key(), body)
-}
-
-fn account(view: &View) -> [Object; 3] {
-    let name = view.name();
-    let rule = |resource: &str, names: Vec<String>, verbs: &[&str]| {
-        json!({
-            "apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": verbs,
-        })
-    };
-    let mut claims: Vec<String> = view.everyone().map(|instance| instance.name.clone()).collect();
-    claims.sort();
-    let rules = [
-        rule("configmaps", vec![names::config_map(name), names::leadership(name)], &["get", "list", "watch"]),
-        rule("configmaps", vec![names::leadership(name)], &["update", "patch"]),
-        rule("services", vec![names::read_write_service(name)], &["get", "patch"]),
-        rule("persistentvolumeclaims", claims, &["get"]),
-    ];
-    let binding = json!({
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
-        "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": view.snapshot.namespace}],
-    });
-    [
-        (Kind::ServiceAccount, json!({"automountServiceAccountToken": false})),
-        (Kind::Role, json!({"rules": rules})),
-        (Kind::RoleBinding, binding),
-    ]
-    .map(|(kind, body)| Object::owned(view.snapshot, kind.named(name), body))
 }
 
 fn budget(view: &View) -> Option<Object> {

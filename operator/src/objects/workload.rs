@@ -13,6 +13,8 @@ pub const STORAGE_ANNOTATION: &str = "howdah.dev/storage";
 /// On a StatefulSet: its instance has one of the fleet's few turns to replace a lost one. On the claim, which outlives
 /// its cluster, a turn might never be given back.
 pub const TURN_LABEL: &str = "howdah.dev/replacing";
+/// On a claim: the incarnation that it holds, which a restore in place has replaced. No cluster adopts it.
+pub const SET_ASIDE_LABEL: &str = "howdah.dev/set-aside";
 
 pub fn stateful_set(view: &View, instance: &Instance, template: &Value) -> Object {
     let spec = json!({
@@ -27,17 +29,16 @@ pub fn stateful_set(view: &View, instance: &Instance, template: &Value) -> Objec
 }
 
 pub fn claim(view: &View, instance: &Instance) -> Object {
-    // People expand claims by hand, and a clone must have room for the data.
-    let others = view.everyone().filter(|it| it.is_provisioned() && !it.claim_is_deleted());
-    let bytes = others.filter_map(Instance::claimed_bytes).fold(view.settings.volume_bytes, u64::max);
-    let mut spec = json!({
+    let spec = claim_spec(view.volume_bytes(), view.settings.class_name.as_ref());
+    labelled(view, instance, Object::kept(view.snapshot, instance.claim_key(), json!({"spec": spec})))
+}
+
+pub fn claim_spec(bytes: u64, class: Option<&String>) -> Value {
+    json!({
         "accessModes": ["ReadWriteOnce"],
         "resources": {"requests": {"storage": size(bytes)}},
-    });
-    if let Some(class) = &view.settings.class_name {
-        spec["storageClassName"] = class.as_str().into();
-    }
-    labelled(view, instance, Object::kept(view.snapshot, instance.claim_key(), json!({"spec": spec})))
+        "storageClassName": class,
+    })
 }
 
 pub fn storage_request(settings: &Settings) -> String {
@@ -50,7 +51,7 @@ fn labelled(view: &View, instance: &Instance, mut object: Object) -> Object {
 }
 
 /// In the largest unit that loses nothing.
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     let units = [
         ("Ti", 1 << 40),
         ("T", 10u64.pow(12)),

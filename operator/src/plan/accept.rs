@@ -1,13 +1,14 @@
 //! Chooses the spec in force: the one written, or the last one that was accepted.
 
+use howdah_crds::backup_settings::Source;
 use howdah_crds::settings::{Flaws, Settings};
-use howdah_crds::units::Amount;
 use howdah_crds::{PostgresClusterSpec, names};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Stall, StallReason};
 use crate::environment::Environment;
+use crate::objects::workload;
 use crate::seat::{self, Seat};
 use crate::snapshot::{Instance, Snapshot};
 use crate::view::{View, in_words};
@@ -38,8 +39,8 @@ pub fn accept<'a>(snapshot: &'a Snapshot, environment: &'a Environment) -> Verdi
             return Verdict { view: Some(wanted), spec: json!(snapshot.spec), refusal: None };
         }
         (Ok(wanted), Some(current)) if status.established => Some(StallReason::EditNotApplied.because(format!(
-            "The edit of {} changed nothing, because only spec.failover.replaceAfter can change once the cluster has \
-             been Ready. Revert it: status.acceptedSpec shows what is in force.",
+            "The edit of {} changed nothing, because that cannot change once the cluster has been Ready. Revert it: \
+             status.acceptedSpec shows what is in force.",
             in_words(wanted.settings.differences(&current.settings))
         ))),
         (Ok(wanted), _) => match objection(&wanted, current.as_ref()) {
@@ -59,16 +60,22 @@ fn view<'a>(
     let settings = Settings::check(spec, default_image)?;
     let record = snapshot.record().and_then(Result::ok);
     let (instances, rivals) = seat::assign(snapshot, settings.instances, record.as_ref());
-    let view = View { snapshot, environment, settings, instances, rivals, record };
-    view.everyone().try_for_each(|instance| view.template(&instance.name).map(drop))?;
-    Ok(view)
+    let view = View { snapshot, environment, spec: spec.clone(), settings, instances, rivals, record };
+    view.check_templates()?;
+    let mut flaws = Flaws::default();
+    if matches!(&view.settings.source, Source::Clone(source) if *source == snapshot.name) {
+        flaws.add("spec.bootstrap.clone.cluster", "names this cluster itself: name the one to copy");
+    }
+    if view.settings.repository_claim().is_some_and(|claim| names::ordinal(&snapshot.name, claim).is_some()) {
+        flaws.add("spec.backup.repository.volumeClaim", "has the name of an instance's claim: use another");
+    }
+    flaws.or(view)
 }
 
 /// Why a valid spec does not fit what already exists.
 fn objection(wanted: &View, current: Option<&View>) -> Option<Stall> {
     let (snapshot, settings) = (wanted.snapshot, &wanted.settings);
-    let has_data = wanted.founded().is_some() || snapshot.status.system_id.is_some();
-    if has_data && current.is_some_and(|current| current.settings.initdb != settings.initdb) {
+    if wanted.has_been_founded() && current.is_some_and(|current| current.settings.initdb != settings.initdb) {
         return Some(StallReason::EditNotApplied.because(
             "The edit changed nothing, because initdb has already run. Revert spec.postgres.initdb, or delete the \
              cluster and its PersistentVolumeClaims to start again with no data.",
@@ -104,9 +111,9 @@ fn objection(wanted: &View, current: Option<&View>) -> Option<Stall> {
 
 fn misfit(instance: &Instance, settings: &Settings) -> Option<Stall> {
     let spec = instance.claim.as_ref()?.spec.as_ref()?;
-    let size = &spec.resources.as_ref()?.requests.as_ref()?.get("storage")?.0;
-    let (field, advice) = if Amount::parse(size)?.whole() < settings.volume_bytes {
-        ("size", format!("Set it to {size}, or expand the claim yourself"))
+    let claimed = instance.claimed_bytes()?;
+    let (field, advice) = if claimed < settings.volume_bytes {
+        ("size", format!("Set it to {}, or expand the claim yourself", workload::size(claimed)))
     } else if settings.class_name.is_some() && settings.class_name != spec.storage_class_name {
         ("className", format!("Remove it, or set it to {:?}", spec.storage_class_name.as_deref().unwrap_or_default()))
     } else {

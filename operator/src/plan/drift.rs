@@ -7,18 +7,43 @@ use serde_json::{Map, Value, json};
 
 use super::{Event, Step, Write};
 use crate::kind::Kind;
-use crate::objects::Object;
 use crate::objects::merge::drop_nulls;
+use crate::objects::{Object, fingerprint};
 use crate::snapshot::Snapshot;
+
+/// On a StatefulSet or CronJob: the digest of the spec that Howdah wrote, and the generation that resulted. Any edit
+/// raises the generation, so this finds additions too, which a comparison could not tell from the API server's defaults.
+pub const STAMP_ANNOTATION: &str = "howdah.dev/written";
+
+pub fn stamp(digest: &str, generation: i64) -> String {
+    format!("{digest}/{generation}")
+}
+
+/// Like [`ensure`], but the whole spec is Howdah's.
+pub fn ensure_spec(snapshot: &Snapshot, wanted: Object) -> Option<Step> {
+    let digest = fingerprint(wanted.json["spec"].clone());
+    let Some(live) = snapshot.objects.get(&wanted.key) else {
+        return ensure(snapshot, &wanted.annotated(STAMP_ANNOTATION, stamp(&digest, 1)));
+    };
+    let mut metadata = live["metadata"].clone();
+    if !metadata["deletionTimestamp"].is_null() {
+        return None;
+    }
+    let written = metadata["annotations"].as_object_mut().and_then(|it| it.remove(STAMP_ANNOTATION));
+    if written.is_some_and(|written| written == stamp(&digest, metadata["generation"].as_i64().unwrap_or(0))) {
+        return ensure(snapshot, &wanted.metadata_only());
+    }
+    let Object { key, json: mut object } = wanted;
+    object["metadata"] = metadata;
+    drop_nulls(&mut object);
+    let event = Event::normal("Updated", format!("Updated {key}."));
+    Some(Step::new(key, Write::Reset { object, digest }).announced(event))
+}
 
 pub fn ensure(snapshot: &Snapshot, wanted: &Object) -> Option<Step> {
     let key = wanted.key.clone();
     let (write, done) = match snapshot.objects.get(&key) {
-        None => {
-            let mut object = wanted.json.clone();
-            drop_nulls(&mut object);
-            (Write::Create(object), "Recreated")
-        }
+        None => (Step::create(wanted.clone()).write, "Recreated"),
         Some(live) => {
             let mut patch = difference(&wanted.json, live)?;
             // The kubelet keeps writing to a pod, and a label is right whatever it wrote.
@@ -32,7 +57,7 @@ pub fn ensure(snapshot: &Snapshot, wanted: &Object) -> Option<Step> {
 }
 
 /// The merge patch that makes `live` satisfy `wanted`, in which null stands for a field that must be absent.
-fn difference(wanted: &Value, live: &Value) -> Option<Value> {
+pub(super) fn difference(wanted: &Value, live: &Value) -> Option<Value> {
     let mut patch = Map::new();
     for (field, wanted) in wanted.as_object()? {
         let live = &live[field];

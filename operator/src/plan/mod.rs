@@ -1,19 +1,31 @@
 //! Decides what to write. A cluster that is as it should be gets an empty plan.
 
 pub mod accept;
-mod drift;
+pub mod backup;
+pub mod departure;
+pub mod drift;
+pub mod jobs;
 mod record;
 pub mod replace;
+pub mod request;
+mod restore;
 pub mod route;
 mod volumes;
 pub mod workload;
 
+use std::collections::BTreeMap;
+
+use howdah_crds::backup_status::InPlaceStatus;
+use jiff::Timestamp;
 use serde_json::Value;
 
 use crate::kind::{Key, Kind};
+use crate::objects::merge::drop_nulls;
 use crate::objects::{self, Object, secrets, shared};
 use crate::snapshot::Snapshot;
 use crate::view::{View, in_words};
+use departure::Finalizer;
+use request::Request;
 
 #[derive(Clone, Default)]
 pub struct Plan {
@@ -24,6 +36,23 @@ pub struct Plan {
     pub stalls: Vec<Stall>,
     /// What the operator is waiting for, where that may come by itself.
     pub waits: Vec<String>,
+    pub errands: Vec<Errand>,
+    /// What keeps backups from running. It is no stall, since the cluster itself is well.
+    pub hindrances: Vec<String>,
+    /// The next `status.restore`.
+    pub restore: Option<InPlaceStatus>,
+    /// It is changed after everything else.
+    pub finalizer: Option<Finalizer>,
+}
+
+/// A chain for backups or restores. It runs beside the cluster's own, and its failure affects no other.
+#[derive(Clone)]
+pub struct Errand {
+    /// The address of a primary that must first archive all that it has committed.
+    pub flush: Option<String>,
+    pub steps: Vec<Step>,
+    /// Who is told of a refusal. With nobody, it is a hindrance.
+    pub request: Option<Request>,
 }
 
 #[derive(Clone)]
@@ -40,7 +69,9 @@ pub enum Write {
     Create(Value),
     /// A merge patch that holds its precondition.
     Patch(Value),
-    /// Replaces a StatefulSet, and then stamps it with this digest of its spec.
+    /// The same, for the status of a PostgresBackup or a PostgresRestore.
+    Status(Value),
+    /// Replaces a StatefulSet or a CronJob, and then stamps it with this digest of its spec.
     Reset {
         object: Value,
         digest: String,
@@ -103,6 +134,11 @@ impl Step {
         Self { key, write, event: None }
     }
 
+    fn create(Object { key, mut json }: Object) -> Self {
+        drop_nulls(&mut json);
+        Self::new(key, Write::Create(json))
+    }
+
     /// Deletes the object in the snapshot, and not a later one of its name. A claim must not even have changed, since
     /// it may have been bound.
     fn delete(snapshot: &Snapshot, key: Key) -> Option<Self> {
@@ -125,24 +161,78 @@ impl Plan {
             self.chains.push(chain);
         }
     }
+
+    fn run(&mut self, errand: impl IntoIterator<Item = Step>) {
+        let steps: Vec<Step> = errand.into_iter().collect();
+        if !steps.is_empty() {
+            self.errands.push(Errand { flush: None, steps, request: None });
+        }
+    }
+
+    fn touches(&self, key: &Key) -> bool {
+        self.chains.iter().flatten().any(|step| step.key == *key)
+    }
 }
 
-pub fn plan(view: &View) -> Plan {
-    let (snapshot, mut plan) = (view.snapshot, Plan::default());
+/// `view` is None while no spec has been accepted.
+pub fn plan(snapshot: &Snapshot, view: Option<&View>) -> Plan {
+    let mut plan = Plan::default();
+    if view.is_none() && !snapshot.status.established {
+        let absence = format!("The spec of the cluster {} was refused: see its condition Stalled.", snapshot.name);
+        plan = without_cluster(&snapshot.objects, &snapshot.name, &absence, snapshot.now);
+    }
+    (plan.restore, plan.finalizer) = (snapshot.status.restore.clone(), departure::finalizer(snapshot, view));
+    match view {
+        Some(view) if snapshot.deletion.is_some() => departure::plan(view, &mut plan),
+        Some(view) => {
+            let runs = restore::in_place::plan(view, &mut plan);
+            if runs && !has_its_names(view, &mut plan) {
+                return plan;
+            } else if runs {
+                keep(view, &mut plan);
+            }
+            if snapshot.sees_backups {
+                backup::plan(view, &mut plan);
+                restore::plan(view, &mut plan);
+            }
+        }
+        None => {}
+    }
+    plan
+}
+
+/// For the backups and restores among `objects`, when the cluster `name` cannot serve them.
+pub fn without_cluster(objects: &BTreeMap<Key, Value>, name: &str, absence: &str, now: Timestamp) -> Plan {
+    let mut plan = Plan::default();
+    backup::without_cluster(objects, absence, now, &mut plan);
+    restore::without_cluster(objects, name, absence, now, &mut plan);
+    plan
+}
+
+/// The objects whose names follow from the spec or from other objects, and which a snapshot must hold if they exist.
+pub fn lookups(view: &View) -> Vec<Key> {
+    [vec![Kind::ServiceAccount.named(view.account())], backup::lookups(view), restore::lookups(view)].concat()
+}
+
+fn has_its_names(view: &View, plan: &mut Plan) -> bool {
     let mut taken = objects::keys(view.name(), view.settings.instances);
     taken.extend(view.everyone().flat_map(|instance| objects::instance_keys(view.name(), instance.ordinal)));
-    taken.retain(|key| snapshot.objects.get(key).is_some_and(|object| !snapshot.owns(object)));
+    taken.retain(|key| view.snapshot.is_foreign(key));
     if !taken.is_empty() {
         plan.stalls.push(StallReason::NameTaken.because(format!(
             "Howdah needs the name of {}, which it did not make, and changes nothing meanwhile. Delete what is in the \
              way, or give the cluster another name.",
-            in_words(taken)
+            in_words(&taken)
         )));
-        return plan;
     }
+    taken.is_empty()
+}
+
+fn keep(view: &View, plan: &mut Plan) {
+    let snapshot = view.snapshot;
     let ensure = |object: &Object| drift::ensure(snapshot, object);
     plan.push(route::step(view));
-    record::plan(view, &mut plan);
+    record::plan(view, plan);
     match secrets::all(view) {
         Ok(secrets) => plan.push(secrets.iter().filter_map(ensure)),
         Err(error) => {
@@ -157,8 +247,8 @@ pub fn plan(view: &View) -> Plan {
     if view.settings.instances == 1 {
         plan.push(Step::delete(snapshot, Kind::PodDisruptionBudget.named(view.name())));
     }
-    workload::plan(view, &mut plan);
-    volumes::release(view, &mut plan);
-    replace::plan(view, &mut plan);
-    plan
+    workload::plan(view, plan);
+    volumes::release(view, plan);
+    replace::plan(view, plan);
+    restore::set_aside::plan(view, plan);
 }

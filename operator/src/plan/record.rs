@@ -1,6 +1,7 @@
 //! Creates or rebuilds the leadership record, when [`mend`] says so.
 
 use howdah_crds::names;
+use howdah_crds::repository::Bootstrap;
 use howdah_quorum::{Incarnation, Mend, RecordError, Testimony, mend};
 
 use super::{Event, Plan, StallReason, drift};
@@ -17,28 +18,44 @@ pub fn plan(view: &View, plan: &mut Plan) {
         ));
     }
     let volumes = view.everyone().map(|instance| (instance.name.as_str().into(), testimony(instance))).collect();
-    let verdict = mend(view.record.as_ref(), &volumes, Incarnation(format!("{:016x}", rand::random::<u64>())));
+    let unused = view.refounding().map_or_else(new_incarnation, |it| Incarnation(it.new_incarnation.clone()));
+    let verdict = mend(view.record.as_ref(), &volumes, unused);
 
     // The status was read before the agents were asked, so the data that it speaks of was there for them to find.
-    let had_data = snapshot.status.system_id.is_some();
+    let had_data = snapshot.status.system_id.is_some() && view.refounding().is_none();
     let empty =
         |testimony: &Testimony| !matches!(testimony, Testimony::Silent | Testimony::Answered { has_data: true, .. });
     let would_found = matches!(&verdict, Mend::Write(record) if record.founder.is_some());
     let lost = had_data && (would_found || volumes.values().all(empty));
     let name = names::leadership(view.name());
     match verdict {
-        _ if lost => plan.stalls.push(StallReason::DataLost.because(
-            "The cluster's data is gone from every volume, and Howdah will not put an empty database in its place. \
-             Bring a volume back, or delete the cluster and its PersistentVolumeClaims and create it again.",
-        )),
+        _ if lost => {
+            let restore = match (&view.settings.backup, view.incarnation()) {
+                (Some(_), Some(incarnation)) => format!(
+                    "create a PostgresRestore with the spec {{cluster: {}, inPlace: {{incarnation: \"{incarnation}\"}}}}",
+                    view.name()
+                ),
+                _ => "delete the cluster and its PersistentVolumeClaims and create it again".to_owned(),
+            };
+            plan.stalls.push(StallReason::DataLost.because(format!(
+                "The cluster's data is gone from every volume, and Howdah will not put an empty database in its \
+                 place. Bring a volume back, or {restore}."
+            )));
+        }
         Mend::Keep => {}
         Mend::Write(record) => {
             let event = match &record.founder {
-                Some(founder) => Event::normal("Founding", format!("All volumes are empty, so {founder} runs initdb.")),
+                Some(founder) => {
+                    let how = match view.bootstrap() {
+                        Bootstrap::InitdbIfNew | Bootstrap::Initdb => "runs initdb",
+                        Bootstrap::Restore(_) => "restores from the repository",
+                        Bootstrap::Clone(_) => "copies the other cluster",
+                    };
+                    Event::normal("Founding", format!("All volumes are empty, so {founder} {how}."))
+                }
                 None if !had_data => Event::normal(
                     "Adopted",
-                    "The kept volumes hold data, so initdb does not run and spec.postgres.initdb has no effect."
-                        .to_owned(),
+                    "The kept volumes hold data, so spec.bootstrap and spec.postgres.initdb have no effect.".to_owned(),
                 ),
                 None => Event::warning("RecordRebuilt", format!("Rebuilt {name} from the instances' copies.")),
             };
@@ -57,6 +74,11 @@ pub fn plan(view: &View, plan: &mut Plan) {
     if snapshot.objects.contains_key(&snapshot.record_key()) {
         plan.push(drift::ensure(snapshot, &leadership(view, None)));
     }
+}
+
+pub fn new_incarnation() -> Incarnation {
+    // With a letter first, YAML never takes it for a number.
+    Incarnation(format!("{:016x}", rand::random_range(0xa000_0000_0000_0000..=u64::MAX)))
 }
 
 fn testimony(instance: &Instance) -> Testimony {

@@ -6,22 +6,15 @@ use jiff::SignedDuration;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Event, Plan, Step, Write, drift, route};
+use super::{Event, Plan, Step, drift, route};
 use crate::objects::workload::{self, STORAGE_ANNOTATION, storage_request};
-use crate::objects::{Object, fingerprint, labels, pod};
+use crate::objects::{Object, labels, pod};
 use crate::seat;
 use crate::snapshot::Instance;
 use crate::view::View;
 
-/// On a StatefulSet: the digest of the spec that Howdah wrote, and the generation that resulted. Any edit raises the
-/// generation, so this finds additions too, which a comparison could not tell from the API server's defaults.
-pub const STAMP_ANNOTATION: &str = "howdah.dev/written";
 /// How long a pod from another template may stay unready.
 const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
-
-pub fn stamp(digest: &str, generation: i64) -> String {
-    format!("{digest}/{generation}")
-}
 
 pub fn plan(view: &View, plan: &mut Plan) {
     for instance in &view.instances {
@@ -62,29 +55,18 @@ pub(super) fn claim(view: &View, instance: &Instance) -> Option<Step> {
 }
 
 pub(super) fn stateful_set(view: &View, instance: &Instance) -> Option<Step> {
-    let wanted = workload::stateful_set(view, instance, &view.template(&instance.name).ok()?);
-    let digest = fingerprint(wanted.json["spec"].clone());
-    let Some(live) = &instance.set else {
-        return drift::ensure(view.snapshot, &wanted.annotated(STAMP_ANNOTATION, stamp(&digest, 1)));
-    };
-    if live.metadata.deletion_timestamp.is_some() {
-        return None;
-    }
-    if live.annotations().get(STAMP_ANNOTATION) == Some(&stamp(&digest, live.metadata.generation.unwrap_or(0))) {
-        return drift::ensure(view.snapshot, &wanted.metadata_only());
-    }
-    let mut live = live.clone();
-    live.annotations_mut().remove(STAMP_ANNOTATION);
-    let Object { key, json: mut object } = wanted;
-    object["metadata"] = json!(live.metadata);
-    let event = Event::normal("Updated", format!("Updated {key}."));
-    Some(Step::new(key, Write::Reset { object, digest }).announced(event))
+    drift::ensure_spec(view.snapshot, workload::stateful_set(view, instance, &view.template(&instance.name).ok()?))
 }
 
 /// The pod was made for a spec that has since been corrected.
 pub fn is_outdated(view: &View, instance: &Instance) -> bool {
     let made_for = instance.pod.as_ref().and_then(|live| live.annotations().get(pod::SPEC_ANNOTATION));
-    !view.snapshot.status.established && made_for.is_some_and(|it| *it != pod::spec_fingerprint(&view.settings))
+    let volumes = || instance.pod.iter().flat_map(|live| &live.spec).flat_map(|spec| spec.volumes.iter().flatten());
+    let mounts = |name: &String| volumes().flat_map(|it| &it.persistent_volume_claim).any(|it| it.claim_name == *name);
+    let differs = |digest: &String| {
+        *digest != pod::spec_fingerprint(&view.settings) || !view.repository_claims().iter().all(mounts)
+    };
+    !view.snapshot.status.established && made_for.is_some_and(differs)
 }
 
 fn replace_pod(view: &View, instance: &Instance) -> Option<Step> {

@@ -37,7 +37,10 @@ pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
             Phase::Pending => "is starting".to_owned(),
             Phase::Silent => format!("does not answer: check its node, and `kubectl logs {pod} -c agent`"),
             Phase::Waiting => "is waiting to start PostgreSQL".to_owned(),
-            Phase::Initializing => "is running initdb".to_owned(),
+            Phase::Initializing => match instance.answer.and_then(|answer| answer.progress.as_ref()) {
+                Some(progress) => format!("is getting the data: {progress}"),
+                None => "is making the first data".to_owned(),
+            },
             Phase::Cloning => "is copying the primary".to_owned(),
             Phase::Rewinding => "is rewinding to follow the primary".to_owned(),
             Phase::Detached => "receives no WAL".to_owned(),

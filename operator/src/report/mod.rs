@@ -1,5 +1,6 @@
 //! The status, the events that its changes call for, and when to look again.
 
+mod backup;
 mod instance;
 mod ready;
 mod slots;
@@ -7,9 +8,11 @@ mod tolerance;
 
 use std::time::Duration;
 
+use howdah_crds::backup_status::Stage;
 use howdah_crds::cluster::Durability;
 use howdah_crds::status::{ConditionType, InstanceStatus, PostgresClusterStatus};
 use howdah_proto::ProblemKind;
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use crate::objects::all_instances_as_text;
@@ -48,6 +51,15 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
     status.observed_generation = snapshot.generation;
     status.selector = Some(all_instances_as_text(&snapshot.name));
     status.accepted_spec = verdict.spec.clone();
+    status.restore = plan.restore.clone();
+    if let Some(restore) = plan.restore.as_ref().filter(|restore| restore.stage == Stage::Opening) {
+        status.retired_below = Some(restore.boundary);
+    }
+    if snapshot.deletion.is_some() {
+        status.cleanup_started.get_or_insert(seconds(snapshot.now));
+    }
+    let (backups, [archiving, backed_up]) = backup::report(verdict.view.as_ref(), plan);
+    status.backup = backups;
     let mut stalls: Vec<Stall> = verdict.refusal.iter().chain(&plan.stalls).cloned().collect();
 
     let [ready, healthy, tolerant] = match &verdict.view {
@@ -72,7 +84,12 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
         Finding::no("Settled", "")
     } else {
         let trouble = (!healthy.is_true()).then_some(&healthy.message);
-        let reason = if status.established { "Repairing" } else { "Creating" };
+        let reason = match snapshot.deletion {
+            Some(_) => "Deleting",
+            None if status.restore.is_some() => "Restoring",
+            None if status.established => "Repairing",
+            None => "Creating",
+        };
         Finding::yes(reason, sentences(plan.waits.iter().chain(trouble)))
     };
     status.conditions = [
@@ -80,6 +97,8 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
         (ConditionType::Healthy, healthy),
         (ConditionType::FaultTolerant, tolerant),
         (ConditionType::SlotsAtRisk, verdict.view.as_ref().map_or(Finding::no("NoneAtRisk", ""), slots::at_risk)),
+        (ConditionType::Archiving, archiving),
+        (ConditionType::BackedUp, backed_up),
         (ConditionType::Reconciling, reconciling),
         (ConditionType::Stalled, stalled),
     ]
@@ -91,6 +110,10 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
 fn describe(view: &View, status: &mut PostgresClusterStatus) {
     status.image = Some(view.settings.image.clone());
     status.durability = Some(view.settings.durability);
+    status.postgres_version = view.major_version();
+    if let Some(restore) = view.snapshot.status.restore.as_ref().filter(|it| it.stage != Stage::Opening) {
+        (status.primary, status.incarnation) = (None, Some(restore.old_incarnation.clone()));
+    }
     if let Some(record) = &view.record {
         status.primary = view.primary().map(|primary| primary.name.clone());
         status.epoch = record.epoch.0.try_into().ok();
@@ -117,6 +140,7 @@ fn describe(view: &View, status: &mut PostgresClusterStatus) {
                 .find(|it| Seat::of(it.ordinal) == Seat::of(instance.ordinal) && it.ordinal < instance.ordinal)
                 .map(|it| it.name.clone()),
             postgres_version: instance.answer.and_then(|answer| answer.postgres_version.clone()),
+            progress: instance.answer.and_then(|answer| answer.progress.clone()),
         })
         .collect();
 }
@@ -160,6 +184,11 @@ fn healthy(view: &View, ready: &Finding) -> Finding {
     }
 }
 
+/// The API keeps no fractions, and a status that differs from the stored one would be written at every pass.
+fn seconds(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}
+
 fn sentences<'a>(parts: impl IntoIterator<Item = &'a String>) -> String {
     let stopped = |part: &String| format!("{}.", part.trim_end().trim_end_matches('.'));
     parts.into_iter().map(stopped).collect::<Vec<_>>().join(" ")
@@ -194,7 +223,13 @@ pub fn events(before: &PostgresClusterStatus, after: &PostgresClusterStatus) -> 
             events.push(Event::warning("NodeLost", format!("{} has lost its node {node}.", instance.name)));
         }
     }
-    for kind in [ConditionType::Ready, ConditionType::Healthy] {
+    if let Some(restore) =
+        after.restore.as_ref().filter(|it| before.restore.as_ref().is_none_or(|old| old.stage != it.stage))
+    {
+        let note = format!("The restore {} is at the stage {:?}.", restore.name, restore.stage);
+        events.push(Event::normal("Restoring", note));
+    }
+    for kind in [ConditionType::Ready, ConditionType::Healthy, ConditionType::Archiving, ConditionType::BackedUp] {
         let note = after.condition(kind).map(|condition| condition.message.clone()).unwrap_or_default();
         match (before.is(kind), after.is(kind)) {
             (false, true) => events.push(Event::normal(kind.as_str(), note)),
@@ -219,7 +254,9 @@ pub fn next_look(snapshot: &Snapshot, status: &PostgresClusterStatus) -> Duratio
     const FAST: Duration = Duration::from_millis(500);
     const SLOW: Duration = Duration::from_secs(5);
     const AT_REST: Duration = Duration::from_secs(15);
-    if status.is(ConditionType::Healthy) && !status.is(ConditionType::Reconciling) {
+    let backed_up = status.condition(ConditionType::BackedUp);
+    let awaits_backup = backed_up.is_some_and(|it| ["Waiting", "NoBackup"].contains(&it.reason.as_str()));
+    if status.is(ConditionType::Healthy) && !status.is(ConditionType::Reconciling) && !awaits_backup {
         return AT_REST;
     }
     let mut changes: Vec<Time> = status.conditions.iter().map(|it| it.last_transition_time.clone()).collect();

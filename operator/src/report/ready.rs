@@ -1,5 +1,6 @@
 //! Whether the cluster takes writes.
 
+use howdah_crds::backup_status::Stage;
 use howdah_crds::cluster::Durability;
 use howdah_crds::names;
 use howdah_crds::status::{ConditionType, Phase};
@@ -11,6 +12,15 @@ use crate::snapshot::Instance;
 use crate::view::{View, in_words};
 
 pub(super) fn ready(view: &View) -> Finding {
+    if let Some(restore) = view.snapshot.status.restore.as_ref().filter(|it| it.stage != Stage::Opening) {
+        let name = &restore.name;
+        let message = match restore.stage {
+            Stage::Stopping => format!("The instances stop for the restore {name}."),
+            Stage::Returning => format!("The restore {name} is taken back."),
+            Stage::Restoring | Stage::Opening => founding(view, format!("The restore {name} is under way.")),
+        };
+        return Finding::no("Restoring", message);
+    }
     let Some(record) = view.founded() else { return unrecorded(view) };
     let Some(primary) = view.primary() else {
         return no_quorum(view, record).unwrap_or_else(|| Finding::no("Electing", "A new primary is being elected."));
@@ -54,8 +64,16 @@ fn unrecorded(view: &View) -> Finding {
         None if view.snapshot.status.system_id.is_some() => {
             Finding::no("NoRecord", "The leadership record is missing or unreadable.")
         }
-        None => Finding::no("Starting", "There is no primary yet."),
+        None => Finding::no("Starting", founding(view, "There is no primary yet.".to_owned())),
     }
+}
+
+/// Adds what the founder is doing or, until there is one, what the instances lack.
+fn founding(view: &View, opening: String) -> String {
+    let founder = view.record.as_ref().and_then(|record| record.founder.as_ref());
+    let matters = |it: &&Instance| founder.map_or(it.answer.is_none(), |founder| founder.0 == it.name);
+    let trouble = view.instances.iter().filter(matters).find_map(|it| instance::trouble(view, it));
+    sentences([&opening].into_iter().chain(&trouble))
 }
 
 /// Judges a primary whose agent does not answer by its standbys or, where it has none, by the kubelet.

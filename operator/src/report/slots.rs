@@ -38,9 +38,7 @@ pub(super) fn at_risk(view: &View) -> Finding {
 }
 
 fn risk(view: &View, primary: &Answer, slot: &LogicalSlot) -> Option<(Risk, String)> {
-    let major =
-        primary.postgres_version.as_ref().and_then(|it| it.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok());
-    let is_copy = |it: &LogicalSlot| it.name == slot.name && it.failover && it.state() != SlotState::Lost;
+    let is_copy = |it: &LogicalSlot| it.name == slot.name && it.is_usable_copy();
     let has_copy = |standby: &&Instance| standby.answer.is_some_and(|answer| answer.logical_slots.iter().any(is_copy));
     let lacking: Vec<&String> = view.streaming_voters().filter(|it| !has_copy(it)).map(|it| &it.name).collect();
     let (risk, words) = match slot.state() {
@@ -50,7 +48,7 @@ fn risk(view: &View, primary: &Answer, slot: &LogicalSlot) -> Option<(Risk, Stri
             "is close to max_slot_wal_keep_size, beyond which it is lost: let its consumer catch up, or drop it",
         ),
         _ if view.instances.len() == 1 => return None,
-        _ if major.is_some_and(|major: u32| major < 17) => {
+        _ if primary.major_version().is_some_and(|major| major < 17) => {
             (Risk::NoFailover, "would be lost in a failover: only PostgreSQL 17 and later can keep it")
         }
         _ if !slot.failover => {

@@ -10,13 +10,14 @@ use howdah_crds::names;
 use howdah_crds::pod::{AGENT_PORT, PEER_NAME, secret};
 use howdah_crds::status::Phase;
 use howdah_proto::agent_client::AgentClient;
-use howdah_proto::{self as proto, StatusRequest, StatusResponse};
+use howdah_proto::{self as proto, FlushRequest, StatusRequest, StatusResponse};
 use howdah_quorum::{Record, RecordError};
-use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
 use crate::snapshot::{Answer, Instance, SecretData, Snapshot};
 
 const DEADLINE: Duration = Duration::from_millis(1500);
+const FLUSH_DEADLINE: Duration = Duration::from_secs(20);
 
 /// Leaves out those that do not answer in time.
 pub async fn ask_all(snapshot: &Snapshot, instances: &[Instance<'_>]) -> BTreeMap<String, Answer> {
@@ -30,7 +31,13 @@ pub async fn ask_all(snapshot: &Snapshot, instances: &[Instance<'_>]) -> BTreeMa
     join_all(answers).await.into_iter().flatten().collect()
 }
 
-async fn ask(files: &SecretData, instance: &str, address: &str) -> Result<Answer> {
+pub async fn flush(snapshot: &Snapshot, address: &str) -> Result<()> {
+    let files = snapshot.secret(names::certificate_secret(&snapshot.name));
+    let flushing = async { anyhow::Ok(connect(&files, address).await?.flush(FlushRequest::default()).await?) };
+    tokio::time::timeout(FLUSH_DEADLINE, flushing).await.context("no answer in time")?.map(drop)
+}
+
+async fn connect(files: &SecretData, address: &str) -> Result<AgentClient<Channel>> {
     let file = |name| files.get(name).with_context(|| format!("there is no {name} yet"));
     let tls = ClientTlsConfig::new()
         .domain_name(PEER_NAME)
@@ -38,7 +45,11 @@ async fn ask(files: &SecretData, instance: &str, address: &str) -> Result<Answer
         .identity(Identity::from_pem(file(secret::PEER_CERT)?, file(secret::PEER_KEY)?));
     let address = SocketAddr::new(address.parse()?, AGENT_PORT);
     let channel = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?.connect().await?;
-    let response = AgentClient::new(channel).status(StatusRequest::default()).await?.into_inner();
+    Ok(AgentClient::new(channel))
+}
+
+async fn ask(files: &SecretData, instance: &str, address: &str) -> Result<Answer> {
+    let response = connect(files, address).await?.status(StatusRequest::default()).await?.into_inner();
     ensure!(response.instance == instance, "the address now belongs to {}", response.instance);
     Ok(answer(response))
 }
@@ -65,6 +76,8 @@ fn answer(response: StatusResponse) -> Answer {
         ready: response.ready,
         problem: response.problem,
         logical_slots: response.logical_slots,
+        archive: response.archive,
+        progress: Some(response.progress).filter(|progress| !progress.is_empty()),
         postgres_version: Some(response.postgres_version).filter(|version| !version.is_empty()),
     }
 }

@@ -1,4 +1,4 @@
-//! Watches clusters and the objects that carry their label, and says which cluster each change concerns.
+//! Watches clusters, backups, restores and the objects with a cluster's label, and says which cluster each change concerns.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use howdah_crds::PostgresCluster;
 use howdah_crds::names::{self, CLUSTER_LABEL, INSTANCE_LABEL};
 use k8s_openapi::api::core::v1::Node;
@@ -18,6 +18,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::kind::{Key, Kind};
+use crate::objects::job::TASK_LABEL;
 use crate::objects::pod::ZONE_LABEL;
 use crate::objects::workload::TURN_LABEL;
 
@@ -38,28 +39,60 @@ impl Cache {
     pub fn watch(client: &Client) -> (Self, impl Stream<Item = ObjectRef<PostgresCluster>> + use<>) {
         let all = watcher::Config::default().timeout(WATCH_SECONDS);
         let (clusters, cluster_changes) =
-            reflect(Api::<PostgresCluster>::all(client.clone()), (), all.clone(), |it| Some(ObjectRef::from_obj(it)));
-        let (nodes, node_changes) = reflect(Api::all(client.clone()), (), all.clone().labels(ZONE_LABEL), |_| None);
+            reflect(Api::<PostgresCluster>::all(client.clone()), (), all.clone(), |it| vec![ObjectRef::from_obj(it)]);
+        let (nodes, node_changes) =
+            reflect(Api::all(client.clone()), (), all.clone().labels(ZONE_LABEL), |_| Vec::new());
         let mut changes = vec![cluster_changes, node_changes];
         let mut objects = BTreeMap::new();
-        for kind in Kind::ALL {
+        for kind in Kind::BASIC.into_iter().chain(Kind::FOR_BACKUPS) {
             let api = Api::<DynamicObject>::all_with(client.clone(), &kind.resource());
-            let (store, stream) = reflect(api, kind.resource(), all.clone().labels(CLUSTER_LABEL), |object| {
-                Some(ObjectRef::new(object.labels().get(CLUSTER_LABEL)?).within(&object.namespace()?))
-            });
+            let (store, stream) = if is_request(kind) {
+                reflect(api, kind.resource(), all.clone(), |it| references(it, named_clusters(it)))
+            } else {
+                let labelled = all.clone().labels(CLUSTER_LABEL);
+                reflect(api, kind.resource(), labelled, |it| references(it, labelled_cluster(it)))
+            };
             objects.insert(kind, store);
             changes.push(stream);
         }
         (Self { clusters, objects, nodes }, stream::select_all(changes))
     }
 
-    /// Waits for the first listing of every kind.
+    /// Waits for the first listing of the kinds that every cluster needs.
     pub async fn filled(&self) {
         // An error means that the watches are gone, and the operator with them.
         let _ = self.nodes.wait_until_ready().await;
-        for store in self.objects.values() {
+        for store in Kind::BASIC.iter().filter_map(|kind| self.objects.get(kind)) {
             let _ = store.wait_until_ready().await;
         }
+    }
+
+    /// Whether the other kinds have been listed too.
+    pub fn has_backups(&self) -> bool {
+        let mut stores = Kind::FOR_BACKUPS.iter().filter_map(|kind| self.objects.get(kind));
+        stores.all(|store| store.wait_until_ready().now_or_never().is_some())
+    }
+
+    /// A cluster's backups and restores, and those of its objects whose names depend on its spec or on chance.
+    pub fn for_backups(&self, namespace: &str, cluster: &str) -> Vec<(Key, Value)> {
+        let named = [Kind::ServiceAccount, Kind::Role, Kind::RoleBinding, Kind::Pod];
+        let mut found = Vec::new();
+        for kind in Kind::FOR_BACKUPS.into_iter().chain(named) {
+            for object in self.objects.get(&kind).into_iter().flat_map(Store::state) {
+                let concerns = if is_request(kind) {
+                    named_clusters(&object).any(|name| name == cluster)
+                } else {
+                    labelled_cluster(&object) == Some(cluster)
+                        && (kind != Kind::Pod || object.labels().contains_key(TASK_LABEL))
+                };
+                if concerns && object.metadata.namespace.as_deref() == Some(namespace) {
+                    found.push((kind.named(object.name_any()), json!(*object)));
+                }
+            }
+        }
+        let drills = Kind::ConfigMap.named(names::drills(cluster));
+        found.extend(self.get(namespace, &drills).map(|object| (drills, object)));
+        found
     }
 
     pub fn get(&self, namespace: &str, key: &Key) -> Option<Value> {
@@ -86,11 +119,32 @@ impl Cache {
     }
 }
 
+/// People make these, and need not label them.
+fn is_request(kind: Kind) -> bool {
+    matches!(kind, Kind::PostgresBackup | Kind::PostgresRestore)
+}
+
+fn named_clusters(request: &DynamicObject) -> impl Iterator<Item = &str> {
+    ["cluster", "into"].into_iter().filter_map(|field| request.data["spec"][field].as_str())
+}
+
+fn labelled_cluster(object: &DynamicObject) -> Option<&str> {
+    object.labels().get(CLUSTER_LABEL).map(String::as_str)
+}
+
+fn references<'a>(
+    object: &DynamicObject,
+    clusters: impl IntoIterator<Item = &'a str>,
+) -> Vec<ObjectRef<PostgresCluster>> {
+    let namespace = object.namespace().unwrap_or_default();
+    clusters.into_iter().map(|cluster| ObjectRef::new(cluster).within(&namespace)).collect()
+}
+
 fn reflect<K>(
     api: Api<K>,
     kind: K::DynamicType,
     config: watcher::Config,
-    concerns: fn(&K) -> Option<ObjectRef<PostgresCluster>>,
+    concerns: fn(&K) -> Vec<ObjectRef<PostgresCluster>>,
 ) -> (Store<K>, Changes)
 where
     K: Resource + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
@@ -114,9 +168,9 @@ where
         let before = if matches!(event, Event::InitDone) { listed(&writer) } else { Vec::new() };
         writer.apply_watcher_event(&event);
         stream::iter(match &event {
-            Event::Apply(object) | Event::Delete(object) => concerns(object).into_iter().collect(),
+            Event::Apply(object) | Event::Delete(object) => concerns(object),
             // A listing enters the store only once it is whole, and says nothing of what has gone.
-            Event::InitDone => before.iter().chain(&listed(&writer)).filter_map(|object| concerns(object)).collect(),
+            Event::InitDone => before.iter().chain(&listed(&writer)).flat_map(|object| concerns(object)).collect(),
             Event::Init | Event::InitApply(_) => Vec::new(),
         })
     });

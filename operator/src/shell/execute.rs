@@ -1,6 +1,7 @@
 //! Makes one attempt at each write of a plan.
 
-use futures::future::try_join_all;
+use anyhow::Context as _;
+use futures::future::{join_all, try_join_all};
 use howdah_crds::PostgresCluster;
 use howdah_crds::names::CLUSTER_LABEL;
 use k8s_openapi::api::apps::v1::StatefulSet;
@@ -9,13 +10,15 @@ use kube::runtime::events::{self, EventType};
 use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use super::{Context, Error, call};
+use super::{Context, Error, agents, call};
 use crate::kind::Kind;
 use crate::objects::fingerprint;
 use crate::objects::workload::TURN_LABEL;
+use crate::plan::departure::{FINALIZER, Finalizer};
+use crate::plan::drift::{STAMP_ANNOTATION, stamp};
 use crate::plan::replace::TURNS;
-use crate::plan::workload::{STAMP_ANNOTATION, stamp};
-use crate::plan::{Event, Plan, Stall, StallReason, Step, Write};
+use crate::plan::{Errand, Event, Plan, Stall, StallReason, Step, Write};
+use crate::snapshot::Snapshot;
 
 const FIELD_MANAGER: &str = "howdah-operator";
 const MAX_NOTE_BYTES: usize = 1024;
@@ -48,6 +51,53 @@ pub async fn plan(context: &Context, cluster: &PostgresCluster, plan: &Plan) -> 
         outcome.add(in_turn(context, cluster, &plan.in_turn).await?);
     }
     Ok(outcome)
+}
+
+/// The refusals are those that no PostgresBackup or PostgresRestore has been told of.
+pub async fn errands(context: &Context, cluster: &PostgresCluster, snapshot: &Snapshot, plan: &Plan) -> Outcome {
+    let mut outcome = Outcome::default();
+    for one in join_all(plan.errands.iter().map(|it| errand(context, cluster, snapshot, it))).await {
+        match one {
+            Ok(one) => outcome.add(one),
+            Err(error) => tracing::warn!("will try again: {error:#}"),
+        }
+    }
+    outcome
+}
+
+async fn errand(
+    context: &Context,
+    cluster: &PostgresCluster,
+    snapshot: &Snapshot,
+    errand: &Errand,
+) -> anyhow::Result<Outcome> {
+    if let Some(address) = &errand.flush {
+        agents::flush(snapshot, address).await.context("the primary has not archived its WAL")?;
+    }
+    let outcome = chain(context, cluster, &errand.steps).await?;
+    Ok(match errand.request.as_ref().zip(outcome.refusals.first()) {
+        Some((request, refusal)) => chain(context, cluster, request.say(&refusal.message).as_slice()).await?,
+        None => outcome,
+    })
+}
+
+pub async fn finalizer(context: &Context, cluster: &PostgresCluster, change: &Finalizer) -> Result<(), Error> {
+    let mut finalizers: Vec<&str> =
+        cluster.finalizers().iter().map(String::as_str).filter(|it| *it != FINALIZER).collect();
+    let event = match change {
+        Finalizer::Add => {
+            finalizers.push(FINALIZER);
+            None
+        }
+        Finalizer::Remove(event) => event.clone(),
+    };
+    let patch = json!({"metadata": {"resourceVersion": cluster.resource_version(), "finalizers": finalizers}});
+    let step = Step { key: Kind::PostgresCluster.named(cluster.name_any()), write: Write::Patch(patch), event: None };
+    write(context, &cluster.namespace().unwrap_or_default(), &step).await?;
+    if let Some(event) = &event {
+        publish(context, cluster, event).await;
+    }
+    Ok(())
 }
 
 /// Passes run side by side and the cache lags, so the turns are counted again, from a consistent read.
@@ -84,7 +134,7 @@ async fn chain(context: &Context, cluster: &PostgresCluster, steps: &[Step]) -> 
     Ok(Outcome::default())
 }
 
-async fn write(context: &Context, namespace: &str, step: &Step) -> Result<(), Error> {
+pub async fn write(context: &Context, namespace: &str, step: &Step) -> Result<(), Error> {
     let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &step.key.kind.resource());
     let name = &step.key.name;
     let post = PostParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PostParams::default() };
@@ -93,6 +143,9 @@ async fn write(context: &Context, namespace: &str, step: &Step) -> Result<(), Er
     let done = match &step.write {
         Write::Create(object) => call(api.create(&post, &typed(object)?)).await.map(|_| "created")?,
         Write::Patch(changes) => call(api.patch(name, &patch, &Patch::Merge(changes))).await.map(|_| "patched")?,
+        Write::Status(changes) => {
+            call(api.patch_status(name, &patch, &Patch::Merge(changes))).await.map(|_| "updated the status of")?
+        }
         Write::Reset { object, digest } => {
             let written = call(api.replace(name, &post, &typed(object)?)).await?.metadata;
             let stamped = json!({"metadata": {

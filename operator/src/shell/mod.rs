@@ -1,6 +1,7 @@
 //! All of the operator's I/O.
 
 mod agents;
+mod backups;
 mod cache;
 mod execute;
 mod observe;
@@ -22,6 +23,7 @@ use tracing::Instrument;
 
 use crate::environment::Environment;
 use crate::plan::accept::accept;
+use crate::plan::departure::FINALIZER;
 use crate::plan::plan;
 use crate::report;
 use cache::Cache;
@@ -75,7 +77,7 @@ pub async fn run(environment: Environment) -> anyhow::Result<()> {
     let clusters = cache.clusters.clone();
     let reporter = Reporter { controller: "howdah.dev/operator".to_owned(), instance: std::env::var("HOSTNAME").ok() };
     let recorder = Recorder::new(client.clone(), reporter);
-    let context = Context { recorder, client, cache, environment, turns: Mutex::default() };
+    let context = &Arc::new(Context { recorder, client, cache, environment, turns: Mutex::default() });
     controller::applier(
         |cluster: Arc<PostgresCluster>, context: Arc<Context>| {
             let (namespace, name) = (cluster.namespace().unwrap_or_default(), cluster.name_any());
@@ -83,12 +85,17 @@ pub async fn run(environment: Environment) -> anyhow::Result<()> {
             Box::pin(async move { Ok::<_, Infallible>(reconcile(&context, &namespace, &name).await) }.instrument(span))
         },
         |_, never, _| match *never {},
-        Arc::new(context),
+        context.clone(),
         clusters,
         changes.map(Ok::<_, Infallible>),
         controller::Config::default().concurrency(CONCURRENCY).debounce(Duration::from_millis(20)),
     )
-    .for_each(|_| async {})
+    // The watches run only while this is polled, so nothing here may wait for another.
+    .for_each_concurrent(None, |outcome| async move {
+        if let Err(controller::Error::ObjectNotFound(cluster)) = outcome {
+            backups::without_cluster(context, cluster.namespace.as_deref().unwrap_or_default(), &cluster.name).await;
+        }
+    })
     .await;
     bail!("the watches ended")
 }
@@ -107,21 +114,30 @@ async fn reconcile(context: &Context, namespace: &str, name: &str) -> Action {
 
 async fn pass(context: &Context, api: Api<PostgresCluster>, name: &str) -> Result<Action, Error> {
     // Not from the cache: the status holds the accepted spec, and whether there ever was data.
-    let Some(mut cluster) = call(api.get_opt(name)).await?.filter(|it| it.metadata.deletion_timestamp.is_none()) else {
+    let is_ours = |it: &PostgresCluster| {
+        it.metadata.deletion_timestamp.is_none() || it.finalizers().iter().any(|finalizer| finalizer == FINALIZER)
+    };
+    let Some(mut cluster) = call(api.get_opt(name)).await?.filter(is_ours) else {
         return Ok(Action::await_change());
     };
     let snapshot = observe::snapshot(context, &cluster).await?;
     let verdict = accept(&snapshot, &context.environment);
-    let mut plan = verdict.view.as_ref().map(plan).unwrap_or_default();
+    let mut plan = plan(&snapshot, verdict.view.as_ref());
     if verdict.spec != snapshot.status.accepted_spec {
         // Nothing is made from a spec, or a default image, before it is on record.
         write_status(context, &api, &mut cluster, report::status(&snapshot, &verdict, &plan)).await?;
     }
-    let outcome = execute::plan(context, &cluster, &plan).await?;
+    let (outcome, errands) =
+        tokio::join!(execute::plan(context, &cluster, &plan), execute::errands(context, &cluster, &snapshot, &plan));
+    let outcome = outcome?;
     plan.stalls.extend(outcome.refusals);
+    plan.hindrances.extend(errands.refusals.into_iter().map(|refusal| refusal.message));
     let status = report::status(&snapshot, &verdict, &plan);
-    let wait = if outcome.stale { RETRY / 2 } else { report::next_look(&snapshot, &status) };
+    let wait = if outcome.stale || errands.stale { RETRY / 2 } else { report::next_look(&snapshot, &status) };
     write_status(context, &api, &mut cluster, status).await?;
+    if let Some(change) = &plan.finalizer {
+        execute::finalizer(context, &cluster, change).await?;
+    }
     Ok(Action::requeue(wait))
 }
 

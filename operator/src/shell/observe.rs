@@ -11,11 +11,12 @@ use kube::api::{DynamicObject, ListParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
-use super::{Context, Error, agents, call};
+use super::{Context, Error, agents, backups, call};
 use crate::kind::Key;
 use crate::objects::{instance_keys, keys};
+use crate::plan::departure::FINALIZER;
 use crate::seat::{self, Seat};
-use crate::snapshot::{Instance, Loss, Snapshot};
+use crate::snapshot::{Instance, Loss, RESTORE_ANNOTATION, Snapshot};
 
 /// How long Kubernetes gets to make a pod or bind a claim before its events are searched for the reason.
 const GRACE: SignedDuration = SignedDuration::from_secs(3);
@@ -35,7 +36,15 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
         zones: context.cache.zones(),
         lost_nodes: BTreeMap::new(),
         turns_taken: context.cache.turns_taken(),
+        sees_backups: false,
+        names_with_volumes: BTreeSet::new(),
+        made_by: cluster.annotations().get(RESTORE_ANNOTATION).cloned(),
+        has_finalizer: cluster.finalizers().iter().any(|finalizer| finalizer == FINALIZER),
+        deletion: None,
     };
+    if cluster.metadata.deletion_timestamp.is_some() {
+        snapshot.deletion = Some(backups::deletion(context, &snapshot.namespace).await?);
+    }
     snapshot.objects = objects(context, &snapshot).await?;
     let instances = seat::occupants(&snapshot);
     let warnings = try_join_all(instances.iter().map(|instance| warning(context, &snapshot, instance)));
@@ -49,6 +58,7 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
     if let Some(record) = read(context, &snapshot.namespace, &key).await? {
         snapshot.objects.insert(key, record);
     }
+    backups::observe(context, &mut snapshot).await;
     Ok(snapshot)
 }
 
@@ -69,8 +79,9 @@ async fn objects(context: &Context, snapshot: &Snapshot) -> Result<BTreeMap<Key,
         let own = claims.iter().filter(|claim| snapshot.owns(&json!({"metadata": claim.metadata})));
         ordinals.extend(own.filter_map(|claim| names::ordinal(name, &claim.name_any())));
     }
-    let vacant = |seat: &usize| ordinals.iter().all(|ordinal| Seat::of(*ordinal) != Seat(*seat));
-    ordinals.extend((1..=instances).filter(vacant).collect::<Vec<_>>());
+    let floor = seat::floor(snapshot);
+    let vacant = |first: &usize| ordinals.range(floor..).all(|ordinal| Seat::of(*ordinal) != Seat::of(*first));
+    ordinals.extend((floor + 1..=floor + instances).filter(vacant).collect::<Vec<_>>());
 
     let mut needed = keys(name, instances);
     needed.extend(ordinals.iter().flat_map(|ordinal| instance_keys(name, *ordinal)));
@@ -110,7 +121,7 @@ async fn obstacles(context: &Context, snapshot: &Snapshot) -> Result<Vec<(Key, V
     Ok(found.await?.into_iter().flatten().collect())
 }
 
-async fn read(context: &Context, namespace: &str, key: &Key) -> Result<Option<Value>, Error> {
+pub async fn read(context: &Context, namespace: &str, key: &Key) -> Result<Option<Value>, Error> {
     let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &key.kind.resource());
     Ok(call(api.get_opt(&key.name)).await?.map(|object| json!(object)))
 }

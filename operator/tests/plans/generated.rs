@@ -1,12 +1,14 @@
 use std::fs;
 use std::path::PathBuf;
 
-use howdah_crds::PostgresCluster;
+use howdah_crds::backup::PostgresBackupSpec;
+use howdah_crds::restore::PostgresRestoreSpec;
 use howdah_crds::status::ConditionType::Stalled;
+use howdah_crds::unknown_spec_fields;
 use howdah_operator::install;
-use serde_json::json;
+use serde_json::Value;
 
-use crate::world::World;
+use crate::world::{NOTHING, World};
 
 fn in_checkout(path: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "..", path].iter().collect()
@@ -14,22 +16,28 @@ fn in_checkout(path: &str) -> PathBuf {
 
 #[test]
 fn generated_files_are_current() {
-    let files = [
-        ("deploy/howdah.yaml", "manifest", install::manifest()),
-        ("crds/postgresclusters.yaml", "crd", install::crd()),
-    ];
+    let files =
+        [("deploy/howdah.yaml", "manifest", install::manifest()), ("crds/definitions.yaml", "crd", install::crd())];
     for (path, command, text) in files {
         let current = fs::read_to_string(in_checkout(path)).unwrap() == text.unwrap();
         assert!(current, "{path} is stale: run `cargo run -p howdah-operator -- {command} > {path}`");
     }
 }
 
+fn spec(path: &str) -> Value {
+    serde_yaml_ng::from_slice::<Value>(&fs::read(in_checkout(path)).unwrap()).unwrap()["spec"].take()
+}
+
 #[test]
 fn the_examples_are_accepted() {
-    for path in ["examples/minimal.yaml", "examples/full.yaml"] {
-        let cluster: PostgresCluster = serde_yaml_ng::from_slice(&fs::read(in_checkout(path)).unwrap()).unwrap();
-        let mut world = World::new(json!(cluster.spec));
+    for path in ["examples/minimal.yaml", "examples/full.yaml", "examples/backups/cluster.yaml"] {
+        assert_eq!(unknown_spec_fields(&spec(path)), NOTHING);
+        let mut world = World::new(spec(path));
         world.settle();
         world.expect(Stalled, "False NotStalled", "");
+    }
+    assert!(serde_json::from_value::<PostgresBackupSpec>(spec("examples/backups/backup.yaml")).is_ok());
+    for path in ["examples/backups/restore-into.yaml", "examples/backups/restore-in-place.yaml"] {
+        serde_json::from_value::<PostgresRestoreSpec>(spec(path)).unwrap().check().unwrap();
     }
 }

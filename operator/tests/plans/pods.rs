@@ -11,7 +11,7 @@ fn pod_spec(fields: Value) -> Value {
     world.expect(Stalled, "False NotStalled", "");
     let template = &world.get(StatefulSet, "shop-1")["spec"]["template"];
     let mut flaws = Default::default();
-    check_shape(template, &mut flaws);
+    check_shape(template, "template", &mut flaws);
     assert_eq!(flaws.or(()), Ok(()));
     template["spec"].clone()
 }

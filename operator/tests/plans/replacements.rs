@@ -284,7 +284,7 @@ fn an_operator_that_dies_between_two_writes_is_carried_on_by_the_next() {
     assert_eq!((settle(&mut world), turns(&world)), (vec!["create StatefulSet shop-12".to_owned()], 0));
     run(&mut world, 12, Phase::Cloning);
     let verdict = accept(&world.snapshot, &world.environment);
-    assert_eq!(plan(&verdict.view.unwrap()).in_turn.len(), 1);
+    assert_eq!(plan(&world.snapshot, verdict.view.as_ref()).in_turn.len(), 1);
 
     let mut world = voting();
     world.remove(StatefulSet, "shop-2");

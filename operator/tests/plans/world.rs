@@ -3,28 +3,23 @@
 use howdah_crds::status::{ConditionType, Phase, PostgresClusterStatus};
 use howdah_operator::environment::Environment;
 use howdah_operator::kind::{Key, Kind};
+pub use howdah_operator::objects::merge::patch as merge_patch;
 use howdah_operator::plan::accept::accept;
-use howdah_operator::plan::workload::{STAMP_ANNOTATION, stamp};
+use howdah_operator::plan::departure::Finalizer;
+use howdah_operator::plan::drift::{STAMP_ANNOTATION, stamp};
 use howdah_operator::plan::{Write, plan};
 use howdah_operator::report;
 use howdah_operator::snapshot::{Answer, Snapshot};
 use howdah_quorum::{Claim, Member, MemberId, Record};
 use serde_json::{Value, json};
 
+#[derive(Clone)]
 pub struct World {
     pub snapshot: Snapshot,
     pub environment: Environment,
-}
-
-pub fn merge_patch(target: &mut Value, patch: &Value) {
-    let Value::Object(fields) = patch else { return *target = patch.clone() };
-    if !target.is_object() {
-        *target = json!({});
-    }
-    for (field, value) in fields {
-        merge_patch(&mut target[field], value);
-        target.as_object_mut().unwrap().retain(|_, value| !value.is_null());
-    }
+    /// The operator dies after this many writes of a pass, and so does not write the cluster's status.
+    pub writes_left: Option<usize>,
+    pub flushes: usize,
 }
 
 pub fn member(ordinal: u64) -> Member {
@@ -48,13 +43,18 @@ impl World {
             zones: [].into(),
             lost_nodes: [].into(),
             turns_taken: 0,
+            sees_backups: true,
+            names_with_volumes: [].into(),
+            made_by: None,
+            has_finalizer: false,
+            deletion: None,
         };
         let environment = Environment {
             agent_image: "howdah:1".into(),
             postgres_image: "postgres:18".into(),
             cluster_domain: Some("corp.example".into()),
         };
-        let mut world = Self { snapshot, environment };
+        let mut world = Self { snapshot, environment, writes_left: None, flushes: 0 };
         world.edit_spec(fields);
         world
     }
@@ -88,17 +88,30 @@ impl World {
     /// Returns the writes, such as "create Secret shop-ca".
     pub fn pass(&mut self) -> Vec<String> {
         let verdict = accept(&self.snapshot, &self.environment);
-        let plan = verdict.view.as_ref().map(plan).unwrap_or_default();
-        self.snapshot.status = report::status(&self.snapshot, &verdict, &plan);
-        let steps = plan.chains.into_iter().flatten().chain(plan.in_turn);
-        steps.map(|step| format!("{} {}", self.apply(&step.key, step.write), step.key)).collect()
+        let plan = plan(&self.snapshot, verdict.view.as_ref());
+        let status = report::status(&self.snapshot, &verdict, &plan);
+        self.flushes += plan.errands.iter().filter(|errand| errand.flush.is_some()).count();
+        let errands = plan.errands.into_iter().flat_map(|errand| errand.steps);
+        let steps = plan.chains.into_iter().flatten().chain(plan.in_turn).chain(errands);
+        let steps = steps.take(self.writes_left.unwrap_or(usize::MAX));
+        let writes: Vec<String> =
+            steps.map(|step| format!("{} {}", self.apply(&step.key, step.write), step.key)).collect();
+        if self.writes_left.is_none() {
+            self.snapshot.status = status;
+            self.snapshot.has_finalizer = plan.finalizer.map_or(self.snapshot.has_finalizer, |it| it == Finalizer::Add);
+        }
+        writes
     }
 
     fn apply(&mut self, key: &Key, write: Write) -> &'static str {
         let objects = &mut self.snapshot.objects;
         match write {
             Write::Create(mut object) => {
-                merge_patch(&mut object, &json!({"metadata": {"generation": 1, "resourceVersion": "1", "uid": "u"}}));
+                let mut metadata = json!({"generation": 1, "resourceVersion": "1", "uid": key.to_string()});
+                if Kind::FOR_BACKUPS.contains(&key.kind) {
+                    metadata["creationTimestamp"] = json!(self.snapshot.now);
+                }
+                merge_patch(&mut object, &json!({"metadata": metadata}));
                 assert!(objects.insert(key.clone(), object).is_none());
                 "create"
             }
@@ -106,6 +119,11 @@ impl World {
                 assert!(patch["metadata"]["resourceVersion"].is_string() || key.kind == Kind::Pod);
                 merge_patch(objects.get_mut(key).unwrap(), &patch);
                 "patch"
+            }
+            Write::Status(patch) => {
+                assert!(patch["metadata"]["resourceVersion"].is_string());
+                merge_patch(objects.get_mut(key).unwrap(), &patch);
+                "status"
             }
             Write::Reset { mut object, digest } => {
                 let generation = object["metadata"]["generation"].as_i64().unwrap() + 1;
@@ -167,6 +185,8 @@ impl World {
             problem: None,
             postgres_version: None,
             logical_slots: vec![],
+            archive: None,
+            progress: None,
         };
         self.snapshot.answers.insert(name, answer);
     }

@@ -1,0 +1,265 @@
+//! Checks the parts of a spec that concern backups.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::backup::BackupType;
+use crate::backup_spec::{Backup, Bootstrap, IfEmpty, MAX_SCHEDULES, Repository, ServiceAccount};
+use crate::names::{is_cluster_name, is_label, is_object_name};
+use crate::repository::{Goal, Location, RepositoryConfig, RestoreConfig};
+use crate::schedule::{Cron, Zone};
+use crate::settings::{Flaws, excerpt, given};
+use crate::units::parse_period;
+
+pub(crate) const LOCATION_ADVICE: &str = "must have either url or volumeClaim";
+pub(crate) const URL_ADVICE: &str =
+    "must be s3://, gs:// or az://, then a bucket and perhaps a prefix, such as s3://backups/shop";
+pub(crate) const ENDPOINT_ADVICE: &str =
+    "must be an address such as https://s3.example.com, with its scheme and with no password or query";
+pub(crate) const RETENTION_ADVICE: &str = "must be a period from 1s to 3650d, such as 36h, 30d, 4w or 6 months: \
+    a bare m could mean minutes or months";
+pub(crate) const SCHEDULE_NAME_ADVICE: &str = "must be at most 40 lower-case letters, digits and hyphens";
+pub(crate) const BOOTSTRAP_ADVICE: &str = "must have at most one of initdb, restore and clone";
+pub(crate) const CLUSTER_NAME_ADVICE: &str =
+    "must be a cluster's name: at most 40 lower-case letters, digits and hyphens, starting with a letter";
+
+const DAY: u64 = 24 * 3600;
+const DEFAULT_RETENTION: Duration = Duration::from_secs(30 * DAY);
+pub(crate) const LONGEST_PERIOD: Duration = Duration::from_secs(3650 * DAY);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct BackupSettings {
+    pub repository: RepositoryConfig,
+    /// None for the defaults, which depend on the cluster's name and version.
+    pub schedules: Option<Vec<BackupSchedule>>,
+    pub retention: Duration,
+    pub drills: Drills,
+    pub account: ServiceAccount,
+    /// An object. The operator checks it as it merges it into a pod.
+    pub pod_template: Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct BackupSchedule {
+    pub name: String,
+    pub cron: Cron,
+    pub zone: Zone,
+    pub kind: BackupType,
+    pub suspend: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Drills {
+    pub cron: Option<Cron>,
+    pub zone: Zone,
+    pub class_name: Option<String>,
+    pub suspend: bool,
+}
+
+/// Where a new cluster's data comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    InitdbIfNew,
+    Initdb,
+    Restore(Box<RestoreConfig>),
+    /// The cluster of this name.
+    Clone(String),
+}
+
+pub(crate) fn backup(spec: &Backup, flaws: &mut Flaws) -> BackupSettings {
+    let mut names = BTreeSet::new();
+    let mut schedules = Vec::new();
+    for (index, schedule) in spec.schedules.iter().flatten().enumerate() {
+        let field = |name: &str| format!("spec.backup.schedules[{index}].{name}");
+        if !is_label(&schedule.name) || schedule.name.len() > 40 {
+            flaws.add(field("name"), SCHEDULE_NAME_ADVICE);
+        } else if !names.insert(&schedule.name) {
+            flaws.add(field("name"), "is used twice: rename one");
+        }
+        let cron = flaws.take(field("cron"), Cron::parse(&schedule.cron));
+        let zone = zone(&schedule.time_zone, field("timeZone"), flaws);
+        let (name, kind, suspend) = (schedule.name.clone(), schedule.kind, schedule.suspend);
+        schedules.extend(cron.map(|cron| BackupSchedule { name, cron, zone, kind, suspend }));
+    }
+    if schedules.len() > MAX_SCHEDULES {
+        flaws.add("spec.backup.schedules", format!("must have at most {MAX_SCHEDULES} entries"));
+    }
+    let verify = &spec.verify;
+    BackupSettings {
+        repository: repository(&spec.repository, "spec.backup.repository", flaws),
+        schedules: spec.schedules.is_some().then_some(schedules),
+        retention: flaws.take("spec.backup.retention", retention(&spec.retention)).unwrap_or_default(),
+        drills: Drills {
+            cron: given(&verify.cron).and_then(|cron| flaws.take("spec.backup.verify.cron", Cron::parse(cron))),
+            zone: zone(&verify.time_zone, "spec.backup.verify.timeZone".to_owned(), flaws),
+            class_name: name(&verify.class_name, "spec.backup.verify.className", "StorageClass", flaws),
+            suspend: verify.suspend,
+        },
+        account: account(&spec.service_account, "spec.backup.serviceAccount", flaws),
+        pod_template: spec.pod_template.as_object().cloned().unwrap_or_default().into(),
+    }
+}
+
+fn zone(text: &Option<String>, field: String, flaws: &mut Flaws) -> Zone {
+    given(text).and_then(|name| flaws.take(field, Zone::named(name))).unwrap_or_default()
+}
+
+fn retention(value: &Value) -> Result<Duration, &'static str> {
+    if value.is_null() || value == "" {
+        return Ok(DEFAULT_RETENTION);
+    }
+    // Other operators read 6m as six months. Read as minutes, it would delete nearly every backup.
+    let is_bare_m = |text: &&str| text.strip_suffix(['m', 'M']).is_some_and(|rest| rest.trim().parse::<f64>().is_ok());
+    let period = value.as_str().map(str::trim).filter(|text| !is_bare_m(text)).and_then(parse_period);
+    period.filter(|period| (Duration::from_secs(1)..=LONGEST_PERIOD).contains(period)).ok_or(RETENTION_ADVICE)
+}
+
+fn name(text: &Option<String>, field: &str, kind: &str, flaws: &mut Flaws) -> Option<String> {
+    let name = given(text)?;
+    if !is_object_name(name) {
+        flaws.add(field, format!("must be the name of a {kind}: lower-case letters, digits, hyphens and dots"));
+    }
+    Some(name.to_owned())
+}
+
+pub(crate) fn account(spec: &ServiceAccount, field: &str, flaws: &mut Flaws) -> ServiceAccount {
+    for key in spec.annotations.keys() {
+        let (prefix, rest) = key.split_once('/').unwrap_or(("none", key));
+        let is_word = rest.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        if !is_object_name(&prefix.to_ascii_lowercase()) || !is_word || !(1..=63).contains(&rest.len()) {
+            flaws.add(format!("{field}.annotations.{}", excerpt(key)), "must be a key such as example.com/role");
+        } else if prefix == "howdah.dev" {
+            flaws.add(format!("{field}.annotations.{key}"), "has Howdah's prefix: rename it");
+        }
+    }
+    let name = name(&spec.name, &format!("{field}.name"), "ServiceAccount", flaws);
+    ServiceAccount { name, annotations: spec.annotations.clone() }
+}
+
+/// No message quotes a URL, in case someone has put a password in it.
+fn repository(spec: &Repository, path: &str, flaws: &mut Flaws) -> RepositoryConfig {
+    let field = |name: &str| format!("{path}.{name}");
+    let claim = name(&spec.volume_claim, &field("volumeClaim"), "PersistentVolumeClaim", flaws);
+    let location = match (address(&spec.url), claim) {
+        (Some(url), None) => {
+            if !is_bucket(url) {
+                flaws.add(field("url"), URL_ADVICE);
+            }
+            Location::Url(url.to_owned())
+        }
+        (None, Some(claim)) => Location::VolumeClaim(claim),
+        (Some(_), Some(_)) | (None, None) => {
+            flaws.add(path, LOCATION_ADVICE);
+            Location::Url(String::new())
+        }
+    };
+    let config = RepositoryConfig {
+        endpoint: address(&spec.endpoint).map(str::to_owned),
+        region: given(&spec.region).map(str::to_owned),
+        path_style: spec.path_style,
+        checksum: spec.checksum.unwrap_or_default(),
+        credentials_secret: name(&spec.credentials_secret, &field("credentialsSecret"), "Secret", flaws),
+        ca_secret: name(&spec.ca_secret, &field("caSecret"), "Secret", flaws),
+        encryption_secret: name(&spec.encryption_secret, &field("encryptionSecret"), "Secret", flaws),
+        location,
+    };
+    if config.endpoint.as_ref().is_some_and(|endpoint| !is_endpoint(endpoint)) {
+        flaws.add(field("endpoint"), ENDPOINT_ADVICE);
+    }
+    if config.region.as_ref().is_some_and(|it| !it.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))) {
+        flaws.add(field("region"), "must be a name such as eu-central-1");
+    }
+    let is_remote = matches!(config.location, Location::Url(_));
+    let is_s3 = matches!(&config.location, Location::Url(url) if url.starts_with("s3://"));
+    let idle = [
+        ("endpoint", config.endpoint.is_some() && !is_remote),
+        ("credentialsSecret", config.credentials_secret.is_some() && !is_remote),
+        ("caSecret", config.ca_secret.is_some() && !is_remote),
+        ("region", config.region.is_some() && !is_s3),
+        ("pathStyle", config.path_style == Some(true) && !is_s3),
+        ("checksum", config.checksum != Default::default() && !is_s3),
+    ];
+    for (name, _) in idle.into_iter().filter(|(_, idle)| *idle) {
+        flaws.add(field(name), "has no effect on this kind of repository: remove it");
+    }
+    config
+}
+
+fn address(text: &Option<String>) -> Option<&str> {
+    given(text).map(|text| text.trim_end_matches('/'))
+}
+
+fn is_bucket(url: &str) -> bool {
+    let Some(("s3" | "gs" | "az", path)) = url.split_once("://") else { return false };
+    let is_part = |part: &str| !["", ".", ".."].contains(&part);
+    let bucket = path.split('/').next().unwrap_or_default();
+    bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        && path.split('/').all(is_part)
+        && !path.contains(|c: char| c.is_control() || "?#\\".contains(c))
+}
+
+fn is_endpoint(url: &str) -> bool {
+    let Some(("http" | "https", rest)) = url.split_once("://") else { return false };
+    !rest.starts_with(['/', ':']) && rest.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/[]".contains(c))
+}
+
+pub(crate) fn source(spec: &Bootstrap, backup: Option<&Backup>, flaws: &mut Flaws) -> Source {
+    match (&spec.initdb, &spec.restore, &spec.clone) {
+        (None, None, None) => Source::InitdbIfNew,
+        (Some(_), None, None) => Source::Initdb,
+        (None, Some(restore), None) => {
+            let field = |name: &str| format!("spec.bootstrap.restore.{name}");
+            let from = inherit(restore.repository.as_ref(), backup.map(|backup| &backup.repository));
+            Source::Restore(Box::new(RestoreConfig {
+                repository: repository(&from, &field("repository"), flaws),
+                goal: Goal {
+                    incarnation: id(&restore.incarnation, &field("incarnation"), flaws),
+                    backup: id(&restore.from_backup, &field("fromBackup"), flaws),
+                    ..restore.target.goal(&field("target"), flaws)
+                },
+                initialize_if_empty: restore.if_empty == IfEmpty::Initialize,
+                succeeds: None,
+            }))
+        }
+        (None, None, Some(clone)) => {
+            if !is_cluster_name(&clone.cluster) {
+                flaws.add("spec.bootstrap.clone.cluster", CLUSTER_NAME_ADVICE);
+            }
+            Source::Clone(clone.cluster.clone())
+        }
+        _ => {
+            flaws.add("spec.bootstrap", BOOTSTRAP_ADVICE);
+            Source::InitdbIfNew
+        }
+    }
+}
+
+fn inherit(own: Option<&Repository>, cluster: Option<&Repository>) -> Repository {
+    let (Some(own), Some(cluster)) = (own, cluster) else { return own.or(cluster).cloned().unwrap_or_default() };
+    if (address(&own.url), given(&own.volume_claim)) != (address(&cluster.url), given(&cluster.volume_claim)) {
+        return own.clone();
+    }
+    let either =
+        |field: fn(&Repository) -> &Option<String>| given(field(own)).or(given(field(cluster))).map(str::to_owned);
+    Repository {
+        endpoint: either(|it| &it.endpoint),
+        region: either(|it| &it.region),
+        path_style: own.path_style.or(cluster.path_style),
+        checksum: own.checksum.or(cluster.checksum),
+        credentials_secret: either(|it| &it.credentials_secret),
+        ca_secret: either(|it| &it.ca_secret),
+        encryption_secret: either(|it| &it.encryption_secret),
+        ..own.clone()
+    }
+}
+
+/// The name of something in a repository.
+pub(crate) fn id(text: &Option<String>, field: &str, flaws: &mut Flaws) -> Option<String> {
+    let id = given(text)?;
+    if id.starts_with('.') || !id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+        flaws.add(field, "must be letters, digits, hyphens and dots, as the status shows it");
+    }
+    Some(id.to_owned())
+}

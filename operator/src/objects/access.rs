@@ -1,0 +1,92 @@
+//! The ServiceAccounts of agents and Jobs, and what each may do.
+
+use std::collections::BTreeSet;
+
+use howdah_crds::backup_settings::BackupSettings;
+use howdah_crds::names;
+use howdah_crds::repository::Bootstrap;
+use serde_json::{Value, json};
+
+use super::Object;
+use crate::kind::Kind;
+use crate::view::View;
+
+/// On a ServiceAccount: the annotations that came from the spec, so that one taken out of it can be removed.
+const GIVEN_ANNOTATION: &str = "howdah.dev/annotations";
+
+pub fn for_agents(view: &View) -> Vec<Object> {
+    let name = view.name();
+    let mut secrets: BTreeSet<String> =
+        view.settings.backup.iter().flat_map(|backup| backup.repository.secrets()).cloned().collect();
+    match view.bootstrap() {
+        Bootstrap::Restore(restore) => secrets.extend(restore.repository.secrets().cloned()),
+        Bootstrap::Clone(clone) => secrets.extend([clone.certificate_secret]),
+        Bootstrap::InitdbIfNew | Bootstrap::Initdb => {}
+    }
+    let rules = [
+        rule("configmaps", [names::config_map(name), names::leadership(name)], &["get", "list", "watch"]),
+        rule("configmaps", [names::leadership(name)], &["update", "patch"]),
+        rule("services", [names::read_write_service(name)], &["get", "patch"]),
+        rule("persistentvolumeclaims", view.everyone().map(|instance| instance.name.clone()), &["get"]),
+        rule("secrets", secrets, &["get"]),
+    ];
+    grant(view, &view.account(), name, rules)
+}
+
+pub fn for_jobs(view: &View, backup: &BackupSettings) -> Vec<Object> {
+    let own = |resources: &[&str], verbs: &[&str]| {
+        Some(json!({"apiGroups": ["howdah.dev"], "resources": resources, "verbs": verbs}))
+    };
+    let rules = [
+        own(&["postgresbackups"], &["create", "get", "list", "delete"]),
+        own(&["postgresbackups/status", "postgresrestores/status"], &["patch"]),
+        rule("configmaps", [names::drills(view.name())], &["get", "patch"]),
+        rule("secrets", backup.repository.secrets().cloned(), &["get"]),
+    ];
+    grant(view, &job_account(view, backup), &names::job_role(view.name()), rules)
+}
+
+pub fn job_account(view: &View, backup: &BackupSettings) -> String {
+    backup.account.name.clone().unwrap_or_else(|| names::job_account(view.name()))
+}
+
+/// None without names, because such a rule would cover every object.
+fn rule(resource: &str, names: impl IntoIterator<Item = String>, verbs: &[&str]) -> Option<Value> {
+    let names: BTreeSet<String> = names.into_iter().collect();
+    let rule = json!({"apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": verbs});
+    (!names.is_empty()).then_some(rule)
+}
+
+fn grant(view: &View, account: &str, role: &str, rules: impl IntoIterator<Item = Option<Value>>) -> Vec<Object> {
+    let binding = json!({
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": role},
+        "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": view.snapshot.namespace}],
+    });
+    let rules = json!({"rules": rules.into_iter().flatten().collect::<Value>()});
+    let rights = [(Kind::Role, rules), (Kind::RoleBinding, binding)];
+    let rights = rights.map(|(kind, body)| Object::owned(view.snapshot, kind.named(role), body));
+    service_account(view, account).into_iter().chain(rights).collect()
+}
+
+/// None for one that someone else made. Agents and Jobs may share one, which then has the annotations of both.
+fn service_account(view: &View, name: &str) -> Option<Object> {
+    let key = Kind::ServiceAccount.named(name);
+    let live = view.snapshot.objects.get(&key);
+    if live.is_some_and(|live| !view.snapshot.owns(live)) {
+        return None;
+    }
+    let jobs = view.settings.backup.iter().filter(|backup| job_account(view, backup) == name);
+    let agents = (view.account() == name).then_some(&view.settings.account);
+    let given: Vec<_> = jobs.map(|backup| &backup.account).chain(agents).flat_map(|it| &it.annotations).collect();
+
+    let mut account = Object::owned(view.snapshot, key, json!({"automountServiceAccountToken": false}));
+    let before = live.and_then(|live| live["metadata"]["annotations"][GIVEN_ANNOTATION].as_str());
+    for annotation in before.into_iter().flat_map(str::split_whitespace) {
+        account = account.annotated(annotation, Value::Null);
+    }
+    for (annotation, value) in &given {
+        account = account.annotated(annotation, value.as_str());
+    }
+    let list = given.iter().map(|(annotation, _)| annotation.as_str()).collect::<Vec<_>>().join(" ");
+    Some(account.annotated(GIVEN_ANNOTATION, Some(list).filter(|list| !list.is_empty())))
+}

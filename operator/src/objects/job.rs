@@ -1,0 +1,167 @@
+//! The Jobs that back up, verify, plan a restore and purge.
+
+use howdah_crds::backup_settings::BackupSettings;
+use howdah_crds::job::{self, GAVE_UP, JobConfig, Origin, PROGRAM_FILE, ROOTS_FILE, SCHEDULE_LABEL, Task};
+use howdah_crds::names::{self, CLUSTER_LABEL};
+use howdah_crds::pod::{INSTALL_DIR, RUN_DIR, VOLUME_DIR, env};
+use howdah_crds::settings::{Flaws, Settings};
+use howdah_crds::units::Amount;
+use serde_json::{Value, json};
+
+use super::mounts::{self, field, mount, value};
+use super::pod::{self, AGENT_PROGRAM, INSTALL};
+use super::{COMPONENT_LABEL, Object, access, labels, merge, workload};
+use crate::kind::{Key, Kind};
+use crate::view::View;
+
+pub const JOB: &str = "job";
+/// On a Job and its pods: one of the constants below.
+pub const TASK_LABEL: &str = "howdah.dev/task";
+const BACKUP: &str = "backup";
+pub const VERIFY: &str = "verify";
+const CHECK: &str = "check";
+pub const PURGE: &str = "purge";
+/// Kubernetes gives it to a Job's pods.
+pub const JOB_NAME_LABEL: &str = "batch.kubernetes.io/job-name";
+
+const PATH: &str = "spec.backup.podTemplate";
+const HOUR: i64 = 3600;
+/// What a Job needs of `spec.podTemplate` to run where the instances do, as they do.
+const INHERITED: [&str; 8] = [
+    "dnsConfig",
+    "dnsPolicy",
+    "hostAliases",
+    "imagePullSecrets",
+    "nodeSelector",
+    "runtimeClassName",
+    "securityContext",
+    "tolerations",
+];
+
+/// It is deleted with `owner`, the PostgresBackup or PostgresRestore that it works for.
+pub fn job(view: &View, key: Key, task: Task, owner: Option<(Kind, &Value)>) -> Option<Object> {
+    let body = body(view, view.settings.backup.as_ref()?, task).ok()?;
+    let mut job = Object::kept(view.snapshot, key, body.clone());
+    job.json["metadata"]["labels"] = body["metadata"]["labels"].clone();
+    if let Some((kind, owner)) = owner {
+        job.json["metadata"]["ownerReferences"] = json!([{
+            "apiVersion": "howdah.dev/v1", "kind": kind.resource().kind, "name": owner["metadata"]["name"],
+            "uid": owner["metadata"]["uid"], "controller": true,
+        }]);
+    }
+    Some(job)
+}
+
+/// A Job's labels and spec.
+pub fn body(view: &View, backup: &BackupSettings, task: Task) -> Result<Value, Flaws> {
+    // A drill's volume lasts as long as its pod, so that one goes soon.
+    let (name, retries, kept_for) = match task {
+        Task::Backup { .. } => (BACKUP, 3, 24 * HOUR),
+        Task::Verify => (VERIFY, 1, HOUR),
+        Task::PlanRestore { .. } => (CHECK, 3, 24 * HOUR),
+        Task::Purge { .. } => (PURGE, 3, HOUR),
+    };
+    let mut labels = labels(view.name(), None);
+    labels[COMPONENT_LABEL] = BACKUP.into();
+    labels[TASK_LABEL] = name.into();
+    if let Task::Backup { origin: Origin::Schedule(schedule), .. } = &task {
+        labels[SCHEDULE_LABEL] = schedule.as_str().into();
+    }
+    let user = &backup.pod_template;
+    let mut flaws = Flaws::default();
+    merge::check_shape(user, PATH, &mut flaws);
+    flaws.or(())?;
+
+    let mut flaws = Flaws::default();
+    pod::check_additions(user, PATH, &[("initContainers", INSTALL), ("containers", JOB)], &mut flaws);
+    let layers = [defaults(&view.settings), essentials(view, backup, task, &labels)];
+    let own = "job under containers, and install under initContainers";
+    let template = pod::layered(layers, user, PATH, own, &mut flaws);
+    let gave_up = json!({"containerName": JOB, "operator": "In", "values": [GAVE_UP]});
+    flaws.or(json!({
+        "metadata": {"labels": labels},
+        "spec": {
+            "backoffLimit": retries,
+            "activeDeadlineSeconds": 7 * 24 * HOUR,
+            "ttlSecondsAfterFinished": kept_for,
+            "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": gave_up}]},
+            "template": template,
+        },
+    }))
+}
+
+fn essentials(view: &View, backup: &BackupSettings, task: Task, labels: &Value) -> Value {
+    let cluster = view.name();
+    let claims: Vec<String> = backup.repository.claim().map(str::to_owned).into_iter().collect();
+    let scratch = if task == Task::Verify {
+        let class = backup.drills.class_name.as_ref().or(view.settings.class_name.as_ref());
+        json!({"ephemeral": {"volumeClaimTemplate": {"spec": workload::claim_spec(view.volume_bytes(), class)}}})
+    } else {
+        json!({"emptyDir": {}})
+    };
+    // A cluster that is being deleted may have lost its certificates already.
+    let volumes = mounts::volumes(cluster, scratch, &claims, matches!(task, Task::Purge { .. }));
+    let agents = vec![view.environment.service_host(&names::pods_service(cluster), &view.snapshot.namespace)];
+    let config = JobConfig { repository: backup.repository.clone(), agents, task };
+    let own_mounts = [mount("howdah-data", VOLUME_DIR), mount("howdah-run", RUN_DIR)];
+    let all_mounts: Value =
+        mounts::installed().into_iter().chain(own_mounts).chain(mounts::privileged(&claims)).collect();
+    json!({
+        "metadata": {"labels": labels, "annotations": {CLUSTER_LABEL: cluster}},
+        "spec": {
+            "serviceAccountName": access::job_account(view, backup),
+            "automountServiceAccountToken": false,
+            "restartPolicy": "Never",
+            "initContainers": [{
+                "name": INSTALL,
+                "image": view.environment.agent_image,
+                "command": [AGENT_PROGRAM, "install", "--job"],
+                "volumeMounts": [mount("howdah-install", INSTALL_DIR)],
+            }],
+            "containers": [{
+                "name": JOB,
+                "image": view.settings.image,
+                "command": [format!("{INSTALL_DIR}/{PROGRAM_FILE}"), "job"],
+                "env": [
+                    value(env::CLUSTER, cluster),
+                    field(env::NAMESPACE, "metadata.namespace"),
+                    // The kubelet expands $(NAME) in a value, and a restore point's name may hold anything.
+                    value(job::env::CONFIG, &json!(config).to_string().replace('$', "\\u0024")),
+                    field(job::env::NAME, &format!("metadata.labels['{JOB_NAME_LABEL}']")),
+                ],
+                "volumeMounts": all_mounts,
+            }],
+            "volumes": volumes,
+        },
+    })
+}
+
+fn defaults(settings: &Settings) -> Value {
+    let mut template = pod::basics(settings, &[INSTALL], JOB);
+    let container = &mut template["spec"]["containers"][0];
+    container["resources"] = resources(settings);
+    container["env"] = json!([value("SSL_CERT_FILE", &format!("{INSTALL_DIR}/{ROOTS_FILE}"))]);
+    let instances = &settings.pod_template;
+    let spec: Value = INHERITED.into_iter().map(|field| (field, instances["spec"][field].clone())).collect();
+    let marks = |name: &str| instances["metadata"][name].clone();
+    let inherited = json!({"metadata": {"labels": marks("labels"), "annotations": marks("annotations")}, "spec": spec});
+    merge::merge(&mut template, &inherited);
+    if let Some(nodes) = instances["spec"]["affinity"].get("nodeAffinity") {
+        template["spec"]["affinity"]["nodeAffinity"] = nodes.clone();
+    }
+    template
+}
+
+/// A quota that demands a limit demands it of all, and the limit of postgres is known to be allowed. A drill runs
+/// postgres too.
+fn resources(settings: &Settings) -> Value {
+    let mut resources = json!({});
+    for (name, request, least_limit) in [("cpu", "100m", "100m"), ("memory", "128Mi", "256Mi")] {
+        resources["requests"][name] = request.into();
+        if let Some(limit) = settings.limits.get(name) {
+            let is_enough = Some(limit.amount) >= Amount::parse(least_limit);
+            resources["limits"][name] = if is_enough { &limit.text } else { least_limit }.into();
+        }
+    }
+    resources
+}

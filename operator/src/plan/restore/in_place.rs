@@ -1,0 +1,250 @@
+//! A restore in place: a new incarnation is founded on new volumes, while the old ones are left as they are.
+//!
+//! The cluster's `status.restore` holds the [`Stage`], and each stage is stored before anything is done for it. So there
+//! is one restore at a time, and any operator can carry on. The leadership record decides between going on and going
+//! back: the old record is put back only in place of a new one that has not been founded, by compare-and-swap.
+
+use std::time::Duration;
+
+use howdah_crds::backup_status::{InPlaceStatus, Stage};
+use howdah_crds::pod::RECORD_KEY;
+use howdah_crds::repository::{Goal, RepositoryConfig, RestoreConfig};
+use howdah_crds::restore::RestorePhase;
+use howdah_crds::status::{ConditionType, Phase};
+use howdah_quorum::{Record, RecordError};
+use jiff::SignedDuration;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::json;
+
+use super::{Halt, fail, progress, set_aside, succeed};
+use crate::objects::shared;
+use crate::plan::request::Restore;
+use crate::plan::{Errand, Plan, Step, drift, record};
+use crate::seat;
+use crate::snapshot::Instance;
+use crate::view::View;
+
+/// In `NAME-leadership`, until the new incarnation is founded: the old one's record, or nothing if it had none.
+const FORMER_KEY: &str = "former";
+const CALLED_OFF: &str = "The restore was called off.";
+/// How long the primary gets to archive its last commits.
+const FLUSHING: SignedDuration = SignedDuration::from_mins(1);
+/// How long after its grace period a pod may still be running on a node that is not known to be lost.
+const LINGERING: SignedDuration = SignedDuration::from_secs(30);
+
+pub(super) fn admit(view: &View, named: &str, incarnation: &str) -> Result<(), Halt> {
+    let name = view.name();
+    if !view.has_been_founded() {
+        Err(Halt::Refuse(format!("The cluster {name} has had no data yet: set its spec.bootstrap.restore instead.")))
+    } else if named != incarnation {
+        Err(Halt::Refuse(format!(
+            "spec.inPlace.incarnation is {named}, but {name} now has the incarnation {incarnation}, as after another \
+             restore. To restore over that one, name it in a new PostgresRestore."
+        )))
+    } else {
+        Ok(())
+    }
+}
+
+pub(super) fn begin(
+    view: &View,
+    restore: &Restore,
+    repository: &RepositoryConfig,
+    goal: Goal,
+    old_incarnation: String,
+    keep: Duration,
+) -> Result<InPlaceStatus, Halt> {
+    if let Some(Err(error @ RecordError::Newer(_))) = view.snapshot.record() {
+        return Err(Halt::Wait(format!("Waiting, because {error}.")));
+    }
+    may_stop(view).map_err(Halt::Wait)?;
+    let succeeds = Some(old_incarnation.clone());
+    Ok(InPlaceStatus {
+        name: restore.request.key.name.clone(),
+        uid: restore.request.uid().to_owned(),
+        stage: Stage::Stopping,
+        started: Time(view.snapshot.now),
+        old_incarnation,
+        new_incarnation: record::new_incarnation().to_string(),
+        boundary: seat::boundary(view.snapshot).try_into().unwrap_or(i64::MAX),
+        volume_bytes: view.volume_bytes().try_into().unwrap_or(i64::MAX),
+        keep_seconds: keep.as_secs().try_into().unwrap_or(i64::MAX),
+        source: json!(RestoreConfig { repository: repository.clone(), goal, initialize_if_empty: false, succeeds }),
+        failure: None,
+    })
+}
+
+/// A deleted claim lasts only as long as its pod.
+fn may_stop(view: &View) -> Result<(), String> {
+    let may_have_data = |it: &Instance| it.answer.is_none_or(|answer| answer.has_data) && it.lost_since.is_none();
+    let is_held = |it: &&Instance| it.claim_is_deleted() && it.node().is_some() && !it.pod_is_deleted();
+    match view.everyone().filter(is_held).find(|instance| may_have_data(instance)) {
+        Some(Instance { name, .. }) => Err(format!(
+            "The claim {name} was deleted, and stopping its pod would destroy its data. Delete that \
+             pod to give the data up, or restore into a new cluster."
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Returns whether the instances in view are to run, so that the rest of the plan applies.
+pub fn plan(view: &View, plan: &mut Plan) -> bool {
+    let Some(current) = &view.snapshot.status.restore else { return true };
+    let restore = Restore::all(&view.snapshot.objects).into_iter().find(|it| it.request.uid() == current.uid);
+    let run = Run { view, current, restore };
+    let runs = matches!(current.stage, Stage::Restoring | Stage::Opening);
+    match current.stage {
+        _ if !view.snapshot.sees_backups => {}
+        Stage::Opening => run.open(plan),
+        _ if run.new_record().is_some_and(|record| record.system_id.is_some()) => run.enter(Stage::Opening, plan),
+        Stage::Stopping => run.stop(plan),
+        Stage::Restoring => run.restore(plan),
+        Stage::Returning => run.go_back(plan),
+    }
+    runs
+}
+
+struct Run<'a> {
+    view: &'a View<'a>,
+    current: &'a InPlaceStatus,
+    restore: Option<Restore>,
+}
+
+impl Run<'_> {
+    /// None once the PostgresRestore is deleted or finished.
+    fn wanted(&self) -> Option<&Restore> {
+        self.restore.as_ref().filter(|restore| !restore.is_finished())
+    }
+
+    fn new_record(&self) -> Option<&Record> {
+        self.view.record.as_ref().filter(|record| record.incarnation.0 == self.current.new_incarnation)
+    }
+
+    fn entry(&self, key: &str) -> Option<&str> {
+        self.view.snapshot.own(&self.view.snapshot.record_key())?["data"][key].as_str()
+    }
+
+    fn write_entries(&self, data: serde_json::Value) -> Option<Step> {
+        let mut map = shared::leadership(self.view, None);
+        map.json["data"] = data;
+        drift::ensure(self.view.snapshot, &map).map(|step| Step { event: None, ..step })
+    }
+
+    fn enter(&self, stage: Stage, plan: &mut Plan) {
+        plan.restore = Some(InPlaceStatus { stage, failure: None, ..self.current.clone() });
+    }
+
+    fn turn_back(&self, why: &str, plan: &mut Plan) {
+        let failure = Some(why.to_owned());
+        plan.restore = Some(InPlaceStatus { stage: Stage::Returning, failure, ..self.current.clone() });
+    }
+
+    fn say(&self, message: &str, plan: &mut Plan) {
+        plan.run(self.wanted().and_then(|restore| restore.request.enter(RestorePhase::Restoring, message)));
+    }
+
+    fn stop(&self, plan: &mut Plan) {
+        let (view, snapshot) = (self.view, self.view.snapshot);
+        let Some(restore) = self.wanted() else { return self.turn_back(CALLED_OFF, plan) };
+        if let Err(why) = may_stop(view) {
+            return self.turn_back(&why, plan);
+        }
+        self.say("The instances are stopping.", plan);
+        if restore.is_early() {
+            return;
+        }
+        // From here on, whoever founds the cluster restores. It is in place before any new instance starts.
+        let config = drift::ensure(snapshot, &shared::config(view));
+        let old = seat::everyone_ever(snapshot);
+        let has_stopped = |instance: &Instance| {
+            let deadline = instance.pod.as_ref().map(|pod| pod.metadata.deletion_timestamp.as_ref());
+            let is_late = |time| instance.lost_since.is_some() || snapshot.since(Some(time)) > LINGERING;
+            instance.set.is_none() && deadline.is_none_or(|time| time.is_some_and(is_late))
+        };
+        if !old.iter().all(has_stopped) {
+            let stop =
+                |it: &Instance| Step::delete(snapshot, if it.set.is_some() { it.set_key() } else { it.pod_key() });
+            match self.flush() {
+                flush @ Some(_) => {
+                    plan.errands.push(Errand { flush, steps: old.iter().filter_map(stop).collect(), request: None });
+                }
+                None => old.iter().for_each(|instance| plan.push(stop(instance))),
+            }
+            return;
+        }
+        let former = self.entry(RECORD_KEY).or(self.entry(FORMER_KEY)).unwrap_or_default();
+        let steps: Vec<Step> =
+            config.into_iter().chain(self.write_entries(json!({RECORD_KEY: null, FORMER_KEY: former}))).collect();
+        if steps.is_empty() {
+            self.enter(Stage::Restoring, plan);
+        }
+        plan.push(steps);
+    }
+
+    /// The address of the primary, while it is worth asking.
+    fn flush(&self) -> Option<String> {
+        let view = self.view;
+        let primary = view.primary().filter(|primary| primary.set.is_some() && !primary.pod_is_deleted())?;
+        let in_time = view.snapshot.since(Some(&self.current.started)) < FLUSHING;
+        primary.address().filter(|_| in_time && view.primary_phase() == Some(Phase::Serving)).map(str::to_owned)
+    }
+
+    fn restore(&self, plan: &mut Plan) {
+        let view = self.view;
+        let knows_of_data = |it: &Instance| {
+            it.answer.and_then(|answer| answer.record.as_ref()).is_some_and(|record| record.system_id.is_some())
+        };
+        // With the record lost, only a rebuilt one can tell whether clients have written to the new volumes.
+        let is_unfounded =
+            self.new_record().is_some() || self.entry(RECORD_KEY).is_none() && self.entry(FORMER_KEY).is_some();
+        let why = view.founding_failure().or(self.wanted().is_none().then_some(CALLED_OFF));
+        match why.filter(|_| is_unfounded && !view.everyone().any(knows_of_data)) {
+            Some(why) => self.turn_back(why, plan),
+            None => {
+                let advice = "To go back to the old volumes, delete this PostgresRestore.";
+                self.say(&format!("{} {advice}", progress(view.snapshot)), plan);
+            }
+        }
+    }
+
+    fn open(&self, plan: &mut Plan) {
+        let (snapshot, current) = (self.view.snapshot, self.current);
+        let has_succeeded = self.restore.as_ref().is_some_and(|it| it.status.phase == RestorePhase::Succeeded);
+        if self.wanted().is_some() && !snapshot.status.is(ConditionType::Ready) {
+            return self.say(&format!("The data is restored. {}", progress(snapshot)), plan);
+        }
+        let mut steps = if has_succeeded { Vec::new() } else { set_aside::set_expiry(snapshot, current) };
+        steps.extend(self.entry(FORMER_KEY).and_then(|_| self.write_entries(json!({FORMER_KEY: null}))));
+        if !steps.is_empty() {
+            return steps.into_iter().for_each(|step| plan.push([step]));
+        }
+        let Some(restore) = self.wanted() else { return plan.restore = None };
+        let message = format!(
+            "The cluster is Ready, as the incarnation {}. Its old volumes have the label {}={}.",
+            current.new_incarnation,
+            set_aside::LABEL,
+            current.old_incarnation
+        );
+        plan.run(succeed(restore, &message, snapshot.now));
+    }
+
+    fn go_back(&self, plan: &mut Plan) {
+        let (view, snapshot) = (self.view, self.view.snapshot);
+        if self.new_record().is_some() || self.entry(FORMER_KEY).is_some() {
+            let record = self.entry(FORMER_KEY).filter(|text| !text.is_empty());
+            return plan.push(self.write_entries(json!({RECORD_KEY: record, FORMER_KEY: null})));
+        }
+        // No client has reached the new volumes, and no founder can any longer make them count.
+        let is_new = |it: &Instance| i64::try_from(it.ordinal).is_ok_and(|ordinal| ordinal > self.current.boundary);
+        let new = seat::everyone_ever(snapshot).into_iter().filter(is_new);
+        let keys = new.flat_map(|instance| [instance.set_key(), instance.claim_key()]);
+        let mut steps: Vec<Step> = keys.filter_map(|key| Step::delete(snapshot, key)).collect();
+        steps.extend(drift::ensure(snapshot, &shared::config(view)));
+        if !steps.is_empty() {
+            return steps.into_iter().for_each(|step| plan.push([step]));
+        }
+        let Some(restore) = self.wanted() else { return plan.restore = None };
+        let why = self.current.failure.as_deref().unwrap_or(CALLED_OFF);
+        plan.run(fail(restore, &format!("{why} The cluster starts again on its old volumes."), snapshot.now));
+    }
+}

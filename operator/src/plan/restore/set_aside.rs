@@ -1,0 +1,66 @@
+//! Marks the claims that a restore in place has left behind, and deletes them when their time has come.
+
+use howdah_crds::backup_status::{InPlaceStatus, Stage};
+use howdah_crds::status::Phase;
+use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::objects::Object;
+pub use crate::objects::workload::SET_ASIDE_LABEL as LABEL;
+use crate::plan::{Event, Plan, Step, drift};
+use crate::seat;
+use crate::snapshot::{Instance, Snapshot};
+use crate::view::View;
+
+const DELETE_AT_ANNOTATION: &str = "howdah.dev/delete-at";
+
+fn label<'a>(instance: &'a Instance) -> Option<&'a String> {
+    instance.claim.as_ref()?.labels().get(LABEL)
+}
+
+fn expiry<'a>(instance: &'a Instance) -> Option<&'a String> {
+    instance.claim.as_ref()?.annotations().get(DELETE_AT_ANNOTATION)
+}
+
+/// The instances that a founded incarnation has replaced, and that still have a claim.
+fn replaced(snapshot: &Snapshot) -> impl Iterator<Item = Instance<'_>> {
+    let has_claim = |instance: &Instance| instance.claim.is_some() && !instance.claim_is_deleted();
+    seat::everyone_ever(snapshot).into_iter().filter(move |it| has_claim(it) && seat::is_replaced(snapshot, it.ordinal))
+}
+
+fn mark(snapshot: &Snapshot, instance: &Instance, metadata: Value) -> Option<Step> {
+    let step = drift::ensure(snapshot, &Object { key: instance.claim_key(), json: json!({"metadata": metadata}) })?;
+    Some(Step { event: None, ..step })
+}
+
+/// Starts the clock for the claims that this restore has replaced. There are no steps once it runs for all.
+pub(super) fn set_expiry(snapshot: &Snapshot, restore: &InPlaceStatus) -> Vec<Step> {
+    let time = snapshot.now.saturating_add(SignedDuration::from_secs(restore.keep_seconds)).unwrap_or(Timestamp::MAX);
+    let metadata = json!({
+        "labels": {LABEL: restore.old_incarnation}, "annotations": {DELETE_AT_ANNOTATION: format!("{time:.0}")},
+    });
+    let is_due =
+        |it: &Instance| label(it).is_none_or(|label| *label == restore.old_incarnation && expiry(it).is_none());
+    replaced(snapshot).filter(is_due).filter_map(|instance| mark(snapshot, &instance, metadata.clone())).collect()
+}
+
+pub fn plan(view: &View, plan: &mut Plan) {
+    let snapshot = view.snapshot;
+    let restore = snapshot.status.restore.as_ref();
+    for instance in replaced(snapshot) {
+        let is_due =
+            expiry(&instance).and_then(|text| text.parse().ok()).is_some_and(|at: Timestamp| at <= snapshot.now);
+        if label(&instance).is_none() {
+            // Only the label tells a cluster that is created again.
+            let incarnation = restore.filter(|it| it.stage == Stage::Opening).map_or("true", |it| &it.old_incarnation);
+            if !plan.touches(&instance.claim_key()) {
+                plan.push(mark(snapshot, &instance, json!({"labels": {LABEL: incarnation}})));
+            }
+        } else if is_due && restore.is_none() && view.primary_phase() == Some(Phase::Serving) {
+            let note = format!("Deleted the claim {}, which a restore had set aside.", instance.name);
+            let step = Step::delete(snapshot, instance.claim_key());
+            plan.push(step.map(|step| step.announced(Event::normal("OldVolumeDeleted", note))));
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! `status.backup`, and the conditions Archiving and BackedUp. Nothing here changes while all is well.
+
+use std::time::Duration;
+
+use howdah_crds::backup::BackupPhase;
+use howdah_crds::backup_settings::{BackupSchedule, BackupSettings};
+use howdah_crds::backup_status::{BackupStatus, DrillResult, DrillStatus, ScheduleStatus};
+use howdah_crds::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY};
+use howdah_crds::status::ConditionType;
+use howdah_crds::text;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::{Finding, seconds, sentences};
+use crate::objects::schedules;
+use crate::plan::Plan;
+use crate::plan::backup::drills;
+use crate::plan::jobs::{self, Job};
+use crate::plan::request::Backup;
+use crate::view::View;
+
+/// How long after its time a scheduled backup may take to begin.
+const LATENESS: SignedDuration = SignedDuration::from_hours(1);
+
+/// The status, Archiving and BackedUp.
+pub(super) fn report(view: Option<&View>, plan: &Plan) -> (Option<BackupStatus>, [Finding; 2]) {
+    let Some((view, settings)) = view.and_then(|view| Some((view, view.settings.backup.as_ref()?))) else {
+        return (
+            None,
+            [(); 2].map(|()| Finding::no("NotConfigured", "There are no backups: set spec.backup.repository.")),
+        );
+    };
+    let schedules = schedules::in_force(view, settings);
+    let status = status(view, settings, schedules.as_deref());
+    let archiving = match view.archive() {
+        Some(archive) if archive.failure.is_empty() => Finding::yes("Archiving", "WAL reaches the repository."),
+        Some(archive) => Finding::no("Failing", sentences([&archive.failure])),
+        None => last(view, ConditionType::Archiving),
+    };
+    let backed_up = match view.snapshot.sees_backups {
+        true => backed_up(view, settings, &status, &schedules.unwrap_or_default(), plan),
+        false => last(view, ConditionType::BackedUp),
+    };
+    (Some(status), [archiving, backed_up])
+}
+
+/// The last report stands while there is no new one.
+fn last(view: &View, kind: ConditionType) -> Finding {
+    match view.snapshot.status.condition(kind).filter(|last| last.reason != "NotConfigured") {
+        Some(last) if last.status != "Unknown" => {
+            Finding { holds: Some(last.status == "True"), ..Finding::yes(&last.reason, &last.message) }
+        }
+        Some(_) | None => waiting(),
+    }
+}
+
+fn waiting() -> Finding {
+    Finding { holds: None, ..Finding::no("Waiting", "No primary has read the repository yet.") }
+}
+
+fn status(view: &View, settings: &BackupSettings, schedules: Option<&[BackupSchedule]>) -> BackupStatus {
+    let now = view.snapshot.now;
+    let mut status = view.snapshot.status.backup.clone().unwrap_or_default();
+    let time = |micros: i64| Timestamp::from_microsecond(micros).ok().map(seconds);
+    if let Some(archive) = view.archive() {
+        status.restorable_until = archive.archived_until_micros.and_then(time);
+        if let Some(backups) = &archive.backups {
+            // Rounded up, so that the time as it is shown can be restored.
+            status.restorable_from = backups.restorable_from_micros.and_then(|it| time(it.saturating_add(999_999)));
+            status.last_backup = backups.newest_micros.and_then(time);
+            status.count = Some(backups.count.into());
+            status.size = Some(text::size(backups.stored_bytes));
+        }
+    }
+    status.schedules = (schedules.into_iter().flatten())
+        .map(|schedule| ScheduleStatus {
+            name: schedule.name.clone(),
+            cron: schedule.cron.as_str().to_owned(),
+            time_zone: schedule.zone.name().to_owned(),
+            kind: schedule.kind,
+            cron_job: schedules::cron_job_key(view.name(), &schedule.name).name,
+            next_run: schedule.cron.next_after(now, &schedule.zone).filter(|_| !schedule.suspend).map(Time),
+        })
+        .collect();
+    let drill_cron = schedules::drill_cron(view, settings).filter(|_| schedules.is_some() && !settings.drills.suspend);
+    status.next_drill = drill_cron.and_then(|cron| cron.next_after(now, &settings.drills.zone)).map(Time);
+    let recorded = |entry| drills::recorded(view, entry).and_then(ended);
+    status.last_good_drill = recorded(LAST_GOOD_DRILL_KEY).or(status.last_good_drill);
+    status.last_drill = recorded(LAST_DRILL_KEY).or(status.last_drill).or(status.last_good_drill.clone());
+    status
+}
+
+fn ended(drill: Drill) -> Option<DrillStatus> {
+    let (result, finished, backup, restore_time, message) = match drill.outcome {
+        DrillOutcome::Running => return None,
+        DrillOutcome::Passed { backup, finished, restore_millis } => {
+            let restore_time = text::duration(Duration::from_millis(restore_millis));
+            (DrillResult::Passed, finished, Some(backup), Some(restore_time), None)
+        }
+        DrillOutcome::Failed { finished, message } => (DrillResult::Failed, finished, None, None, Some(message)),
+    };
+    let (started, finished) = (seconds(drill.started), seconds(finished));
+    Some(DrillStatus { result, job: drill.job, started, finished, backup, restore_time, message })
+}
+
+fn backed_up(
+    view: &View,
+    settings: &BackupSettings,
+    status: &BackupStatus,
+    schedules: &[BackupSchedule],
+    plan: &Plan,
+) -> Finding {
+    let snapshot = view.snapshot;
+    let old_jobs = Job::all(snapshot).filter(|job| snapshot.now.duration_since(job.created()) >= jobs::PATIENCE);
+    let hindrances: Vec<String> =
+        plan.hindrances.iter().cloned().chain(old_jobs.filter_map(|it| it.obstacle())).collect();
+    if !hindrances.is_empty() {
+        return Finding::no("CannotRun", sentences(&hindrances));
+    }
+    let backups = Backup::all(&snapshot.objects);
+    let newest = status.last_backup.as_ref().map(|time| time.0);
+    let failure = backups.iter().max_by_key(|backup| backup.ended()).and_then(|backup| {
+        let message = backup.status.message.as_deref().unwrap_or_default();
+        let is_news = backup.status.phase == BackupPhase::Failed && backup.ended() >= newest;
+        is_news.then(|| format!("The backup {} failed: {message}", backup.name()))
+    });
+    let Some(from) = &status.restorable_from else {
+        let archive = view.archive();
+        let want = archive.and_then(|archive| archive.backups.as_ref()?.want.as_ref());
+        let why = match (want, archive.filter(|archive| !archive.failure.is_empty())) {
+            (Some(want), None) => format!("A full backup is needed, because {}", want.reason),
+            (_, Some(_)) => "No backup can be taken while WAL does not reach the repository".to_owned(),
+            (None, None) if status.count.is_some() => "No backup reaches the end of the archive".to_owned(),
+            (None, None) => return waiting(),
+        };
+        return Finding::no("NoBackup", sentences([&why].into_iter().chain(&failure)));
+    };
+    let failed_drill =
+        status.last_drill.as_ref().filter(|it| it.result == DrillResult::Failed && !settings.drills.suspend);
+    let is_overdue = |schedule: &&BackupSchedule| {
+        let key = schedules::cron_job_key(view.name(), &schedule.name);
+        let made = snapshot.own(&key).and_then(|it| it["metadata"]["creationTimestamp"].as_str()?.parse().ok());
+        let next = |time| schedule.cron.next_after(time, &schedule.zone);
+        let second_run = newest.max(made).and_then(next).and_then(next);
+        !schedule.suspend && second_run.is_some_and(|run| snapshot.now.duration_since(run) > LATENESS)
+    };
+    let is_running = backups.iter().any(|backup| backup.status.phase == BackupPhase::Running);
+    if let Some(failure) = failure {
+        Finding::no("BackupFailed", sentences([&failure]))
+    } else if let Some(drill) = failed_drill {
+        let message = drill.message.as_deref().unwrap_or_default();
+        Finding::no("DrillFailed", sentences([&format!("The drill {} failed: {message}", drill.job)]))
+    } else if let Some(schedule) = schedules.iter().find(is_overdue).filter(|_| !is_running) {
+        let name = schedules::cron_job_key(view.name(), &schedule.name).name;
+        let message =
+            format!("The schedule {} has missed two runs: see `kubectl describe cronjob {name}`.", schedule.name);
+        Finding::no("Overdue", message)
+    } else {
+        let until = status.restorable_until.as_ref().map_or("now".to_owned(), |until| until.0.to_string());
+        Finding::yes("Restorable", format!("Any instant from {} until {until} can be restored.", from.0))
+    }
+}

@@ -1,0 +1,91 @@
+//! Adds to a snapshot what backups, restores and deletion need. No failure here keeps the cluster from its pass.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::try_join_all;
+use howdah_crds::PostgresCluster;
+use howdah_crds::names::CLUSTER_LABEL;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::api::ListParams;
+use kube::{Api, CustomResourceExt};
+
+use super::observe::read;
+use super::{Context, Error, RETRY, call, execute};
+use crate::kind::{Key, Kind};
+use crate::plan;
+use crate::plan::accept::accept;
+use crate::snapshot::{Deletion, Snapshot};
+
+const ATTEMPTS: u32 = 6;
+
+pub async fn observe(context: &Context, snapshot: &mut Snapshot) {
+    let is_filled = context.cache.has_backups();
+    for (key, object) in context.cache.for_backups(&snapshot.namespace, &snapshot.name) {
+        snapshot.objects.entry(key).or_insert(object);
+    }
+    let outcome = look_up(context, snapshot).await;
+    snapshot.sees_backups =
+        is_filled && outcome.inspect_err(|error| tracing::warn!("cannot see to backups: {error}")).is_ok();
+}
+
+async fn look_up(context: &Context, snapshot: &mut Snapshot) -> Result<(), Error> {
+    let mut keys: BTreeSet<Key> = accept(snapshot, &context.environment).view.iter().flat_map(plan::lookups).collect();
+    keys.retain(|key| !snapshot.objects.contains_key(key));
+    let namespace = snapshot.namespace.clone();
+    let claims = Api::<PersistentVolumeClaim>::namespaced(context.client.clone(), &namespace);
+    // Claims first: those of a cluster that a restore has just made must not be seen without that cluster.
+    for key in keys.iter().filter(|key| key.kind == Kind::PostgresCluster) {
+        let its_own = ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", key.name));
+        if !call(claims.list_metadata(&its_own)).await?.items.is_empty() {
+            snapshot.names_with_volumes.insert(key.name.clone());
+        }
+    }
+    let found = try_join_all(
+        keys.into_iter()
+            .map(async |key| Ok::<_, Error>(read(context, &namespace, &key).await?.map(|object| (key, object)))),
+    );
+    snapshot.objects.extend(found.await?.into_iter().flatten());
+    Ok(())
+}
+
+/// Both are marked before anything in them is deleted.
+pub async fn deletion(context: &Context, namespace: &str) -> Result<Deletion, Error> {
+    let namespace = call(Api::<Namespace>::all(context.client.clone()).get_metadata(namespace)).await?;
+    let crds = Api::<CustomResourceDefinition>::all(context.client.clone());
+    let crd = call(crds.get_metadata(PostgresCluster::crd_name())).await?;
+    let is_wholesale = namespace.metadata.deletion_timestamp.or(crd.metadata.deletion_timestamp).is_some();
+    Ok(if is_wholesale { Deletion::Wholesale } else { Deletion::Alone })
+}
+
+/// Answers the backups and restores of a cluster that does not exist, and so gets no pass.
+pub async fn without_cluster(context: &Context, namespace: &str, name: &str) {
+    for attempt in 0..ATTEMPTS {
+        match answer(context, namespace, name).await {
+            Ok(true) => return,
+            Ok(false) => {}
+            Err(error) => tracing::warn!(namespace, cluster = name, "cannot answer its requests: {error}"),
+        }
+        tokio::time::sleep(RETRY * (1 << attempt)).await;
+    }
+}
+
+/// Returns whether all is done.
+async fn answer(context: &Context, namespace: &str, name: &str) -> Result<bool, Error> {
+    let objects: BTreeMap<_, _> = context.cache.for_backups(namespace, name).into_iter().collect();
+    let absence = format!("There is no PostgresCluster {name} in this namespace.");
+    let plan = plan::without_cluster(&objects, name, &absence, Timestamp::now());
+    if plan.errands.is_empty() || read(context, namespace, &Kind::PostgresCluster.named(name)).await?.is_some() {
+        return Ok(true);
+    }
+    for errand in &plan.errands {
+        for step in &errand.steps {
+            match execute::write(context, namespace, step).await {
+                Err(error) if error.is_stale() => return Ok(false),
+                outcome => outcome?,
+            }
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,279 @@
+use howdah_crds::backup::BackupType;
+use howdah_crds::job::{Origin, Task};
+use howdah_crds::status::ConditionType::{Archiving, BackedUp, Healthy, Stalled};
+use howdah_operator::kind::Kind::*;
+use howdah_operator::objects::merge::check_shape;
+use howdah_operator::report::next_look;
+use serde_json::{Value, json};
+
+use crate::stage::{job_config, repository};
+use crate::world::{NOTHING, World};
+
+fn ask(world: &mut World, name: &str) {
+    world.add(PostgresBackup, name, json!({"spec": {"cluster": "shop", "type": "Incremental"}}));
+    world.wait(1);
+}
+
+fn finish(world: &mut World, name: &str, phase: &str) {
+    let status = json!({"phase": phase, "message": "the bucket is full", "finished": world.snapshot.now});
+    world.edit(PostgresBackup, name, json!({"status": status}));
+}
+
+#[test]
+fn one_repository_block_brings_schedules_and_then_the_status_rests() {
+    let mut world = World::backed_up();
+    assert_eq!(world.names(CronJob), ["shop-backup-daily", "shop-backup-weekly", "shop-verify"]);
+    assert_eq!(world.config().archive.unwrap().cluster, "sales/shop");
+    assert_eq!(
+        [world.readable_secrets("shop"), world.readable_secrets("shop.backup")],
+        [json!([["bucket"]]), json!([["bucket"]])]
+    );
+    world.expect(Archiving, "True Archiving", "");
+    world.expect(BackedUp, "True Restorable", "from 2029-12-31T23:00:01Z until now");
+    let status = world.snapshot.status.clone();
+    let mut shown = json!({"backup": status.backup, "cronJob": world.get(CronJob, "shop-verify")["spec"]});
+    shown.sort_all_objects();
+    insta::assert_snapshot!(serde_yaml_ng::to_string(&shown).unwrap());
+
+    // The status survives the API's rounding, and a primary that is silent.
+    assert_eq!(serde_json::from_value(json!(status)).ok().as_ref(), Some(&status));
+    world.wait(15);
+    assert_eq!((world.pass(), &world.snapshot.status), (vec![], &status));
+    assert_eq!(next_look(&world.snapshot, &status).as_secs(), 15);
+    world.silence(1);
+    assert_eq!((world.pass(), &world.snapshot.status.backup), (vec![], &status.backup));
+    world.expect(BackedUp, "True Restorable", "");
+}
+
+#[test]
+fn schedules_follow_the_spec_and_the_version_with_no_restart() {
+    let mut world = World::backed_up();
+    world.answer(1).postgres_version = Some("16.9".into());
+    assert_eq!(world.settle(), ["reset CronJob shop-backup-daily", "delete CronJob shop-backup-weekly"]);
+    let long = |last: &str| json!({"name": format!("{}{last}", "x".repeat(39)), "cron": "0 2 * * 7", "timeZone": "asia/tokyo"});
+    world.snapshot.status.backup = None;
+    world.edit_spec(json!({"backup": {"schedules": [long("a"), long("b")], "verify": {"suspend": true}}}));
+    world.settle();
+    let status = world.snapshot.status.backup.clone().unwrap();
+    assert_eq!(status.next_drill, None);
+    assert_eq!(status.schedules[0].next_run.as_ref().unwrap().0.to_string(), "2030-01-05T17:00:00Z");
+    let spec = &world.get(CronJob, &status.schedules[1].cron_job)["spec"];
+    assert_eq!(
+        [&spec["schedule"], &spec["timeZone"], &spec["concurrencyPolicy"]],
+        ["0 2 * * 0", "Asia/Tokyo", "Forbid"]
+    );
+    assert_eq!(world.names(CronJob).len(), 3);
+    let key = |schedule| howdah_operator::objects::schedules::cron_job_key(&"c".repeat(40), schedule).name;
+    assert!(key("nightly-a").len() == 52 && key("nightly-a") != key("nightly-b"));
+
+    world.edit_spec(json!({"backup": null}));
+    assert!(world.settle().iter().all(|write| !write.contains("StatefulSet") && !write.contains("Pod")));
+    assert_eq!((world.names(CronJob), world.names(Role)), (vec![], vec!["shop".to_owned()]));
+    assert_eq!(world.readable_secrets("shop"), json!([]));
+    world.expect(BackedUp, "False NotConfigured", "");
+    world.edit_spec(json!({"backup": {"repository": {"volumeClaim": "nfs"}}}));
+    assert_eq!(world.settle(), NOTHING);
+    world.expect(Stalled, "True EditNotApplied", "spec.backup.repository.volumeClaim");
+}
+
+#[test]
+fn trouble_with_backups_holds_up_nothing_else() {
+    let mut world = World::backed_up();
+    world.add(CronJob, "shop-verify", json!({}));
+    world.remove(Service, "shop-ro");
+    let archive = world.answer(1).archive.as_mut().unwrap();
+    (archive.failure, archive.archived_until_micros) = ("the bucket is gone".into(), Some(1_893_455_940_900_000));
+    assert_eq!(world.settle(), ["create Service shop-ro"]);
+    world.expect(BackedUp, "False CannotRun", "CronJob shop-verify");
+    world.expect(Archiving, "False Failing", "the bucket is gone");
+    world.expect(Healthy, "True AllInstancesReady", "");
+    world.expect(Stalled, "False NotStalled", "");
+    assert_eq!(json!(world.snapshot.status.backup)["restorableUntil"], "2029-12-31T23:59:00Z");
+
+    world.snapshot.sees_backups = false;
+    world.remove(CronJob, "shop-backup-daily");
+    world.remove(Service, "shop-ro");
+    assert_eq!(world.settle(), ["create Service shop-ro"]);
+}
+
+#[test]
+fn requests_run_one_at_a_time_and_say_what_they_wait_for() {
+    let mut world = World::healthy(3);
+    let long = format!("b.{}", "x".repeat(200));
+    ask(&mut world, &long);
+    ask(&mut world, "a");
+    world.settle();
+    world.expect_phase(PostgresBackup, "a", "Pending", "set its spec.backup.repository");
+    world.edit_spec(json!({"backup": {"repository": repository(), "retention": "1d"}}));
+    let primary = world.silence(1);
+    world.settle();
+    world.expect_phase(PostgresBackup, "a", "Pending", "to take writes");
+    world.snapshot.answers.insert("shop-1".into(), primary);
+    world.settle();
+    world.expect_phase(PostgresBackup, "a", "Pending", "Waiting for the backup b.");
+    let job = world.job_of(PostgresBackup, &long).unwrap();
+    assert!(job.len() <= 63 && world.names(Job).len() == 1);
+    let task = Task::Backup {
+        origin: Origin::Request(long.clone()),
+        kind: BackupType::Incremental,
+        retention_seconds: 86_400,
+    };
+    assert_eq!(job_config(world.get(Job, &job)).task, task);
+
+    let unscheduled = json!({"type": "PodScheduled", "status": "False", "message": "Insufficient cpu."});
+    world.give_pod(&job, json!({"phase": "Pending", "conditions": [unscheduled]}));
+    world.wait(120);
+    world.settle();
+    world.expect_phase(PostgresBackup, &long, "Pending", "cannot be scheduled: Insufficient cpu.");
+    world.expect(BackedUp, "False CannotRun", "Insufficient cpu.");
+    finish(&mut world, &long, "Succeeded");
+    world.settle();
+    assert!(world.job_of(PostgresBackup, "a").is_some());
+}
+
+#[test]
+fn a_job_that_leaves_no_verdict_fails_its_backup() {
+    let ended = |phase: &str, reason: &str| {
+        let ending = json!({"exitCode": 137, "reason": reason, "finishedAt": "2030-01-01T00:00:00Z"});
+        json!({"phase": phase, "containerStatuses": [{"name": "job", "state": {"terminated": ending}}]})
+    };
+    type Fault = fn(&mut World, &str);
+    let cases: [(Value, Fault, &str); 4] = [
+        (ended("Failed", "OOMKilled"), |world, job| world.end_job(job, "Failed"), "ran out of memory"),
+        (ended("Running", "Error"), |_, _| {}, "a sidecar kept its pod running"),
+        (json!({"phase": "Running"}), |world, job| world.remove(Job, job), "was deleted"),
+        (
+            json!({"phase": "Running"}),
+            |world, job| {
+                world.edit(Pod, &format!("{job}-pod"), json!({"metadata": {"deletionTimestamp": world.snapshot.now}}))
+            },
+            "lost its pod's node",
+        ),
+    ];
+    for (pod, fault, words) in cases {
+        let mut world = World::backed_up();
+        ask(&mut world, "a");
+        world.settle();
+        let job = world.job_of(PostgresBackup, "a").unwrap();
+        world.edit(PostgresBackup, "a", json!({"status": {"phase": "Running"}}));
+        world.give_pod(&job, pod);
+        fault(&mut world, &job);
+        world.wait(120);
+        world.settle();
+        world.expect_phase(PostgresBackup, "a", "Failed", words);
+        world.expect(BackedUp, "False BackupFailed", words);
+        assert_eq!(world.names(Job).len(), usize::from(words.contains("memory")));
+    }
+}
+
+#[test]
+fn a_schedule_that_fails_unheard_or_stops_running_shows() {
+    let mut world = World::backed_up();
+    world.run_cron_job("shop-backup-daily", "shop-backup-daily-1");
+    assert_eq!(world.settle(), NOTHING);
+    world.end_job("shop-backup-daily-1", "Failed");
+    world.settle();
+    world.expect(BackedUp, "False BackupFailed", "shop-backup-daily-1");
+    world.wait(60);
+    world.report_backup(world.snapshot.now.as_microsecond());
+    assert_eq!(world.settle(), NOTHING);
+    world.expect(BackedUp, "True Restorable", "");
+    world.wait(4 * 86_400);
+    world.settle();
+    world.expect(BackedUp, "False Overdue", "daily");
+}
+
+#[test]
+fn a_wanted_backup_is_asked_for_again_with_backoff() {
+    let mut world = World::backed_up();
+    world.report_want("first");
+    for (attempt, wait) in (1..=5).zip([15, 30, 60, 120, 240]) {
+        let name = format!("shop-first-{attempt}");
+        assert_eq!(world.settle()[0], format!("create PostgresBackup {name}"));
+        assert!(world.job_of(PostgresBackup, &name).is_some());
+        world.end_job(&world.job_of(PostgresBackup, &name).unwrap(), "Failed");
+        finish(&mut world, &name, "Failed");
+        world.wait(wait - 1);
+        assert!(world.settle().iter().all(|write| write.starts_with("delete PostgresBackup")));
+        world.expect(BackedUp, "False NoBackup", "there is no backup yet. The backup shop-first");
+        world.wait(1);
+    }
+    assert_eq!(world.names(PostgresBackup), ["shop-first-3", "shop-first-4", "shop-first-5"]);
+    world.report_want("gap");
+    world.answer(1).archive.as_mut().unwrap().failure = "down".into();
+    assert_eq!(world.settle(), NOTHING);
+    world.report_want("gap");
+    assert_eq!(world.settle()[0], "create PostgresBackup shop-gap-1");
+}
+
+#[test]
+fn a_drill_that_failed_or_was_killed_shows_until_one_passes() {
+    let mut world = World::backed_up();
+    let record = |world: &mut World, job: &str, outcome: Value| {
+        let drill = json!({"format": 1, "job": job, "started": world.snapshot.now, "outcome": outcome}).to_string();
+        world.edit(ConfigMap, "shop-drills", json!({"data": {"last": drill}}));
+        world.settle();
+        world.wait(5);
+    };
+    world.run_cron_job("shop-verify", "one");
+    record(&mut world, "one", json!("running"));
+    world.expect(BackedUp, "True Restorable", "");
+    world.remove(Job, "one");
+    world.settle();
+    world.expect(BackedUp, "False DrillFailed", "The Job one was deleted");
+    world.run_cron_job("shop-verify", "two");
+    record(&mut world, "two", json!("running"));
+    world.expect(BackedUp, "False DrillFailed", "one");
+    record(
+        &mut world,
+        "two",
+        json!({"passed": {"backup": "b", "finished": "2030-01-01T00:00:10.5Z", "restoreMillis": 125_000}}),
+    );
+    world.expect(BackedUp, "True Restorable", "");
+    assert_eq!(json!(world.snapshot.status.backup)["lastDrill"]["restoreTime"], "2m 5s");
+    world.run_cron_job("shop-verify", "three");
+    world.end_job("three", "Failed");
+    world.settle();
+    world.expect(BackedUp, "False DrillFailed", "three");
+}
+
+#[test]
+fn a_job_runs_where_the_instances_do_and_matches_no_service() {
+    let mut world = World::new(json!({
+        "instances": 1,
+        "resources": {"limits": {"memory": "128Mi"}},
+        "podTemplate": {
+            "metadata": {"annotations": {"mesh": "off"}},
+            "spec": {"securityContext": {"runAsUser": 70}, "imagePullSecrets": [{"name": "pull"}], "containers": [{"name": "x", "image": "x"}]},
+        },
+        "backup": {"repository": {"volumeClaim": "nfs"}, "podTemplate": {"spec": {"nodeSelector": {"a": "b"}}}},
+    }));
+    (world.snapshot.status.system_id, world.snapshot.status.postgres_version) = (Some("7001".into()), Some(18));
+    world.settle();
+    let template = &world.get(CronJob, "shop-verify")["spec"]["jobTemplate"]["spec"]["template"];
+    let mut flaws = Default::default();
+    check_shape(template, "template", &mut flaws);
+    assert_eq!(flaws.or(()), Ok(()));
+    let spec = &template["spec"];
+    let seen = json!([
+        template["metadata"]["annotations"]["mesh"],
+        spec["securityContext"]["fsGroup"],
+        spec["imagePullSecrets"],
+        spec["nodeSelector"]
+    ]);
+    assert_eq!(seen, json!(["off", 70, [{"name": "pull"}], {"a": "b"}]));
+    assert_eq!(spec["containers"].as_array().unwrap().len(), 1);
+    assert_eq!(spec["containers"][0]["resources"]["limits"], json!({"memory": "256Mi"}));
+    let instance = &world.get(StatefulSet, "shop-1")["spec"]["template"]["spec"];
+    for container in [&spec["containers"][0], &instance["initContainers"][1]] {
+        assert!(container["volumeMounts"].to_string().contains("/var/lib/howdah-repositories/nfs"));
+    }
+    for service in world.names(Service) {
+        let selector = world.get(Service, &service)["spec"]["selector"].as_object().unwrap();
+        assert!(selector.iter().any(|(label, value)| template["metadata"]["labels"][label] != *value));
+    }
+    let template = json!({"spec": {"restartPolicy": "Always"}});
+    let mut world = World::new(json!({"backup": {"repository": repository(), "podTemplate": template}}));
+    assert_eq!(world.settle(), NOTHING);
+    world.expect(Stalled, "True InvalidSpec", "spec.backup.podTemplate.spec.restartPolicy");
+}

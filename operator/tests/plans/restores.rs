@@ -1,0 +1,328 @@
+use howdah_crds::backup_status::Stage;
+use howdah_crds::job::Task;
+use howdah_crds::repository::{Bootstrap, Target};
+use howdah_crds::status::ConditionType::{Healthy, Ready, Stalled};
+use howdah_crds::status::Phase;
+use howdah_operator::kind::Kind::*;
+use howdah_operator::plan::without_cluster;
+use howdah_proto::{Problem, ProblemKind};
+use howdah_quorum::{Claim, MemberId};
+use serde_json::{Value, json};
+
+use crate::stage::job_config;
+use crate::world::{NOTHING, World, member, merge_patch};
+
+fn ask(world: &mut World, name: &str, fields: Value) {
+    let mut spec = json!({"cluster": "shop", "target": {"restorePoint": "$(HOWDAH_CLUSTER)"}});
+    merge_patch(&mut spec, &fields);
+    world.add(PostgresRestore, name, json!({"spec": spec}));
+    world.wait(1);
+}
+
+fn in_place(world: &World) -> Value {
+    json!({"inPlace": {"incarnation": world.snapshot.status.incarnation}})
+}
+
+/// Plays the Job that checks the restore.
+fn find_target(world: &mut World, name: &str, needed_bytes: u64) {
+    let job = world.job_of(PostgresRestore, name).unwrap();
+    let Task::PlanRestore { goal, incarnation, .. } = job_config(world.get(Job, &job)).task else { panic!() };
+    assert_eq!(goal.target, Target::RestorePoint("$(HOWDAH_CLUSTER)".into()));
+    let plan = json!({"incarnation": incarnation, "backup": "b1", "postgresVersion": 18, "neededBytes": needed_bytes});
+    world.edit(PostgresRestore, name, json!({"status": {"plan": plan}}));
+    world.end_job(&job, "Complete");
+}
+
+fn checked(world: &mut World, name: &str) {
+    ask(world, name, in_place(world));
+    world.settle();
+    world.expect_phase(PostgresRestore, name, "Checking", "");
+    find_target(world, name, 1 << 30);
+}
+
+fn stage(world: &World) -> Option<Stage> {
+    Some(world.snapshot.status.restore.as_ref()?.stage)
+}
+
+fn ordinals(world: &World, kind: howdah_operator::kind::Kind) -> Vec<u64> {
+    let mut all: Vec<u64> = world.names(kind).iter().filter_map(|name| name.split('-').nth(1)?.parse().ok()).collect();
+    all.sort();
+    all
+}
+
+/// Plays Kubernetes and the agents for one step. The founder finishes only if it `may_found`.
+fn react(world: &mut World, may_found: bool) {
+    let (sets, pods) = (ordinals(world, StatefulSet), ordinals(world, Pod));
+    let Some(restore) = world.snapshot.status.restore.clone() else { return };
+    let is_new = |ordinal: &u64| *ordinal > restore.boundary as u64;
+    assert!(sets.iter().all(is_new) || !sets.iter().any(is_new), "two incarnations run: {sets:?}");
+    for ordinal in pods.iter().filter(|it| !sets.contains(it)) {
+        world.remove(Pod, &format!("shop-{ordinal}-0"));
+        world.snapshot.answers.remove(&format!("shop-{ordinal}"));
+    }
+    let claims = ordinals(world, PersistentVolumeClaim);
+    for ordinal in sets.iter().filter(|it| is_new(it) && !pods.contains(it) && claims.contains(it)) {
+        world.start(*ordinal);
+    }
+    let Some(record) = world.record().filter(|record| record.founder.is_some()) else { return };
+    let Bootstrap::Restore(source) = world.config().bootstrap else { panic!("the founder would run initdb") };
+    assert_eq!((source.succeeds, source.goal.backup), (Some(restore.old_incarnation), Some("b1".into())));
+    if may_found && sets.len() == world.snapshot.spec.instances as usize && sets == ordinals(world, Pod) {
+        for (index, ordinal) in sets.iter().enumerate() {
+            let answer = world.answer(*ordinal);
+            (answer.member, answer.has_data, answer.ready) = (Some(MemberId(*ordinal)), true, true);
+            answer.phase = if index == 0 { Phase::Serving } else { Phase::Streaming };
+        }
+        let claim = Claim { voters: sets.iter().copied().map(member).collect(), copies: 2 };
+        world.publish(&record.founded(member(sets[0]), "7001".into()).claiming(claim));
+    }
+}
+
+fn run(world: &mut World, may_found: bool) {
+    for _ in 0..16 {
+        world.pass();
+        react(world, may_found);
+    }
+}
+
+#[test]
+fn three_guesses_in_place_each_keep_the_last_ones_volumes_for_a_while() {
+    let mut world = World::backed_up();
+    let password = world.get(Secret, "shop-app")["data"]["password"].clone();
+    world.edit(PersistentVolumeClaim, "shop-2", json!({"spec": {"resources": {"requests": {"storage": "20Gi"}}}}));
+    world.edit(Pod, "shop-1-0", json!({"status": {"podIP": "192.0.2.1"}}));
+    let first = in_place(&world);
+    for guess in 1..=3 {
+        let name = format!("guess-{guess}");
+        checked(&mut world, &name);
+        run(&mut world, true);
+        world.expect_phase(PostgresRestore, &name, "Succeeded", world.snapshot.status.incarnation.as_ref().unwrap());
+        world.expect(Healthy, "True AllInstancesReady", "");
+        assert_eq!(ordinals(&world, StatefulSet), [1, 2, 3].map(|seat| guess * 10 + seat));
+        assert_eq!(world.get(Service, "shop-rw")["spec"]["selector"]["howdah.dev/instance"], format!("shop-{guess}1"));
+        assert_eq!((stage(&world), world.config().bootstrap), (None, Bootstrap::InitdbIfNew));
+        world.wait(3600);
+    }
+    assert_eq!(world.flushes, 1);
+    assert_eq!(world.get(Secret, "shop-app")["data"]["password"], password);
+    assert_eq!(world.get(PersistentVolumeClaim, "shop-31")["spec"]["resources"]["requests"]["storage"], "20Gi");
+    assert_eq!((world.settle(), ordinals(&world, PersistentVolumeClaim).len()), (vec![], 12));
+
+    ask(&mut world, "guess-1", first);
+    assert_eq!(world.settle(), ["status PostgresRestore guess-1"]);
+    world.expect_phase(PostgresRestore, "guess-1", "Failed", "Nothing was changed");
+
+    // Without its label, a claim is still not mistaken for a rival. Without its annotation, it is kept.
+    let unmarked = json!({"labels": {"howdah.dev/set-aside": null}, "annotations": {"howdah.dev/delete-at": null}});
+    world.edit(PersistentVolumeClaim, "shop-2", json!({"metadata": unmarked}));
+    world.wait(21 * 3600 + 60);
+    let primary = world.silence(31);
+    assert_eq!(world.settle(), ["patch PersistentVolumeClaim shop-2"]);
+    world.snapshot.answers.insert("shop-31".into(), primary);
+    assert_eq!(world.settle(), ["delete PersistentVolumeClaim shop-1", "delete PersistentVolumeClaim shop-3"]);
+
+    world.recreate();
+    world.settle();
+    assert_eq!(ordinals(&world, StatefulSet), [31, 32, 33]);
+    (31..=33).for_each(|ordinal| world.remove(PersistentVolumeClaim, &format!("shop-{ordinal}")));
+    world.recreate();
+    world.settle();
+    assert!(ordinals(&world, StatefulSet).iter().all(|ordinal| ![2, 11, 12, 13, 21, 22, 23].contains(ordinal)));
+}
+
+#[test]
+fn a_restore_in_place_survives_the_operators_death_and_its_own_deletion_at_any_write() {
+    let mut start = World::healthy(2).with_backups();
+    start.edit_spec(json!({"backup": {"schedules": []}}));
+    let old_record = start.record();
+    checked(&mut start, "undo");
+    let (mut returned, mut finished) = (0, 0);
+    let mut deaths = Vec::new();
+    for _ in 0..16 {
+        let before = start.clone();
+        for writes in 0..=start.pass().len() {
+            let mut world = World { writes_left: Some(writes), ..before.clone() };
+            world.pass();
+            deaths.push(World { writes_left: None, ..world });
+        }
+        react(&mut start, true);
+        if stage(&start).is_none() {
+            break;
+        }
+    }
+    // The restore is perhaps deleted while the operator is away.
+    for (writes, deleted) in (0..deaths.len()).flat_map(|writes| [(writes, false), (writes, true)]) {
+        let mut world = deaths[writes].clone();
+        react(&mut world, true);
+        if deleted {
+            world.remove(PostgresRestore, "undo");
+        }
+        for _ in 0..16 {
+            let is_idle = stage(&world).is_none();
+            if world.pass().is_empty() && is_idle && stage(&world).is_none() {
+                break;
+            }
+            react(&mut world, true);
+        }
+        let (sets, claims) = (ordinals(&world, StatefulSet), ordinals(&world, PersistentVolumeClaim));
+        assert_eq!(stage(&world), None, "death {writes}");
+        if world.record() == old_record {
+            assert!(deleted && sets == [1, 2] && claims == sets, "death {writes}: {sets:?}, {claims:?}");
+            assert_eq!(world.config().bootstrap, Bootstrap::InitdbIfNew);
+            returned += 1;
+        } else {
+            assert_eq!((sets, claims), (vec![11, 12], vec![1, 2, 11, 12]), "death {writes}");
+            assert!(
+                world.get(PersistentVolumeClaim, "shop-1")["metadata"]["annotations"]["howdah.dev/delete-at"]
+                    .is_string()
+            );
+            finished += usize::from(deleted);
+        }
+    }
+    assert!(returned > 10 && finished > 3, "{returned} returned and {finished} finished");
+}
+
+#[test]
+fn a_restore_that_fails_goes_back_and_the_next_in_line_has_its_turn() {
+    let mut world = World::backed_up();
+    let (record, incarnation) = (world.record(), world.snapshot.status.incarnation.clone());
+    for name in ["one", "two", "three"] {
+        let fields = in_place(&world);
+        ask(&mut world, name, fields);
+    }
+    world.settle();
+    ["one", "two", "three"].into_iter().for_each(|name| find_target(&mut world, name, 1));
+    run(&mut world, false);
+    world.expect(Ready, "False Restoring", "one");
+    world.expect(Stalled, "False NotStalled", "");
+    world.expect_phase(PostgresRestore, "one", "Restoring", "delete this PostgresRestore");
+    world.expect_phase(PostgresRestore, "two", "Checking", "Waiting for the restore one");
+
+    world.answer(11).problem =
+        Some(Problem { kind: ProblemKind::BadSpec.into(), message: "A part is damaged.".into() });
+    for _ in 0..5 {
+        world.pass();
+        react(&mut world, false);
+    }
+    world.expect_phase(
+        PostgresRestore,
+        "one",
+        "Failed",
+        "A part is damaged. The cluster starts again on its old volumes.",
+    );
+    assert_eq!((world.record(), &world.snapshot.status.incarnation), (record, &incarnation));
+    assert_eq!(ordinals(&world, PersistentVolumeClaim), [1, 2, 3]);
+    run(&mut world, true);
+    world.expect_phase(PostgresRestore, "two", "Succeeded", "");
+    world.expect_phase(PostgresRestore, "three", "Failed", "now has the incarnation");
+}
+
+#[test]
+fn a_founder_that_wins_the_race_with_a_deletion_keeps_its_volumes() {
+    let mut world = World::backed_up();
+    checked(&mut world, "undo");
+    run(&mut world, false);
+    world.remove(PostgresRestore, "undo");
+    world.pass();
+    assert_eq!(stage(&world), Some(Stage::Returning));
+    react(&mut world, true);
+    run(&mut world, true);
+    assert_eq!((stage(&world), ordinals(&world, StatefulSet)), (None, vec![11, 12, 13]));
+    world.expect(Ready, "True Serving", "shop-11");
+}
+
+#[test]
+fn a_cluster_that_has_lost_every_volume_is_restored_but_a_last_copy_is_not_given_up() {
+    let mut world = World::backed_up();
+    world.edit(PersistentVolumeClaim, "shop-1", json!({"metadata": {"deletionTimestamp": world.snapshot.now}}));
+    (2..=3).for_each(|ordinal| world.start(ordinal));
+    checked(&mut world, "undo");
+    world.settle();
+    world.expect_phase(PostgresRestore, "undo", "Checking", "would destroy its data");
+
+    let mut world = World::backed_up();
+    (1..=3).for_each(|ordinal| world.start(ordinal));
+    world.remove(ConfigMap, "shop-leadership");
+    world.settle();
+    world.expect(Stalled, "True DataLost", &format!("incarnation: {}", json!(world.snapshot.status.incarnation)));
+    checked(&mut world, "undo");
+    run(&mut world, true);
+    world.expect_phase(PostgresRestore, "undo", "Succeeded", "");
+    world.expect(Stalled, "False NotStalled", "");
+}
+
+#[test]
+fn what_cannot_work_is_refused_before_anything_is_touched() {
+    let into = |overrides| json!({"into": "copy", "overrides": overrides});
+    let start = World::backed_up();
+    let cases = [
+        (json!({"into": "copy", "target": {"restorePoint": null, "time": "2029-12-31 23:30 CST"}}), "spec.target.time"),
+        (json!({"into": "taken"}), "exists already"),
+        (json!({"into": "kept"}), "left volumes behind"),
+        (into(json!({"storage": {"sise": "1Gi"}})), "no field spec.storage.sise"),
+        (into(json!({"instances": "two"})), "spec.instances"),
+        (into(json!({"durability": "Strict"})), "spec.durability"),
+        (into(json!({"bootstrap": {"initdb": {}}})), "spec.bootstrap"),
+        (into(json!({"podTemplate": {"spec": {"hostPID": true}}})), "hostPID"),
+        (into(json!({})), "needs 11Gi, and a volume has 10Gi"),
+        (in_place(&start), "needs 11Gi"),
+    ];
+    for (fields, words) in cases {
+        let mut world = start.clone();
+        world.add(PostgresCluster, "taken", json!({}));
+        world.snapshot.names_with_volumes.insert("kept".into());
+        ask(&mut world, "undo", fields);
+        let mut writes = world.settle();
+        if words.starts_with("needs") {
+            find_target(&mut world, "undo", 11 << 30);
+            writes.extend(world.settle());
+        }
+        world.expect_phase(PostgresRestore, "undo", "Failed", words);
+        assert!(writes.iter().all(|write| write.contains("undo")), "{writes:?}");
+    }
+}
+
+#[test]
+fn a_copy_is_made_once_and_reports_for_itself() {
+    let mut source = World::backed_up();
+    source.edit_spec(json!({"onDelete": {"backups": "Delete"}, "backup": {"repository": {"credentialsSecret": null}}}));
+    ask(&mut source, "undo", json!({"into": "copy", "overrides": {"storage": {"size": "20Gi"}}}));
+    source.snapshot.answers.clear();
+    source.settle();
+    find_target(&mut source, "undo", 11 << 30);
+    assert_eq!(source.settle(), ["create PostgresCluster copy"]);
+    let made = source.get(PostgresCluster, "copy");
+    let spec = &made["spec"];
+    assert!(made["metadata"]["ownerReferences"].is_null() && spec["backup"].is_null() && spec["onDelete"].is_null());
+    let restore = &spec["bootstrap"]["restore"];
+    let seen = json!([
+        spec["instances"],
+        spec["image"],
+        spec["serviceAccount"]["name"],
+        restore["fromBackup"],
+        restore["incarnation"]
+    ]);
+    assert_eq!(seen, json!([1, "postgres:18", "shop", "b1", source.snapshot.status.incarnation]));
+
+    // The tests' cluster is always called shop, so here it plays the copy.
+    let mut copy = World::new(spec.clone());
+    copy.snapshot.made_by = made["metadata"]["annotations"]["howdah.dev/restore"].as_str().map(str::to_owned);
+    copy.snapshot.objects.insert(PostgresRestore.named("undo"), source.get(PostgresRestore, "undo").clone());
+    copy.edit(PostgresRestore, "undo", json!({"spec": {"cluster": "other", "into": "shop"}}));
+    copy.settle();
+    copy.start(1);
+    copy.settle();
+    copy.expect_phase(PostgresRestore, "undo", "Restoring", "shop-1");
+    let gone = |name| without_cluster(&copy.snapshot.objects, name, "It is gone.", copy.snapshot.now).errands.len();
+    assert_eq!([gone("other"), gone("shop")], [0, 1]);
+    let answer = copy.answer(1);
+    (answer.member, answer.has_data, answer.phase) = (Some(MemberId(1)), true, Phase::Serving);
+    copy.publish(&copy.record().unwrap().founded(member(1), "7001".into()));
+    run(&mut copy, false);
+    copy.expect_phase(PostgresRestore, "undo", "Succeeded", "");
+    assert_eq!(copy.settle(), NOTHING);
+
+    ask(&mut source, "undo", json!({"into": "copy"}));
+    source.settle();
+    source.expect_phase(PostgresRestore, "undo", "Failed", "exists already");
+}
