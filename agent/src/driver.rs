@@ -169,6 +169,7 @@ impl Driver {
         };
         let problem = (health.foreign.then(problem::foreign_data))
             .or_else(|| configuration.refusal.as_ref().map(problem::of_spec))
+            .or_else(|| self.postgres.progress.problem())
             .or_else(|| self.failure.clone().filter(|_| !health.ready))
             .or_else(exit)
             .or_else(|| self.refusal.borrow().clone());
@@ -183,7 +184,7 @@ impl Driver {
             postgres_version: configuration.good.as_ref().map(|(_, version)| version.text.clone()).unwrap_or_default(),
             logical_slots: self.postgres.logical_slots.borrow().clone(),
             archive: self.desk.status.borrow().clone(),
-            progress: self.postgres.progress.borrow().clone(),
+            progress: self.postgres.progress.stage().to_string(),
         }
     }
 }

@@ -18,6 +18,7 @@ mod net;
 mod postgres;
 mod problem;
 mod repository;
+mod restore;
 pub mod runner;
 mod secrets;
 mod startup;

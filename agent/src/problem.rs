@@ -3,7 +3,7 @@
 use howdah_proto::{Problem, ProblemKind};
 use tokio_postgres::error::Severity;
 
-const FULL: &str = "No space left on device";
+pub const FULL: &str = "No space left on device";
 
 /// A failure that only an edit of the spec cures. Its text names the field and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,7 +47,10 @@ pub fn of_postgres(what: &str, error: &str) -> Problem {
         "cipher",
     ];
     let message = format!("postgres {what}: {}", error.trim_end_matches('.'));
-    if SIGNS.iter().any(|sign| error.contains(sign)) && !error.contains(FULL) {
+    if error.contains("maximum number of prepared transactions") {
+        let remedy = "The data holds prepared transactions: raise max_prepared_transactions";
+        of_spec(&BadSpec(format!("spec.postgres.parameters: {message}. {remedy}")))
+    } else if SIGNS.iter().any(|sign| error.contains(sign)) && !error.contains(FULL) {
         of_spec(&BadSpec(format!("spec.postgres.parameters: {message}. Correct or remove the parameter")))
     } else {
         retrying(message)

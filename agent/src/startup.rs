@@ -67,7 +67,7 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             secrets,
             logical_slots,
             control,
-            progress: watch::Sender::default(),
+            progress: Default::default(),
         };
         Driver::new(postgres, desk, outlook).run(reports).await
     };

@@ -75,6 +75,7 @@ pub enum Call {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     Store(Box<Durable>),
+    /// Gives the founder its first data, which may be a restore or a clone of another cluster.
     Initdb,
     Clone(Upstream),
     Rewind(Upstream),

@@ -63,7 +63,7 @@ async fn run(Run { namespace, cluster, instance, pod_ip, pod_uid }: Run) -> anyh
 async fn work(JobArgs { namespace, cluster, name, config }: JobArgs) -> anyhow::Result<()> {
     let config = serde_json::from_str(&config).context("the Job's configuration is damaged")?;
     let plane = Arc::new(job::Kubernetes::connect(&namespace, &cluster)?);
-    Job { name, cluster, config, layout: Arc::default(), plane, programs: None }.run().await
+    Job { name, namespace, cluster, config, layout: Arc::default(), plane, programs: None }.run().await
 }
 
 fn main() -> ExitCode {

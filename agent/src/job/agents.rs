@@ -9,7 +9,7 @@ use futures::future::join_all;
 use howdah_crds::pod::AGENT_PORT;
 use howdah_proto::agent_client::AgentClient;
 use howdah_proto::{CheckpointRequest, FlushRequest, Phase, StatusRequest, StatusResponse, SurveyRequest};
-use howdah_quorum::{Lsn, Record};
+use howdah_quorum::{Incarnation, Lsn, Record};
 use tokio::time::timeout;
 use tonic::transport::Channel;
 
@@ -52,6 +52,11 @@ impl Agents {
     fn current(&self) -> impl Iterator<Item = &Agent> {
         let epoch = self.0.iter().map(|agent| agent.record.epoch).max();
         self.0.iter().filter(move |agent| Some(agent.record.epoch) == epoch)
+    }
+
+    /// None if no agent answers.
+    pub fn incarnation(&self) -> Option<&Incarnation> {
+        self.current().next().map(|agent| &agent.record.incarnation)
     }
 
     /// The one that takes writes.

@@ -19,7 +19,7 @@ use super::agents::{Agent, Agents};
 use super::plane::{once, persistently};
 use super::{GaveUp, Job, base, upkeep};
 use crate::postgres::probe;
-use crate::problem::BadSpec;
+use crate::restore::is_lasting;
 
 /// The pauses between attempts.
 const PAUSES: [Duration; 4] =
@@ -94,10 +94,6 @@ fn conclude(
         }
         Err(error) => (status.phase, status.message) = (BackupPhase::Failed, Some(format!("{error:#}."))),
     }
-}
-
-fn is_lasting(error: &anyhow::Error) -> bool {
-    error.is::<BadSpec>() || error.downcast_ref::<howdah_archive::Error>().is_some_and(|error| !error.is_transient())
 }
 
 impl Backup<'_> {

@@ -4,8 +4,10 @@
 mod agents;
 mod backup;
 mod base;
+mod plan;
 mod plane;
 mod upkeep;
+mod verify;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -23,6 +25,7 @@ use crate::{Layout, repository, runner};
 
 pub struct Job {
     pub name: String,
+    pub namespace: String,
     pub cluster: String,
     pub config: JobConfig,
     pub layout: Arc<Layout>,
@@ -48,7 +51,8 @@ impl Job {
             Task::Backup { origin, kind, retention_seconds } => {
                 backup::run(self, origin, *kind, Duration::from_secs(*retention_seconds)).await
             }
-            Task::Verify | Task::PlanRestore { .. } => bail!("this release cannot restore"),
+            Task::Verify => verify::run(self).await,
+            Task::PlanRestore { restore, goal, incarnation } => plan::run(self, restore, goal, incarnation).await,
             Task::Purge { incarnation } => {
                 Ok(self.repository().await?.purge(&incarnation.parse::<IncarnationId>()?).await.map(drop)?)
             }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use howdah_crds::backup::{PostgresBackup, PostgresBackupStatus};
 use howdah_crds::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, SCHEDULE_LABEL};
 use howdah_crds::names::{self, CLUSTER_LABEL};
-use howdah_crds::restore::PostgresRestoreStatus;
+use howdah_crds::restore::{PostgresRestoreStatus, RestorePhase};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams};
 use kube::{Api, Client};
@@ -34,7 +34,7 @@ pub trait JobPlane: SecretSource {
 
     async fn delete_backup(&self, name: &str) -> Result<()>;
 
-    /// Sets the fields that `status` has.
+    /// Sets the message, the other fields that `status` has, and the phase only if that is `Failed`.
     async fn report_restore(&self, name: &str, status: &PostgresRestoreStatus) -> Result<()>;
 
     async fn record_drill(&self, drill: &Drill) -> Result<()>;
@@ -119,8 +119,13 @@ impl JobPlane for Kubernetes {
     async fn report_restore(&self, name: &str, status: &PostgresRestoreStatus) -> Result<()> {
         let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("howdah.dev", "v1", "PostgresRestore"));
         let restores: Api<DynamicObject> = Api::namespaced_with(self.client.clone(), &self.namespace, &kind);
-        let patch = Patch::Merge(json!({"status": status}));
-        tolerating(404, restores.patch_status(name, &PatchParams::default(), &patch).await)
+        let mut patch = json!({"status": status});
+        patch["status"]["message"] = json!(status.message);
+        // A call that is repeated may arrive after the operator has moved on.
+        if let Some(fields) = patch["status"].as_object_mut().filter(|_| status.phase != RestorePhase::Failed) {
+            fields.remove("phase");
+        }
+        tolerating(404, restores.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await)
     }
 
     async fn record_drill(&self, drill: &Drill) -> Result<()> {

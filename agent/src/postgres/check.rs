@@ -20,10 +20,7 @@ pub struct Version {
 
 /// Fails with a [`BadSpec`] if the image or a parameter will not do.
 pub async fn check(runner: &Runner, layout: &Layout, config: &AgentConfig) -> Result<Version> {
-    let version = match runner.run("postgres", args!["--version"], "").await {
-        Err(status) if status.code() == tonic::Code::NotFound => version("")?,
-        output => version(&output?.stdout)?,
-    };
+    let version = image_version(runner).await?;
     if !config.parameters.is_empty() {
         let candidate = layout.run.join("candidate.conf");
         files::replace(&candidate, conf::user_parameters(config))?;
@@ -34,6 +31,13 @@ pub async fn check(runner: &Runner, layout: &Layout, config: &AgentConfig) -> Re
         }
     }
     Ok(version)
+}
+
+pub async fn image_version(runner: &Runner) -> Result<Version> {
+    Ok(match runner.run("postgres", args!["--version"], "").await {
+        Err(status) if status.code() == tonic::Code::NotFound => version("")?,
+        output => version(&output?.stdout)?,
+    })
 }
 
 fn version(output: &str) -> Result<Version, BadSpec> {

@@ -26,7 +26,7 @@ fn quote(value: &str) -> String {
     quoted + "'"
 }
 
-fn line(name: &str, value: impl Display) -> String {
+pub fn line(name: &str, value: impl Display) -> String {
     format!("{name} = {}\n", quote(&value.to_string()))
 }
 

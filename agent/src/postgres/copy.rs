@@ -1,4 +1,4 @@
-//! The three ways in which a volume gets its data: initdb, a clone, and a rewind.
+//! How a volume gets its data within one cluster: initdb, a clone, and a rewind. [`crate::restore`] has the other ways.
 //!
 //! A copy takes as long as the database is large. TCP keepalives end one whose source has gone.
 
@@ -10,7 +10,6 @@ use howdah_quorum::{StartAs, Upstream};
 use tokio::time::timeout;
 
 use super::{Postgres, args, conf, datadir, names, password, samples};
-use crate::files;
 use crate::problem::BadSpec;
 
 const INITDB_DEADLINE: Duration = Duration::from_secs(600);
@@ -18,15 +17,14 @@ const INITDB_DEADLINE: Duration = Duration::from_secs(600);
 const COPIER: &str = "howdah-copy";
 
 impl Postgres {
-    pub(super) async fn initdb(&self) -> Result<()> {
-        timeout(INITDB_DEADLINE, self.found()).await.context("initdb took too long")?
+    /// Makes the draft, which must not exist.
+    pub(crate) async fn initdb(&self) -> Result<()> {
+        timeout(INITDB_DEADLINE, self.make_empty()).await.context("initdb took too long")?
     }
 
-    async fn found(&self) -> Result<()> {
+    async fn make_empty(&self) -> Result<()> {
         let (config, version) = self.config()?;
         let draft = datadir::draft(&self.layout);
-        self.volume.with(|layout| files::remove(&datadir::draft(layout))).await?;
-
         let mut options =
             args!["-D", draft.display(), "--username=postgres", "--auth-local=trust", "--auth-host=reject"];
         options.extend(args![
@@ -70,8 +68,7 @@ impl Postgres {
         script += &format!("CREATE ROLE {APP} LOGIN {clause}\nCREATE DATABASE {APP} OWNER {APP}\n");
         let mut options = args!["--single", "-D", draft.display(), "-F", "--huge_pages=off", "--exit_on_error=on"];
         options.extend(args!["--log_min_error_statement=panic", "postgres"]);
-        self.runner.check("postgres", options, &script).await?;
-        self.volume.with(datadir::adopt_draft).await
+        self.runner.check("postgres", options, &script).await.map(drop)
     }
 
     pub(super) async fn clone_from(&self, upstream: &Upstream) -> Result<()> {

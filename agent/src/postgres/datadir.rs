@@ -39,7 +39,11 @@ pub fn clean_end(controldata: &str) -> Option<Position> {
 
 /// Whether the postmaster says that it takes connections. Trying one would log an error at every attempt.
 pub fn is_accepting(layout: &Layout) -> bool {
-    let lock = fs::read_to_string(layout.data().join("postmaster.pid")).unwrap_or_default();
+    says_ready(&fs::read_to_string(layout.data().join("postmaster.pid")).unwrap_or_default())
+}
+
+/// `lock` is the text of `postmaster.pid`.
+pub fn says_ready(lock: &str) -> bool {
     lock.lines().nth(7).is_some_and(|status| status.trim() == "ready")
 }
 

@@ -29,7 +29,7 @@ use crate::config::Configuration;
 use crate::runner::client::Runner;
 use crate::secrets::Secrets;
 use crate::volume::{MemberFile, Volume};
-use crate::{ControlPlane, Layout, Pod};
+use crate::{ControlPlane, Layout, Pod, restore};
 
 /// For an action whose length does not grow with the database.
 pub const DEADLINE: Duration = Duration::from_secs(15);
@@ -49,8 +49,7 @@ pub struct Postgres {
     pub secrets: watch::Receiver<Arc<Secrets>>,
     pub logical_slots: watch::Receiver<Vec<LogicalSlot>>,
     pub control: Arc<dyn ControlPlane>,
-    /// How far the founder's restore or clone has come, for people.
-    pub progress: watch::Sender<String>,
+    pub progress: restore::Progress,
 }
 
 impl Postgres {
@@ -61,7 +60,7 @@ impl Postgres {
                 file.member = *member;
                 briefly(self.volume.with(move |layout| file.save(layout))).await
             }
-            Action::Initdb => self.initdb().await,
+            Action::Initdb => self.found().await,
             Action::Clone(upstream) => self.clone_from(&upstream).await,
             Action::Rewind(upstream) => self.rewind_to(&upstream).await,
             Action::Start(role, settings) => briefly(self.start(role, &settings)).await,

@@ -16,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tonic::Status;
 
-use super::log;
+use super::{fetch, log};
 
 const KEPT_OUTPUT: usize = 64 << 10;
 
@@ -119,6 +119,7 @@ impl Children {
         let (exited, status) = oneshot::channel();
         let mut command = Command::new(program);
         command.args(request.args).envs(request.env).process_group(0);
+        command.env(fetch::RUNNER_VARIABLE, format!("/proc/{}/exe", std::process::id()));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = self.update(|table| {
             command.spawn().inspect(|child| {

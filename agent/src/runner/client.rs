@@ -80,7 +80,18 @@ impl Runner {
 
     /// Runs one of PostgreSQL's programs, with its messages in English. The caller sets the deadline.
     pub async fn run(&self, program: &str, args: Vec<String>, stdin: &str) -> Result<RunResponse, tonic::Status> {
-        let env = [("LC_ALL".to_owned(), "C".to_owned())].into();
+        self.run_with(program, args, stdin, &[]).await
+    }
+
+    /// As [`Self::run`], with more in its environment.
+    pub async fn run_with(
+        &self,
+        program: &str,
+        args: Vec<String>,
+        stdin: &str,
+        env: &[(&str, &str)],
+    ) -> Result<RunResponse, tonic::Status> {
+        let env = [("LC_ALL", "C")].iter().chain(env).map(|&(name, value)| (name.into(), value.into())).collect();
         let request = RunRequest { program: program.to_owned(), args, env, stdin: stdin.into() };
         Ok(self.client.clone().run(request).await?.into_inner())
     }

@@ -2,6 +2,7 @@
 
 mod children;
 pub(crate) mod client;
+pub mod fetch;
 pub(crate) mod log;
 
 use std::path::{Path, PathBuf};

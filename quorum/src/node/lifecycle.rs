@@ -5,7 +5,10 @@ use crate::{Action, Claim, Data, MemberId, Observation, Record, Repair, Server, 
 
 /// Whether the action may take long, and can be given up for another.
 pub(super) fn can_abort(action: &Action) -> bool {
-    matches!(action, Action::Clone(_) | Action::Rewind(_) | Action::Checkpoint | Action::Stop(Shutdown::Clean))
+    matches!(
+        action,
+        Action::Initdb | Action::Clone(_) | Action::Rewind(_) | Action::Checkpoint | Action::Stop(Shutdown::Clean)
+    )
 }
 
 impl Node {
@@ -13,6 +16,9 @@ impl Node {
         let server = &observation.server;
         if let Some(Action::Clone(upstream) | Action::Rewind(upstream)) = &self.action {
             return self.action.clone().filter(|_| upstream.epoch == record.epoch && !observation.stopping);
+        }
+        if self.action == Some(Action::Initdb) {
+            return self.action.clone().filter(|_| record.founder.as_ref() == Some(&self.instance) && !self.estranged);
         }
         if !server.is_stopped() && self.must_stop_at_once(record, observation) {
             return Some(Action::Stop(Shutdown::Immediate));

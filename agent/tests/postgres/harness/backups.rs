@@ -121,6 +121,7 @@ impl Cluster {
         let config = self.register.config.borrow().clone();
         let (repository, agents) = (config.archive.unwrap().repository, config.instances.into_values().collect());
         Job {
+            namespace: "test".to_owned(),
             cluster: "db".to_owned(),
             config: JobConfig { repository, agents, task },
             layout: Layout { volume: folder("scratch"), run: folder("run"), ..self[0].layout.clone() }.into(),

@@ -1,0 +1,72 @@
+//! Finds whether a PostgresRestore can reach its target, before anything is touched.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use howdah_archive::IncarnationId;
+use howdah_crds::repository::Goal;
+use howdah_crds::restore::{PostgresRestoreStatus, RestorePhase, RestorePlan};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use tokio::time::sleep;
+
+use super::plane::persistently;
+use super::{GaveUp, Job};
+use crate::restore;
+
+/// With [`FLUSH_PAUSE`], enough to wait out a failover.
+const FLUSH_ATTEMPTS: u32 = 8;
+const FLUSH_PAUSE: Duration = Duration::from_secs(2);
+
+pub(super) async fn run(job: &Job, name: &str, goal: &Goal, incarnation: &str) -> Result<()> {
+    let checking = PostgresRestoreStatus { phase: RestorePhase::Checking, ..PostgresRestoreStatus::default() };
+    report(job, name, checking.clone()).await?;
+    let unflushed = flush(job).await.err();
+    let caveat = unflushed.map(|error| format!("The cluster's last commits may not be in the repository: {error:#}"));
+    caveat.iter().for_each(|caveat| tracing::warn!("{caveat}"));
+    match plan(job, goal, incarnation).await {
+        Ok(plan) => report(job, name, PostgresRestoreStatus { plan: Some(plan), message: caveat, ..checking }).await,
+        Err(error) if restore::is_lasting(&error) => {
+            let reason = format!("{error:#}");
+            let sentences = [reason.trim_end_matches('.'), "Nothing was changed"];
+            let message = sentences.into_iter().chain(caveat.as_deref()).collect::<Vec<_>>().join(". ");
+            let (phase, finished) = (RestorePhase::Failed, Some(Time(jiff::Timestamp::now())));
+            report(job, name, PostgresRestoreStatus { phase, message: Some(message.clone()), finished, ..checking })
+                .await?;
+            bail!(GaveUp(message))
+        }
+        Err(error) => {
+            report(job, name, PostgresRestoreStatus { message: Some(format!("{error:#}")), ..checking }).await?;
+            Err(error)
+        }
+    }
+}
+
+async fn report(job: &Job, name: &str, status: PostgresRestoreStatus) -> Result<()> {
+    persistently(|| job.plane.report_restore(name, &status)).await
+}
+
+/// Has a live source archive all that it has committed, so that a target of seconds ago can be reached.
+async fn flush(job: &Job) -> Result<()> {
+    let mut attempt = 1;
+    loop {
+        let agents = job.agents().await?;
+        agents.incarnation().context("none of its instances answers")?;
+        let flushed = async { agents.primary().context("it has no primary that takes writes")?.flush().await }.await;
+        if flushed.is_ok() || attempt == FLUSH_ATTEMPTS {
+            return flushed;
+        }
+        attempt += 1;
+        sleep(FLUSH_PAUSE).await;
+    }
+}
+
+async fn plan(job: &Job, goal: &Goal, head: &str) -> Result<RestorePlan> {
+    let head: IncarnationId = head.parse()?;
+    let plan = job.repository().await?.plan(&restore::goal(goal, None)?, Some(&head)).await?;
+    Ok(RestorePlan {
+        incarnation: plan.incarnation.id.to_string(),
+        backup: plan.backup().id.to_string(),
+        postgres_version: plan.incarnation.major.try_into()?,
+        needed_bytes: restore::needed_bytes(&plan).try_into()?,
+    })
+}

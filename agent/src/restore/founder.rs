@@ -1,0 +1,196 @@
+//! How a cluster's founder gets its data, and when it tries again.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use howdah_archive::{Incarnation, IncarnationId, Origin, RestoredFrom};
+use howdah_crds::pod::AgentConfig;
+use howdah_crds::repository::{ArchiveConfig, Bootstrap, RestoreConfig};
+use howdah_proto::ProblemKind;
+use tokio::time::sleep;
+
+use super::progress::{Progress, Stage};
+use super::{Site, explain_full, goal, is_lasting};
+use crate::config::Configuration;
+use crate::postgres::{Postgres, datadir};
+use crate::problem::{self, BadSpec};
+use crate::{Layout, files, repository};
+
+/// The wait after a failed attempt, which an edit of the spec cuts short. Even a lasting failure may be cured with no
+/// edit: a Secret is mended, an object put back, a volume expanded.
+fn pause(kind: ProblemKind, reached: Stage, took: Duration, failures: u32) -> Duration {
+    let doubling = |first: u64, longest: u64| Duration::from_secs((first << failures.min(16)).min(longest));
+    match (kind, reached) {
+        (ProblemKind::BadSpec, Stage::Preparing) => doubling(5, 120).max(took * 10),
+        (ProblemKind::BadSpec, _) => doubling(3600, 86_400).max(took * 10),
+        (_, Stage::Preparing) => doubling(1, 15),
+        _ => doubling(1, 300),
+    }
+}
+
+/// Whether an attempt that began under `old` may go on. A restore of hours must outlast an edit of something else.
+fn still_wanted(old: &AgentConfig, new: &AgentConfig) -> bool {
+    let copies = matches!(old.bootstrap, Bootstrap::Clone(_));
+    let asks_own_repository = old.bootstrap == Bootstrap::InitdbIfNew;
+    old.bootstrap == new.bootstrap
+        && (copies || old.initdb == new.initdb)
+        && (!asks_own_repository || old.archive == new.archive)
+}
+
+/// The newest of those that took the place of `first`, or of one another. `incarnations` has the oldest first.
+fn last_of_line(first: &IncarnationId, incarnations: &[Incarnation]) -> IncarnationId {
+    let mut line = vec![first];
+    for incarnation in incarnations {
+        if incarnation.origin.succeeds.as_ref().is_some_and(|earlier| line.contains(&earlier)) {
+            line.push(&incarnation.id);
+        }
+    }
+    line.pop().unwrap_or(first).clone()
+}
+
+struct ResetOnDrop<'a>(&'a Progress);
+
+impl Drop for ResetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.reset();
+    }
+}
+
+impl Postgres {
+    /// Tries until the volume has its first data. What holds it up meanwhile is the problem of [`Self::progress`].
+    pub(crate) async fn found(&self) -> Result<()> {
+        let _reset = ResetOnDrop(&self.progress);
+        let mut configuration = self.configuration.clone();
+        let mut failures = 0;
+        loop {
+            let (config, version) = self.config()?;
+            let site = Site {
+                layout: self.layout.clone(),
+                volume: self.volume.clone(),
+                runner: self.runner.clone(),
+                major: version.major,
+                libraries: config.parameters.get("shared_preload_libraries").cloned(),
+                progress: self.progress.clone(),
+            };
+            let began = tokio::time::Instant::now();
+            let outdated = |it: &Configuration| it.good.as_ref().is_ok_and(|(new, _)| !still_wanted(&config, new));
+            let failure = tokio::select! {
+                result = self.fill_draft(&site, &config) => match result {
+                    Ok(()) => return self.volume.with(datadir::adopt_draft).await,
+                    Err(error) => Some(problem::of_error(&error)),
+                },
+                Ok(()) = async { configuration.wait_for(outdated).await.map(drop) } => None,
+            };
+            let took = began.elapsed();
+            let wait = match failure {
+                Some(problem) => pause(problem.kind(), self.progress.fail(problem), took, failures),
+                None => Duration::ZERO,
+            };
+            self.quiesce().await;
+            if let Err(error) = site.clear().await {
+                tracing::warn!("{error:#}");
+            }
+            let edited = |it: &Configuration| it.good.as_ref().is_ok_and(|(new, _)| *new != config);
+            tokio::select! {
+                biased;
+                changed = async { configuration.wait_for(edited).await.map(drop) } => {
+                    changed?;
+                    failures = 0;
+                    self.progress.reset();
+                }
+                () = sleep(wait) => failures += 1,
+            }
+        }
+    }
+
+    async fn fill_draft(&self, site: &Site, config: &AgentConfig) -> Result<()> {
+        site.begin().await?;
+        match &config.bootstrap {
+            Bootstrap::Initdb => self.initdb().await?,
+            Bootstrap::InitdbIfNew => {
+                if let Some(archive) = &config.archive {
+                    self.refuse_to_start_empty(archive).await?;
+                }
+                self.initdb().await?;
+            }
+            Bootstrap::Restore(restore) => {
+                let restored = self.restore(site, restore, config.archive.as_ref()).await;
+                if !restored.map_err(|error| blame("spec.bootstrap.restore", error))? {
+                    self.initdb().await?;
+                }
+            }
+            Bootstrap::Clone(source) => {
+                let cloned = site.clone_cluster(source, &*self.control).await;
+                cloned.map_err(|error| blame("spec.bootstrap.clone", error))?;
+            }
+        }
+        site.clear_scratch().await
+    }
+
+    async fn refuse_to_start_empty(&self, archive: &ArchiveConfig) -> Result<()> {
+        let ask = async {
+            let repository = repository::open(&archive.repository, &self.layout, &*self.control).await?;
+            anyhow::Ok(repository.holds_backups().await?)
+        };
+        let holds = ask.await.context("cannot tell whether the repository holds backups, so no empty database is made");
+        if holds.map_err(|error| blame("spec.backup.repository", error))? {
+            bail!(BadSpec(
+                "spec.bootstrap: spec.backup.repository already holds backups, so the cluster does not start empty. \
+                 Set spec.bootstrap.restore to get that data back, or spec.bootstrap to `initdb: {}` to do without it"
+                    .to_owned()
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns false if there is nothing to restore, and initdb is to run instead.
+    async fn restore(&self, site: &Site, restore: &RestoreConfig, archive: Option<&ArchiveConfig>) -> Result<bool> {
+        let repository = repository::open(&restore.repository, &self.layout, &*self.control).await?;
+        if restore.initialize_if_empty && !repository.holds_backups().await? {
+            return Ok(false);
+        }
+        let cluster = archive.map(|archive| archive.cluster.clone());
+        let replaced: Option<IncarnationId> = restore.succeeds.as_deref().map(str::parse).transpose()?;
+        let plan = repository.plan(&goal(&restore.goal, cluster.clone())?, replaced.as_ref()).await?;
+        let source = plan.incarnation.id.clone();
+        let succeeds = match replaced {
+            None if cluster.as_ref() == Some(&plan.incarnation.cluster) => {
+                Some(last_of_line(&source, &repository.incarnations().await?))
+            }
+            replaced => replaced,
+        };
+        let lsn = site.restore(&repository.line(&source), &plan).await?;
+        let origin = Origin { restored_from: Some(RestoredFrom { incarnation: source, lsn }), succeeds };
+        let origin = serde_json::to_vec(&origin)?;
+        self.volume.with(|layout| files::replace(&datadir::draft(layout).join(Layout::ORIGIN_FILE), origin)).await?;
+        Ok(true)
+    }
+}
+
+/// Makes a lasting failure a [`BadSpec`] of this field, unless it names another.
+fn blame(field: &str, error: anyhow::Error) -> anyhow::Error {
+    let error = explain_full(error);
+    if is_lasting(&error) && !error.is::<BadSpec>() { BadSpec(format!("{field}: {error:#}")).into() } else { error }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_cheap_or_a_passing_failure_is_tried_again_soon() {
+        let (lasting, passing) = (ProblemKind::BadSpec, ProblemKind::Retrying);
+        let cases = [
+            (lasting, Stage::Preparing, 0, 0, 5),
+            (lasting, Stage::Preparing, 0, 99, 120),
+            (lasting, Stage::Preparing, 60, 0, 600),
+            (lasting, Stage::Fetching(0), 0, 0, 3600),
+            (passing, Stage::Preparing, 60, 99, 15),
+            (passing, Stage::Replaying(50), 60, 2, 4),
+        ];
+        for (kind, reached, took, failures, expected) in cases {
+            let wait = pause(kind, reached, Duration::from_secs(took), failures);
+            assert_eq!(wait, Duration::from_secs(expected), "{kind:?} at {reached:?}");
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Getting data back: from a repository, or from another cluster.
+//!
+//! Everything is built in the draft directory and in scratch space beside it. Each attempt begins by clearing both,
+//! so one can be given up, or killed, at any instant.
+
+mod clone;
+mod founder;
+mod history;
+mod progress;
+mod server;
+mod settings;
+mod unpack;
+mod wal;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use howdah_archive::{Goal, Line, Lsn, Plan, SEGMENT_BYTES, Stop, Target, Timeline};
+use howdah_crds::repository;
+
+pub use self::progress::Progress;
+use self::progress::Stage;
+pub use self::server::Server;
+use self::settings::Settings;
+use self::wal::Supply;
+use crate::postgres::datadir;
+use crate::problem::{self, BadSpec};
+use crate::runner::client::Runner;
+use crate::volume::Volume;
+use crate::{Layout, files};
+
+/// The least WAL that replay and promotion have on the volume at once.
+const WAL_BYTES: u64 = 4 * SEGMENT_BYTES;
+
+/// A failure that the same attempt would meet again. Its text gives the remedy.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Lasting(pub String);
+
+pub fn is_lasting(error: &anyhow::Error) -> bool {
+    error.is::<Lasting>()
+        || error.is::<BadSpec>()
+        || error.downcast_ref::<howdah_archive::Error>().is_some_and(|error| !error.is_transient())
+}
+
+/// A volume may fill at any step, and each tells of it in its own way.
+pub fn explain_full(error: anyhow::Error) -> anyhow::Error {
+    if !format!("{error:#}").contains(problem::FULL) {
+        return error;
+    }
+    BadSpec("spec.storage.size: the volume filled up before the data was whole. Raise it".to_owned()).into()
+}
+
+/// The repository's form of a goal. `cluster` is the asker's `NAMESPACE/NAME`.
+pub fn goal(goal: &repository::Goal, cluster: Option<String>) -> Result<Goal> {
+    Ok(Goal {
+        incarnation: goal.incarnation.as_deref().map(str::parse).transpose()?,
+        backup: goal.backup.as_deref().map(str::parse).transpose()?,
+        target: match goal.target.clone() {
+            repository::Target::Latest => Target::Latest,
+            repository::Target::Time(time) => Target::Time(time),
+            repository::Target::Lsn(lsn) => Target::Lsn(Lsn(lsn)),
+            repository::Target::Xid(xid) => Target::Xid(xid),
+            repository::Target::RestorePoint(name) => Target::RestorePoint(name),
+            repository::Target::Backup(name) => Target::Backup(name),
+        },
+        inclusive: goal.inclusive,
+        cluster,
+    })
+}
+
+/// The least room in which a plan can succeed. Scratch space is free again before replay begins.
+pub fn needed_bytes(plan: &Plan) -> u64 {
+    plan.needed_bytes.max(plan.backup().restored_bytes.saturating_add(WAL_BYTES))
+}
+
+/// A volume, and the PostgreSQL that works on it.
+pub struct Site {
+    pub layout: Arc<Layout>,
+    pub volume: Volume,
+    pub runner: Runner,
+    pub major: u32,
+    /// The spec's `shared_preload_libraries`.
+    pub libraries: Option<String>,
+    pub progress: Progress,
+}
+
+fn scratch(layout: &Layout) -> PathBuf {
+    layout.volume.join("restore")
+}
+
+impl Site {
+    fn draft(&self) -> PathBuf {
+        datadir::draft(&self.layout)
+    }
+
+    /// A new folder. A download that was given up may go on writing for a moment, so no name is used twice.
+    async fn new_scratch(&self) -> Result<PathBuf> {
+        let folder = scratch(&self.layout).join(format!("{:016x}", rand::random::<u64>()));
+        self.volume.with(move |_| Ok(std::fs::create_dir_all(&folder).map(|()| folder)?)).await
+    }
+
+    /// Clears the way for an attempt.
+    pub async fn begin(&self) -> Result<()> {
+        self.clear().await?;
+        Ok(std::fs::create_dir(self.private_folder())?)
+    }
+
+    pub async fn clear(&self) -> Result<()> {
+        self.clear_scratch().await?;
+        self.volume.with(|layout| files::remove(&datadir::draft(layout))).await
+    }
+
+    async fn clear_scratch(&self) -> Result<()> {
+        files::remove(&self.private_folder())?;
+        self.volume.with(|layout| files::remove(&scratch(layout))).await
+    }
+
+    fn check_major(&self, what: &str, major: u32) -> Result<()> {
+        let ours = self.major;
+        let remedy = format!("Use an image of PostgreSQL {major}");
+        ensure!(
+            major == ours,
+            BadSpec(format!("spec.image: {what} is of PostgreSQL {major}, and the image has {ours}. {remedy}"))
+        );
+        Ok(())
+    }
+
+    async fn free_bytes(&self) -> Result<u64> {
+        free_bytes(&self.volume).await
+    }
+
+    /// Returns how much is free.
+    async fn check_room(&self, needed: u64) -> Result<u64> {
+        let free = self.free_bytes().await?;
+        if free < needed {
+            // The free space is left out, since the text must not change from one attempt to the next.
+            bail!(BadSpec(format!(
+                "spec.storage.size: getting the data needs {}Mi of free space, which the volume does not have. \
+                 Raise it, with a margin for WAL",
+                needed.div_ceil(1 << 20)
+            )));
+        }
+        Ok(free)
+    }
+
+    /// Replays WAL over the backup in the draft. Returns its server, promoted at the plan's target.
+    pub async fn replay(&self, line: &Line, plan: &Plan) -> Result<Server> {
+        self.progress.reach(Stage::Replaying(0));
+        self.disown_draft().await?;
+        let (draft, timeline) = (self.draft(), plan.lineage.head());
+        let history = history::of(&plan.lineage);
+        let prepare = move |_: &Layout| {
+            if timeline != Timeline::FIRST {
+                files::replace(&draft.join("pg_wal").join(timeline.history_name()), history)?;
+            }
+            files::replace(&draft.join("recovery.signal"), "")
+        };
+        self.volume.with(prepare).await?;
+
+        let supply = Supply::open(self, line, plan).await?;
+        let server = self.recover(Settings::new(self.major, Some((timeline, plan.stop))), Some(&supply)).await?;
+        // With no target, PostgreSQL takes the first record that it cannot read for the end.
+        if plan.stop == Stop::End && !supply.was_exhausted() {
+            bail!(Lasting(format!(
+                "replay ended at an unreadable record in WAL segment {}, before the end of the archive. \
+                 Choose an earlier target or a later backup",
+                supply.last_served()
+            )));
+        }
+        Ok(server)
+    }
+
+    /// Leaves a draft that has stopped cleanly as a primary, on a new timeline. Returns where replay ended.
+    async fn restore(&self, line: &Line, plan: &Plan) -> Result<Lsn> {
+        self.unpack(line, plan, async |_| Ok(())).await?;
+        let server = self.replay(line, plan).await?;
+        self.progress.reach(Stage::Finishing);
+        self.stop(server).await?;
+        let (wal, followed) = (self.draft().join("pg_wal"), plan.lineage.head());
+        let mend = move |_: &Layout| {
+            let path = wal.join(Timeline(followed.0.saturating_add(1)).history_name());
+            let written = files::read(&path)?.unwrap_or_default();
+            let mended = history::mend(&String::from_utf8_lossy(&written), followed);
+            let (end, text) = mended.context("postgres was not promoted onto the next timeline")?;
+            files::replace(&path, text)?;
+            files::remove(&wal.join(followed.history_name())).map(|()| end)
+        };
+        self.volume.with(mend).await
+    }
+}
+
+async fn free_bytes(volume: &Volume) -> Result<u64> {
+    let space = volume.with(|layout| Ok(rustix::fs::statvfs(&layout.volume)?)).await?;
+    Ok(space.f_bavail.saturating_mul(space.f_frsize))
+}
