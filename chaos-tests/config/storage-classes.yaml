@@ -1,4 +1,4 @@
-# Each class is named after its file system.
+# The first two classes are named after their file systems.
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
 metadata:
@@ -12,5 +12,13 @@ apiVersion: storage.k8s.io/v1
 kind: StorageClass
 metadata:
   name: xfs
+provisioner: lab.howdah.dev/loop
+volumeBindingMode: WaitForFirstConsumer
+---
+# A folder that all nodes have, for ReadWriteMany. Its size is not enforced.
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: shared
 provisioner: lab.howdah.dev/loop
 volumeBindingMode: WaitForFirstConsumer

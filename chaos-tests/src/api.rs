@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
 };
@@ -17,16 +17,20 @@ const CALL_DEADLINE: Duration = Duration::from_secs(10);
 pub struct Kind(&'static str, &'static str, &'static str);
 
 impl Kind {
+    pub const BACKUP: Self = Self("howdah.dev", "v1", "PostgresBackup");
     pub const BUDGET: Self = Self("policy", "v1", "PodDisruptionBudget");
     pub const CLAIM: Self = Self("", "v1", "PersistentVolumeClaim");
     pub const CLUSTER: Self = Self("howdah.dev", "v1", "PostgresCluster");
     pub const CONFIG_MAP: Self = Self("", "v1", "ConfigMap");
+    pub const CRON_JOB: Self = Self("batch", "v1", "CronJob");
     pub const DEPLOYMENT: Self = Self("apps", "v1", "Deployment");
     pub const ENDPOINT_SLICE: Self = Self("discovery.k8s.io", "v1", "EndpointSlice");
     pub const EVENT: Self = Self("", "v1", "Event");
+    pub const JOB: Self = Self("batch", "v1", "Job");
     pub const NAMESPACE: Self = Self("", "v1", "Namespace");
     pub const NODE: Self = Self("", "v1", "Node");
     pub const POD: Self = Self("", "v1", "Pod");
+    pub const RESTORE: Self = Self("howdah.dev", "v1", "PostgresRestore");
     pub const ROLE: Self = Self("rbac.authorization.k8s.io", "v1", "Role");
     pub const ROLE_BINDING: Self = Self("rbac.authorization.k8s.io", "v1", "RoleBinding");
     pub const SECRET: Self = Self("", "v1", "Secret");
@@ -78,6 +82,11 @@ impl Api {
 
     pub async fn get(&self, kind: Kind, name: &str) -> Result<Value> {
         self.find(kind, name).await?.with_context(|| format!("there is no {} {name}", kind.name()))
+    }
+
+    pub async fn ensure_absent(&self, kind: Kind, name: &str) -> Result<()> {
+        ensure!(self.find(kind, name).await?.is_none(), "the {} {name} is there", kind.name());
+        Ok(())
     }
 
     /// The objects that match a label selector, which may be empty.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::api::{Api, Kind, Object};
 use crate::lab::{Lab, Process};
@@ -117,6 +117,24 @@ impl Cluster {
         self.namespace.kubectl().args(["exec", "--stdin", &pod_of(instance)]).words(psql).input(sql).output().await
     }
 
+    /// Runs SQL as the superuser in the primary's database `app`.
+    pub async fn app_psql(&self, sql: &str) -> Result<String> {
+        self.psql(self.record().await?.leader()?, &format!("\\connect app\n{sql}")).await
+    }
+
+    /// Asks for a switchover, and waits until the heir is named primary.
+    pub async fn switch_over(&self, heir: &str) -> Result<()> {
+        let request = format!("{heir}@{}", self.record().await?.epoch);
+        let annotation = json!({"metadata": {"annotations": {"howdah.dev/switchover": request}}});
+        self.api().patch(Kind::CONFIG_MAP, &self.named("leadership"), annotation).await?;
+        until(&format!("{heir} to take over"), PATIENCE_SECONDS, || async {
+            let record = self.record().await?;
+            ensure!(record.leader()? == heir, "the record is {record:?}");
+            Ok(())
+        })
+        .await
+    }
+
     /// Runs a shell script in an instance's container `postgres`.
     pub async fn shell(&self, instance: &str, script: &str) -> Result<String> {
         let exec = self.namespace.kubectl().args(["exec", &pod_of(instance)]);
@@ -170,6 +188,16 @@ impl Cluster {
             ensure!(condition["observedGeneration"] == cluster["metadata"]["generation"], "it is stale: {condition}");
             ensure!(condition["status"] == if wanted { "True" } else { "False" }, "{}", cluster["status"]);
             Ok(condition.text("/message").to_owned())
+        })
+        .await
+    }
+
+    pub async fn wait_for_words(&self, condition: &str, words: &str) -> Result<()> {
+        until(&format!("{condition} to say {words:?}"), PATIENCE_SECONDS, || async {
+            let resource = self.resource().await?;
+            let message = resource.condition(condition).context("there is no such condition")?.text("/message");
+            ensure!(message.contains(words), "it says: {message}");
+            Ok(())
         })
         .await
     }

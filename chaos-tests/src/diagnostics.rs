@@ -12,14 +12,29 @@ use crate::process::Run;
 use crate::topology::Host;
 
 /// Secrets are left out on purpose.
-const KINDS: [Kind; 7] =
-    [Kind::CLUSTER, Kind::CONFIG_MAP, Kind::POD, Kind::STATEFUL_SET, Kind::CLAIM, Kind::SERVICE, Kind::ENDPOINT_SLICE];
+const KINDS: [Kind; 11] = [
+    Kind::CLUSTER,
+    Kind::BACKUP,
+    Kind::RESTORE,
+    Kind::JOB,
+    Kind::CRON_JOB,
+    Kind::CONFIG_MAP,
+    Kind::POD,
+    Kind::STATEFUL_SET,
+    Kind::CLAIM,
+    Kind::SERVICE,
+    Kind::ENDPOINT_SLICE,
+];
 
-/// Saves a namespace's objects, events and logs, and the operator's log. Returns a line that says where.
-/// It saves what it can while nodes or the API server are off.
+/// Saves a namespace's objects, events and logs, the operator's log, and the names of its backups' objects.
+/// Returns a line that says where. It saves what it can while nodes or the API server are off.
 pub async fn save(namespace: &Namespace, title: &str) -> String {
     let folder = checkout().join("target/failures").join(title).join(&namespace.name);
-    let outcomes = [save_logs(namespace, &folder).await, save_objects(namespace, &folder).await];
+    let outcomes = [
+        save_logs(namespace, &folder).await,
+        save_objects(namespace, &folder).await,
+        save_listing(namespace, &folder).await,
+    ];
     let gaps: String = outcomes
         .iter()
         .filter_map(|outcome| outcome.as_ref().err())
@@ -49,7 +64,13 @@ async fn save_objects(namespace: &Namespace, folder: &Path) -> Result<()> {
     Ok(fs::write(folder.join("events.txt"), lines.concat())?)
 }
 
-/// Takes the logs from the nodes' disks, which also have those of containers that have ended.
+async fn save_listing(namespace: &Namespace, folder: &Path) -> Result<()> {
+    let objects = namespace.stored().await?;
+    let lines: String = objects.iter().map(|object| format!("{:>12} {}\n", object.bytes, object.key)).collect();
+    Ok(fs::write(folder.join("bucket.txt"), lines)?)
+}
+
+/// Takes the logs from the nodes' disks, which also have those of containers and Jobs that have ended.
 async fn save_logs(namespace: &Namespace, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     for node in Host::NODES {

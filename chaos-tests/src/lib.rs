@@ -4,6 +4,7 @@
 //! containers, where it boots Kubernetes, provisions volumes and plays the database client.
 
 pub mod api;
+pub mod backups;
 pub mod bench;
 pub mod chaos;
 pub mod cluster;

@@ -6,12 +6,14 @@ use serde_json::{Value, json};
 use crate::api::{Api, Kind, Object};
 use crate::cluster::Cluster;
 use crate::lab::images::Image;
-use crate::lab::{Lab, checkout};
+use crate::lab::{Lab, Stored, checkout};
 use crate::process::Run;
 use crate::wait::until;
 
 /// Marks the namespaces that the demo, a test or a benchmark made.
 const SCRATCH_LABEL: &str = "lab.howdah.dev/scratch";
+/// The part of the bucket that those use.
+const SCRATCH_PREFIX: &str = "scratch";
 
 #[derive(Clone)]
 pub struct Namespace {
@@ -23,9 +25,19 @@ pub struct Namespace {
 impl Namespace {
     /// Creates a namespace whose name is `prefix` and a random ending.
     pub async fn create(lab: &Lab, prefix: &str) -> Result<Self> {
-        let labels = json!({SCRATCH_LABEL: "true", "pod-security.kubernetes.io/enforce": "restricted"});
-        let namespace = json!({"metadata": {"generateName": format!("{prefix}-"), "labels": labels}});
-        let name = lab.api.create(Kind::NAMESPACE, namespace).await?.name().to_owned();
+        Self::create_as(lab, json!({"generateName": format!("{prefix}-")})).await
+    }
+
+    /// Deletes this namespace with all that is in it, and creates it again.
+    pub async fn recreate(&self) -> Result<()> {
+        self.remove().await?;
+        until("the namespace to go", 180, || self.lab.api.ensure_absent(Kind::NAMESPACE, &self.name)).await?;
+        Self::create_as(&self.lab, json!({"name": self.name})).await.map(drop)
+    }
+
+    async fn create_as(lab: &Lab, mut metadata: Value) -> Result<Self> {
+        metadata["labels"] = json!({SCRATCH_LABEL: "true", "pod-security.kubernetes.io/enforce": "restricted"});
+        let name = lab.api.create(Kind::NAMESPACE, json!({"metadata": metadata})).await?.name().to_owned();
         let api = lab.api.within(&name);
         until("the namespace's service account", 60, || api.get(Kind::SERVICE_ACCOUNT, "default")).await?;
         Ok(Self { lab: lab.clone(), api, name })
@@ -36,7 +48,7 @@ impl Namespace {
         self.lab.api.delete(Kind::NAMESPACE, &self.name).await
     }
 
-    /// Removes every namespace that `create` made, and waits until their pods are gone.
+    /// Removes every namespace that `create` made, waits until their pods are gone, and deletes their backups.
     pub async fn remove_all(lab: &Lab) -> Result<()> {
         lab.kubectl().words("delete namespaces --wait=false --selector").arg(SCRATCH_LABEL).done().await?;
         until("earlier clusters to go", 180, || async {
@@ -46,7 +58,18 @@ impl Namespace {
             }
             Ok(())
         })
-        .await
+        .await?;
+        lab.delete_objects(SCRATCH_PREFIX).await
+    }
+
+    /// Where in the bucket this namespace's clusters keep their backups.
+    pub fn prefix(&self) -> String {
+        format!("{SCRATCH_PREFIX}/{}", self.name)
+    }
+
+    /// The objects under that prefix.
+    pub async fn stored(&self) -> Result<Vec<Stored>> {
+        self.lab.objects(&self.prefix()).await
     }
 
     pub fn kubectl(&self) -> Run {
@@ -58,11 +81,16 @@ impl Namespace {
         self.kubectl().words("apply -f -").input(manifest).done().await
     }
 
+    /// Applies one of Howdah's resources.
+    pub async fn apply_resource(&self, kind: Kind, name: &str, spec: Value) -> Result<()> {
+        let manifest =
+            json!({"apiVersion": "howdah.dev/v1", "kind": kind.name(), "metadata": {"name": name}, "spec": spec});
+        self.apply(&manifest.to_string()).await
+    }
+
     /// Applies a cluster with this spec, and does not wait for it.
     pub async fn apply_cluster(&self, name: &str, spec: Value) -> Result<Cluster> {
-        let manifest =
-            json!({"apiVersion": "howdah.dev/v1", "kind": "PostgresCluster", "metadata": {"name": name}, "spec": spec});
-        self.apply(&manifest.to_string()).await?;
+        self.apply_resource(Kind::CLUSTER, name, spec).await?;
         Ok(self.cluster(name))
     }
 

@@ -11,12 +11,30 @@ pub const SERVICE_SUBNET: &str = "10.96.0.0/16";
 pub const API_SERVICE: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 1);
 pub const API_PORT: u16 = 6443;
 
+/// The S3 server, which runs on the control plane.
+pub mod s3 {
+    pub const BUCKET: &str = "backups";
+    pub const REGION: &str = "us-east-1";
+    pub const PORT: u16 = 8333;
+    pub const TLS_PORT: u16 = 8443;
+    /// Its name in the lab's DNS. No bucket has a name of its own there.
+    pub const NAME: &str = "s3.lab.test";
+
+    pub fn endpoint() -> String {
+        format!("http://{}:{PORT}", super::Host::CONTROL_PLANE.address())
+    }
+
+    pub fn tls_endpoint() -> String {
+        format!("https://{NAME}:{TLS_PORT}")
+    }
+}
+
 /// One of the lab's four containers. No other can be named, so a fault cannot be aimed at a stranger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Host(u8);
 
 impl Host {
-    /// Runs the API server, DNS and the database clients, and no pods.
+    /// Runs the API server, DNS, the S3 server and the database clients, and no pods.
     pub const CONTROL_PLANE: Self = Self(0);
     pub const NODES: [Self; 3] = [Self(1), Self(2), Self(3)];
     pub const ALL: [Self; 4] = [Self(0), Self(1), Self(2), Self(3)];

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use howdah_chaos::dev;
-use howdah_chaos::lab::{self, Build, Lab};
+use howdah_chaos::lab::{self, BucketFault, Build, Lab};
 use howdah_chaos::topology::Host;
 
 /// Try and test Howdah on real Kubernetes in Docker.
@@ -29,7 +29,7 @@ enum Command {
         #[arg(long)]
         purge: bool,
     },
-    /// Print the exports that make kubectl and helm reach the lab: eval "$(./dev env)"
+    /// Print the exports that make kubectl, helm and S3 clients reach the lab: eval "$(./dev env)"
     Env,
     /// Copy an image from Docker to every node
     Load { image: String },
@@ -58,6 +58,8 @@ enum Fault {
     Cut { host: Host },
     /// Stop the API server
     StopApi,
+    /// Keep pods from the bucket, or slow them down
+    Bucket { fault: BucketFault },
     /// End every fault
     End,
 }
@@ -96,6 +98,7 @@ async fn run(command: Command) -> Result<()> {
                 Fault::PowerOff { nodes } => lab.power_off(&nodes).await,
                 Fault::Cut { host } => lab.cut(host).await,
                 Fault::StopApi => lab.stop_api().await,
+                Fault::Bucket { fault } => lab.afflict_bucket(fault).await,
                 Fault::End => lab.end_faults().await,
             }
         }

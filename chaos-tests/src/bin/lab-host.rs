@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use howdah_chaos::host::{self, boot, daemons, processes, volumes};
+use howdah_chaos::host::{self, boot, bucket, daemons, meters, processes, volumes};
 use howdah_chaos::workload::client;
 
 #[derive(Parser)]
@@ -26,6 +26,11 @@ enum Command {
     Start { daemon: String },
     /// Succeed if HOST:PORT accepts a connection
     Reach { address: String },
+    /// Work on the bucket's objects, or put a fault in front of it
+    #[command(subcommand)]
+    Bucket(bucket::Command),
+    /// Measure until standard input closes, and print the result as JSON
+    Meter { meter: meters::Meter },
     /// Be a database client, for the request on standard input
     Client,
 }
@@ -45,6 +50,8 @@ fn main() -> Result<()> {
             Command::Relieve => volumes::relieve().await.and(processes::resume()),
             Command::Stop { daemon } => daemons::stop(&daemon).await,
             Command::Start { daemon } => daemons::start(&daemon),
+            Command::Bucket(command) => bucket::run(command).await,
+            Command::Meter { meter } => meters::run(meter),
             Command::Client => client::serve().await,
             Command::Reach { address } => {
                 tokio::time::timeout(Duration::from_millis(500), tokio::net::TcpStream::connect(address)).await??;

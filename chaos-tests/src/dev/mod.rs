@@ -8,9 +8,11 @@ pub mod test;
 use std::path::Path;
 
 use anyhow::Result;
+use clap::ValueEnum;
 
 use crate::lab::{self, Build, Cache, Lab};
 use crate::progress::step;
+use crate::topology::s3;
 
 /// A lab with this checkout's Howdah. It is compiled while the lab starts.
 pub async fn up(build: Build) -> Result<Lab> {
@@ -30,11 +32,18 @@ pub async fn down(purge: bool) -> Result<()> {
 }
 
 pub async fn env() -> Result<()> {
-    Lab::attach().await?;
+    let keys = Lab::attach().await?.s3_keys()?;
     let cache = Cache::locate()?;
     println!("export KUBECONFIG={}", shell_word(&cache.kubeconfig()));
     println!("export PATH={}:\"$PATH\"", shell_word(&cache.tools().join("bin")));
+    println!("export S3_ENDPOINT={} S3_BUCKET={}", s3::endpoint(), s3::BUCKET);
+    println!("export S3_TLS_ENDPOINT={} S3_CA_FILE={}", s3::tls_endpoint(), shell_word(&cache.s3_authority()));
+    println!("export AWS_ACCESS_KEY_ID={} AWS_SECRET_ACCESS_KEY={}", keys.id, keys.secret);
     Ok(())
+}
+
+fn or_all<Case: ValueEnum>(cases: Vec<Case>) -> Vec<Case> {
+    if cases.is_empty() { Case::value_variants().to_vec() } else { cases }
 }
 
 fn shell_word(path: &Path) -> String {

@@ -8,9 +8,9 @@ use futures::future::try_join_all;
 use serde_json::json;
 
 use super::daemons::supervise;
-use super::{AUDIT_LOG, KUBECONFIG, network, provisioner, volumes, write_config};
+use super::{AUDIT_LOG, KUBECONFIG, bucket, network, provisioner, volumes, write_config};
 use crate::process::Run;
-use crate::topology::{Host, POD_SUBNET, SERVICE_SUBNET};
+use crate::topology::{Host, POD_SUBNET, SERVICE_SUBNET, s3};
 use crate::wait::until;
 
 /// Settings of the whole machine, which a kubelet changes unless they have these values.
@@ -35,7 +35,8 @@ async fn control_plane(host: Host) -> Result<()> {
     let audit_policy = write_config("audit.yaml", include_str!("../../config/audit.yaml"))?;
     // It forwards nothing, so a name outside the cluster is refused.
     let zones = format!("kubernetes cluster.local in-addr.arpa {{\n kubeconfig {KUBECONFIG} lab\n }}");
-    let corefile = write_config("Corefile", &format!(".:53 {{\n bind {address}\n {zones}\n}}\n"))?;
+    let hosts = format!("hosts /dev/null {0} {{\n {address} {0}\n }}", s3::NAME);
+    let corefile = write_config("Corefile", &format!(".:53 {{\n bind {address}\n {zones}\n {hosts}\n}}\n"))?;
     fs::write("/etc/resolv.conf", format!("nameserver {address}\nsearch cluster.local\noptions ndots:3\n"))?;
 
     let api_server = format!(
@@ -59,7 +60,8 @@ async fn control_plane(host: Host) -> Result<()> {
         let proxy = format!("{} --hostname-override {}", kube_proxy(), Host::NODES[0]);
         try_join_all([controllers, scheduler, proxy, format!("coredns -conf {corefile}")].map(supervise)).await
     };
-    tokio::try_join!(supervise("etcd --data-dir /var/lib/etcd".to_owned()), supervise(api_server), api_clients)?;
+    let etcd = supervise("etcd --data-dir /var/lib/etcd".to_owned());
+    tokio::try_join!(etcd, supervise(api_server), api_clients, bucket::serve())?;
     Ok(())
 }
 

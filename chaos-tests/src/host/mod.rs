@@ -1,7 +1,9 @@
 //! What runs inside the lab's containers.
 
 pub mod boot;
+pub mod bucket;
 pub mod daemons;
+pub mod meters;
 mod network;
 pub mod processes;
 mod provisioner;

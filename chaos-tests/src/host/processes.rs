@@ -35,12 +35,14 @@ pub fn resume() -> Result<()> {
     Ok(())
 }
 
-/// `/proc` shows only this node's processes.
-fn named(names: &[&str]) -> Result<Vec<Pid>> {
-    let pids =
-        fs::read_dir("/proc")?.filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?));
+/// `/proc` shows only this host's processes.
+pub(super) fn all() -> Result<impl Iterator<Item = Pid>> {
+    Ok(fs::read_dir("/proc")?.filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?)))
+}
+
+pub(super) fn named(names: &[&str]) -> Result<Vec<Pid>> {
     let name = |pid: &Pid| fs::read_to_string(format!("/proc/{}/comm", pid.as_raw_nonzero())).unwrap_or_default();
-    Ok(pids.filter(|pid| names.contains(&name(pid).trim_end())).collect())
+    Ok(all()?.filter(|pid| names.contains(&name(pid).trim_end())).collect())
 }
 
 fn is_writing_data(pid: Pid) -> bool {

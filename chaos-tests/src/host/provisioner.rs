@@ -20,6 +20,7 @@ use crate::topology::Host;
 
 const PROVISIONER: &str = "lab.howdah.dev/loop";
 const NODE_LABEL: &str = "lab.howdah.dev/node";
+const SHARED_CLASS: &str = "shared";
 const PASS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub async fn run(node: Host) -> Result<()> {
@@ -77,10 +78,7 @@ async fn provision(api: &Api<PersistentVolume>, node: Host, claim: &PersistentVo
     let class = spec.storage_class_name.as_deref().unwrap_or_default();
     let size = spec.resources.as_ref().and_then(|resources| resources.requests.as_ref()?.get("storage"));
     let size = &size.context("a claim has no size")?.0;
-    volumes::provide(name, class, bytes(size).with_context(|| format!("cannot read the size {size:?}"))?).await?;
-
-    let here = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node.to_string()]});
-    let volume = serde_json::from_value(json!({
+    let mut volume = json!({
         "metadata": {
             "name": name,
             "labels": {NODE_LABEL: node.to_string()},
@@ -90,13 +88,19 @@ async fn provision(api: &Api<PersistentVolume>, node: Host, claim: &PersistentVo
             "accessModes": spec.access_modes,
             "capacity": {"storage": size},
             "claimRef": {"namespace": claim.namespace(), "name": claim.name_any(), "uid": claim.uid()},
-            "local": {"path": volumes::mount_point(name)},
-            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
             "persistentVolumeReclaimPolicy": "Delete",
             "storageClassName": class,
         },
-    }))?;
-    call(api.create(&PostParams::default(), &volume)).await.map(drop)
+    });
+    if class == SHARED_CLASS {
+        volume["spec"]["hostPath"] = json!({"path": volumes::provide_shared(name)?, "type": "Directory"});
+    } else {
+        volumes::provide(name, class, bytes(size).with_context(|| format!("cannot read the size {size:?}"))?).await?;
+        let here = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node.to_string()]});
+        volume["spec"]["local"] = json!({"path": volumes::mount_point(name)});
+        volume["spec"]["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}});
+    }
+    call(api.create(&PostParams::default(), &serde_json::from_value(volume)?)).await.map(drop)
 }
 
 async fn reclaim(api: &Api<PersistentVolume>, name: &str) -> Result<()> {

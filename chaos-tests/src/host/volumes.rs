@@ -1,6 +1,7 @@
 //! A node's volumes: each is a file system of its own, in a sparse file, on a loop device.
 
 use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -13,6 +14,8 @@ use crate::process::Run;
 const DISKS: &str = "/var/lib/disks";
 /// On a tmpfs, so that nothing aimed at an unmounted volume can reach the machine's disk.
 const MOUNTS: &str = "/run/volumes";
+/// A Docker volume that every node has.
+pub const SHARED: &str = "/shared";
 /// The loop devices that the lab can use, on all nodes together.
 const LOOP_DEVICES: u32 = 256;
 
@@ -64,7 +67,19 @@ pub async fn provide(volume: &str, file_system: &str, bytes: u64) -> Result<()> 
     mount(volume).await
 }
 
+/// Makes a volume that pods on all nodes can use at once. As on NFS, `fsGroup` does nothing, so anyone may write.
+pub fn provide_shared(volume: &str) -> Result<PathBuf> {
+    let folder = Path::new(SHARED).join(volume);
+    fs::create_dir_all(&folder)?;
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
+    Ok(folder)
+}
+
 pub async fn remove(volume: &str) -> Result<()> {
+    let shared = Path::new(SHARED).join(volume);
+    if shared.exists() {
+        fs::remove_dir_all(shared)?;
+    }
     if mounted()?.contains(&mount_point(volume)) {
         Run::new("umount").arg(mount_point(volume)).done().await?;
         fs::remove_dir(mount_point(volume))?;

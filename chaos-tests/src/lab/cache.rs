@@ -34,6 +34,11 @@ impl Cache {
         self.state().join("kubeconfig")
     }
 
+    /// The certificate of the S3 server's CA.
+    pub fn s3_authority(&self) -> PathBuf {
+        self.state().join("s3-ca.crt")
+    }
+
     /// Kubernetes and its clients. Every host has them at `/tools`.
     pub fn tools(&self) -> PathBuf {
         super::packages::TOOLS.folder(self)

@@ -7,36 +7,48 @@ use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use serde_json::json;
 
-use crate::topology::{API_SERVICE, Host};
+use super::S3Keys;
+use crate::topology::{API_SERVICE, Host, s3};
 
-/// Writes a new authority, the API server's and the administrator's certificates, and the key that signs tokens.
+/// Writes the certificates of the API server and the administrator, the key that signs tokens, and the S3 server's
+/// keys and certificate. That one has a CA of its own, which no pod knows unless it is told.
 pub fn issue(state: &Path) -> Result<()> {
-    let new_key = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
-    let named = |name: &str, addresses: Vec<String>| -> Result<_> {
-        let mut params = CertificateParams::new(addresses)?;
-        params.distinguished_name.push(DnType::CommonName, name);
-        Ok(params)
-    };
-
-    let mut authority = named("Howdah lab", Vec::new())?;
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    let authority = CertifiedIssuer::self_signed(authority, new_key()?)?;
-    fs::write(state.join("ca.crt"), authority.pem())?;
-
     let (host, service) = (Host::CONTROL_PLANE.address().to_string(), API_SERVICE.to_string());
-    let server = named("api", vec!["127.0.0.1".into(), "kubernetes.default.svc".into(), host, service])?;
+    let server = named("api", vec!["127.0.0.1".into(), "kubernetes.default.svc".into(), host.clone(), service])?;
     let mut admin = named("admin", Vec::new())?;
     admin.distinguished_name.push(DnType::OrganizationName, "system:masters");
-    for (name, params) in [("api", server), ("admin", admin)] {
-        let key = new_key()?;
-        fs::write(state.join(format!("{name}.crt")), params.signed_by(&key, &authority)?.pem())?;
-        fs::write(state.join(format!("{name}.key")), key.serialize_pem())?;
-    }
+    sign(state, "ca", [("api", server), ("admin", admin)])?;
+    sign(state, "s3-ca", [("s3", named("s3", vec![s3::NAME.into(), host])?)])?;
+    S3Keys::issue(state)?;
 
     let tokens = new_key()?;
     fs::write(state.join("tokens.key"), tokens.serialize_pem())?;
     Ok(fs::write(state.join("tokens.pub"), tokens.public_key_pem())?)
+}
+
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
+fn named(name: &str, addresses: Vec<String>) -> Result<CertificateParams> {
+    let mut params = CertificateParams::new(addresses)?;
+    params.distinguished_name.push(DnType::CommonName, name);
+    Ok(params)
+}
+
+/// Writes a new authority's certificate, and a key and a certificate for each leaf, in files of their names.
+fn sign<const N: usize>(state: &Path, authority: &str, leaves: [(&str, CertificateParams); N]) -> Result<()> {
+    let mut params = named(&format!("Howdah lab {authority}"), Vec::new())?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    let issuer = CertifiedIssuer::self_signed(params, new_key()?)?;
+    fs::write(state.join(format!("{authority}.crt")), issuer.pem())?;
+    for (name, params) in leaves {
+        let key = new_key()?;
+        fs::write(state.join(format!("{name}.crt")), params.signed_by(&key, &issuer)?.pem())?;
+        fs::write(state.join(format!("{name}.key")), key.serialize_pem())?;
+    }
+    Ok(())
 }
 
 /// Writes the administrator's kubeconfig, which must lie beside the certificates.

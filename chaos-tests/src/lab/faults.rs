@@ -146,6 +146,6 @@ impl Lab {
         self.power_on(&off).await?;
         self.heal().await?;
         self.start_api().await?;
-        self.settle().await
+        tokio::try_join!(self.settle(), self.relieve_bucket()).map(drop)
     }
 }

@@ -30,7 +30,9 @@ pub enum Image {
     Postgres,
     /// An older major, with its programs in `/usr/lib/postgresql/17/bin`.
     PostgresDebian,
-    /// What the benchmark measures beside Howdah.
+    /// That one, with what the backup benchmark measures beside Howdah.
+    Pgbackrest,
+    /// What the failover benchmark measures beside Howdah.
     Patroni,
 }
 
@@ -49,6 +51,7 @@ impl Image {
             Self::PostgresBase => "howdah-lab/postgres-base:1",
             Self::Postgres => "howdah-lab/postgres:18",
             Self::PostgresDebian => "howdah-lab/postgres:17",
+            Self::Pgbackrest => "howdah-lab/pgbackrest:2",
             Self::Patroni => "howdah-lab/patroni:4",
         }
     }
@@ -60,7 +63,7 @@ impl Image {
             Self::Rust => Some("rust:1.95-trixie"),
             Self::Postgres => Some("postgres:18"),
             Self::PostgresDebian => Some("postgres:17"),
-            Self::Host | Self::Pause | Self::Shell | Self::PostgresBase | Self::Patroni => None,
+            Self::Host | Self::Pause | Self::Shell | Self::PostgresBase | Self::Pgbackrest | Self::Patroni => None,
         }
     }
 
@@ -76,6 +79,7 @@ impl Image {
             Self::PostgresBase => (include_str!("../../images/postgres-base.Dockerfile"), Self::Debian),
             Self::Postgres => (include_str!("../../images/postgres-conda.Dockerfile"), Self::PostgresBase),
             Self::PostgresDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::PostgresBase),
+            Self::Pgbackrest => (include_str!("../../images/pgbackrest.Dockerfile"), Self::PostgresDebian),
             Self::Patroni => (include_str!("../../images/patroni.Dockerfile"), Self::Postgres),
         })
     }
@@ -143,7 +147,13 @@ impl Image {
                 return Ok(folder);
             }
             Self::Patroni => copy_machine_authorities(scratch)?,
-            Self::Debian | Self::Host | Self::Pause | Self::Shell | Self::PostgresBase | Self::PostgresDebian => {}
+            Self::Debian
+            | Self::Host
+            | Self::Pause
+            | Self::Shell
+            | Self::PostgresBase
+            | Self::PostgresDebian
+            | Self::Pgbackrest => {}
         }
         Ok(scratch.to_owned())
     }

@@ -11,6 +11,7 @@ use super::{Cache, Lab, built, checkout, digest, docker};
 use crate::api::{Kind, Object};
 use crate::process::Run;
 use crate::progress::step;
+use crate::topology::Host;
 use crate::wait::until;
 
 pub const OPERATOR_NAMESPACE: &str = "howdah-system";
@@ -91,10 +92,16 @@ impl Lab {
         let manifest = with_images(&manifest, image, Image::Postgres.name())?;
         step("Install Howdah", async {
             self.kubectl().words("apply -f -").input(manifest).done().await?;
-            self.kubectl().words("wait --for condition=Established crd/postgresclusters.howdah.dev").done().await?;
+            let definitions = ["clusters", "backups", "restores"].map(|kind| format!("crd/postgres{kind}.howdah.dev"));
+            self.kubectl().words("wait --for condition=Established").args(definitions).done().await?;
             self.scale_operator(1).await
         })
         .await
+    }
+
+    pub async fn operators_node(&self) -> Result<Host> {
+        let operators = self.api.within(OPERATOR_NAMESPACE).list(Kind::POD, "").await?;
+        operators.first().context("no operator runs")?.text("/spec/nodeName").parse()
     }
 
     /// Waits until exactly that many operators run, all of the current version.

@@ -11,6 +11,7 @@ use super::docker::{self, LABEL};
 use super::images::Image;
 use super::{Cache, Lab, built, cache, check_machine, credentials, packages};
 use crate::api::{Kind, Object};
+use crate::host::volumes::SHARED;
 use crate::process::Run;
 use crate::progress::step;
 use crate::topology::{API_PORT, HOST_SUBNET, Host};
@@ -19,6 +20,9 @@ use crate::wait::until;
 const NETWORK: &str = "howdah-lab";
 /// The last file that a new lab gets, so that one whose start was interrupted is made again.
 const STARTED: &str = "started";
+/// What that file holds. Raise it with any change that a running lab would not pick up.
+const LAYOUT: &str = "2";
+const SHARED_VOLUME: &str = "howdah-lab-shared";
 
 /// Downloads and builds what a lab needs, unless it is cached.
 pub async fn prepare(cache: &Cache) -> Result<()> {
@@ -34,7 +38,7 @@ pub async fn prepare(cache: &Cache) -> Result<()> {
 /// Whether a whole lab is there. Its nodes may be off.
 pub(super) async fn exists(cache: &Cache) -> Result<bool> {
     let hosts = docker::list(&format!("ps --all --quiet --filter label={LABEL}")).await?;
-    Ok(cache.state().join(STARTED).exists()
+    Ok(fs::read_to_string(cache.state().join(STARTED)).is_ok_and(|layout| layout == LAYOUT)
         && hosts.len() == Host::ALL.len()
         && running().await?.contains(&Host::CONTROL_PLANE))
 }
@@ -58,8 +62,7 @@ impl Lab {
             prepare(&cache).await?;
             step("Start Kubernetes", Self::create(cache)).await?
         };
-        lab.provide(Image::Pause).await?;
-        lab.provide(Image::Postgres).await?;
+        tokio::try_join!(lab.provide(Image::Pause), lab.provide(Image::Postgres))?;
         Ok(lab)
     }
 
@@ -77,6 +80,7 @@ impl Lab {
             .done()
             .await
             .with_context(|| format!("the lab needs the subnet {HOST_SUBNET} to be free"))?;
+        Run::line(&format!("docker volume create --label {LABEL} {SHARED_VOLUME}")).done().await?;
         start_host(&cache, Host::CONTROL_PLANE).await?;
         let published = docker::list(&format!("port {} {API_PORT}", Host::CONTROL_PLANE)).await?;
         credentials::write_kubeconfig(&cache.kubeconfig(), published.first().context("the API has no port")?)?;
@@ -85,8 +89,8 @@ impl Lab {
         lab.wait_for_api().await?;
         try_join_all(Host::NODES.map(|node| start_host(&lab.cache, node))).await?;
         lab.kubectl().words("apply -f -").input(include_str!("../../config/storage-classes.yaml")).done().await?;
-        lab.settle().await?;
-        fs::write(state.join(STARTED), "")?;
+        tokio::try_join!(lab.settle(), lab.relieve_bucket())?;
+        fs::write(state.join(STARTED), LAYOUT)?;
         Ok(lab)
     }
 
@@ -122,12 +126,13 @@ impl Lab {
             "ports": [{"name": "", "port": 53}],
         });
         api.create(Kind::ENDPOINT_SLICE, endpoints).await?;
-        for host in Host::ALL {
+        let probe = async |host| {
             let by_name = format!("{name}.kube-system.svc");
             let address = if host == Host::CONTROL_PLANE { &by_name } else { service.text("/spec/clusterIP") };
             let probe = format!("lab-host reach {address}:53");
-            until(&format!("a new Service to answer on {host}"), 180, || self.exec(host, &probe).done()).await?;
-        }
+            until(&format!("a new Service to answer on {host}"), 180, || self.exec(host, &probe).done()).await
+        };
+        try_join_all(Host::ALL.map(probe)).await?;
         api.delete(Kind::SERVICE, name).await
     }
 }
@@ -151,9 +156,13 @@ async fn start_host(cache: &Cache, host: Host) -> Result<()> {
         .arg(format!("--volume={}:/tools:ro", cache.tools().display()))
         .arg(format!("--volume={}:/state:ro", cache.state().display()));
     run = if host == Host::CONTROL_PLANE {
+        let s3_server = packages::BACKUP_TOOLS.folder(cache).join("bin/weed");
         run.words(&format!("--publish 127.0.0.1::{API_PORT}"))
+            .arg(format!("--volume={}:/usr/bin/weed:ro", s3_server.display()))
     } else {
-        run.words("--cap-add SYS_PTRACE --device /dev/loop-control --device-cgroup-rule").arg("b 7:* rwm")
+        run.words(&format!("--volume {SHARED_VOLUME}:{SHARED}"))
+            .words("--cap-add SYS_PTRACE --device /dev/loop-control --device-cgroup-rule")
+            .arg("b 7:* rwm")
     };
     run.args([Image::Host.name(), "lab-host", "boot"]).done().await
 }
@@ -161,7 +170,11 @@ async fn start_host(cache: &Cache, host: Host) -> Result<()> {
 /// Removes the containers, their volumes and the network. Loop devices detach with their last mount.
 pub async fn down(cache: &Cache) -> Result<()> {
     let _a_broken_lab_must_go_too = super::faults::thaw().await;
-    for (list, remove) in [("ps --all", "docker rm --force --volumes"), ("network ls", "docker network rm")] {
+    for (list, remove) in [
+        ("ps --all", "docker rm --force --volumes"),
+        ("volume ls", "docker volume rm"),
+        ("network ls", "docker network rm"),
+    ] {
         let ours = docker::list(&format!("{list} --quiet --filter label={LABEL}")).await?;
         if !ours.is_empty() {
             Run::line(remove).args(ours).deadline(docker::PATIENCE).done().await?;

@@ -1,5 +1,6 @@
 //! The lab as the machine sees it: four containers, the images that they run, and faults.
 
+mod bucket;
 mod cache;
 mod credentials;
 mod docker;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::bucket::{BucketFault, S3Keys, Stored};
 pub use self::cache::Cache;
 pub use self::faults::Process;
 pub use self::install::{Build, OPERATOR_NAMESPACE, build_howdah};

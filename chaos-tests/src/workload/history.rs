@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,6 +13,9 @@ use serde::{Deserialize, Serialize};
 pub struct Moment(u64);
 
 impl Moment {
+    /// Later than any other.
+    pub const NEVER: Self = Self(u64::MAX);
+
     /// Within one process, this never goes back.
     pub fn now() -> Self {
         static START: LazyLock<(Duration, Instant)> =
@@ -21,6 +25,14 @@ impl Moment {
 
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
+    }
+
+    pub fn after(self, time: Duration) -> Self {
+        Self(self.0.saturating_add(time.as_micros() as u64))
+    }
+
+    pub fn timestamp(self) -> anyhow::Result<jiff::Timestamp> {
+        Ok(jiff::Timestamp::from_microsecond(self.0.try_into()?)?)
     }
 }
 
@@ -84,7 +96,7 @@ impl History {
 
     /// The longest gap between two acknowledged commits.
     pub fn outage(&self) -> Duration {
-        self.outage_within(Moment(0), Moment(u64::MAX))
+        self.outage_within(Moment(0), Moment::NEVER)
     }
 
     /// The longest such gap that overlaps a period.
@@ -151,6 +163,15 @@ impl History {
         self.commits().map(|(value, _, _)| value).filter(|value| !stored.contains(value)).collect()
     }
 
+    /// For a copy that ends at some moment of `stop`: the values that it lacks although they were acknowledged before,
+    /// and those that it has although they were begun after. Values are begun in their order.
+    pub fn differences(&self, stored: &BTreeSet<u64>, stop: Range<Moment>) -> (Vec<u64>, Vec<u64>) {
+        let due = self.commits().filter(|(_, _, at)| *at < stop.start).map(|(value, _, _)| value);
+        let too_late = self.commits().filter(|(_, began, _)| *began > stop.end).map(|(value, _, _)| value).min();
+        let surplus = too_late.into_iter().flat_map(|first| stored.range(first..)).copied().collect();
+        (due.filter(|value| !stored.contains(value)).collect(), surplus)
+    }
+
     fn commits(&self) -> impl DoubleEndedIterator<Item = (u64, Moment, Moment)> {
         self.0.iter().filter_map(|event| match event {
             Event::Acknowledged { value, began, at, .. } => Some((*value, *began, *at)),
@@ -204,6 +225,18 @@ mod tests {
     fn only_acknowledged_values_can_be_lost() {
         assert_eq!(history().missing_from(&[1, 3, 4, 5].into()), [0; 0]);
         assert_eq!(history().missing_from(&[1, 2, 4, 5].into()), [3]);
+    }
+
+    #[test]
+    fn a_copy_has_all_from_before_its_end_and_nothing_from_after() {
+        let differences = |stored: &[u64], from, to| {
+            history().differences(&stored.iter().copied().collect(), Moment(from)..Moment(to))
+        };
+        for in_flight in [&[1, 4][..], &[1, 2, 3, 4]] {
+            assert_eq!(differences(in_flight, 912, 912), (vec![], vec![]));
+        }
+        assert_eq!(differences(&[1, 5, 7], 912, 912), (vec![4], vec![5, 7]));
+        assert_eq!(differences(&[5], 20, 925), (vec![1], vec![]));
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod history;
 mod session;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use tokio::time::timeout;
 
 use self::history::Skew;
 pub use self::history::{Event, History, Moment};
-use crate::cluster::PATIENCE_SECONDS;
+use crate::cluster::{Cluster, PATIENCE_SECONDS};
 use crate::lab::Lab;
 use crate::process::Run;
 use crate::topology::Host;
@@ -155,6 +156,11 @@ impl Writer {
         self.history.borrow().clone()
     }
 
+    /// What has happened so far, to be held against a database.
+    pub fn so_far(&self) -> Ledger {
+        Ledger { database: self.database.clone(), writer: self.id, history: self.history() }
+    }
+
     /// Whether the client still reports.
     pub fn is_running(&self) -> bool {
         self.history.has_changed().is_ok()
@@ -226,6 +232,20 @@ impl Ledger {
     /// The values that were acknowledged and that the database does not have.
     pub async fn lost(&self) -> Result<Vec<u64>> {
         Ok(self.history.missing_from(&self.stored().await?))
+    }
+
+    /// Checks, row for row, that a cluster has what the database had at some moment of `stop`. Returns how many.
+    pub async fn ensure_restored(&self, copy: &Cluster, stop: Range<Moment>) -> Result<usize> {
+        let restored: BTreeSet<u64> =
+            copy.app_psql(&self.query()).await?.lines().map(str::parse).collect::<Result<_, _>>()?;
+        let (missing, late) = self.history.differences(&restored, stop);
+        // A write with an unknown outcome that a failover discarded must not come back.
+        let foreign = restored.difference(&self.stored().await?).copied().collect();
+        for (values, fault) in [(missing, "lacks acknowledged"), (late, "has later"), (foreign, "has discarded")] {
+            let first = &values[..values.len().min(20)];
+            ensure!(values.is_empty(), "{} {fault} commits: {} of them, first {first:?}", copy.name, values.len());
+        }
+        Ok(restored.len())
     }
 
     pub async fn ensure_nothing_lost(&self) -> Result<()> {
