@@ -9,8 +9,8 @@ use crate::process::Run;
 use crate::progress::{self, note};
 
 const SHELL_SCRIPTS: [&str; 2] = ["dev", ".ci/run"];
-/// Tests that break nothing shared run side by side. More would starve a machine with two cores.
-const E2E_THREADS: usize = 3;
+/// A thread for every test. Their harness decides which run when, and a thread that waits its turn must hold up no other.
+const E2E_THREADS: usize = 200;
 /// The tests against PostgreSQL mostly wait, so more run at once than a small machine has cores.
 const UNIT_THREADS: usize = 4;
 
@@ -81,7 +81,10 @@ async fn unit(cache: &Cache) -> Result<()> {
 
 async fn e2e(filters: &[String], keep: bool) -> Result<()> {
     note("==== end-to-end tests");
-    let lab = super::up(Build::OnMachine).await?;
+    progress::use_plain_lines();
+    // The lab's start is mostly waiting, and hides behind the compiler.
+    let compile = Run::line("cargo test --quiet --workspace --test e2e --no-run").in_view();
+    let (lab, ()) = tokio::try_join!(super::up(Build::OnMachine), compile)?;
     Namespace::remove_all(&lab).await?;
     let outcome = Run::line(&format!("cargo test --workspace --test e2e -- --test-threads {E2E_THREADS}"))
         .args(filters)

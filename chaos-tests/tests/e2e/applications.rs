@@ -164,7 +164,16 @@ fn every_example_becomes_healthy() {
             if path.extension().is_none_or(|extension| extension != "yaml") {
                 continue;
             }
+            // The shared cluster of the other tests is this one.
+            if path.ends_with("minimal.yaml") {
+                continue;
+            }
             let namespace = test.namespace().await?;
+            // Its bucket is not the lab's, so it is only validated, with every field checked against the schema.
+            if path.ends_with("backups.yaml") {
+                namespace.kubectl().words("apply --dry-run=server --validate=strict -f").arg(&path).done().await?;
+                continue;
+            }
             namespace.apply(&std::fs::read_to_string(&path)?).await.with_context(|| path.display().to_string())?;
             let clusters = namespace.api.list(Kind::CLUSTER, "").await?;
             assert!(!clusters.is_empty(), "{} has no cluster", path.display());

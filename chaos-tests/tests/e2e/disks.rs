@@ -8,17 +8,18 @@ use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
 use serde_json::Value;
 
-use crate::harness::alone;
+use crate::harness::beside_others;
 
 #[test]
 fn a_primary_with_a_full_volume_hands_over_and_still_stores_its_promise() {
-    alone(async |test| {
+    beside_others(async |test| {
         let shop = test.shop().await?;
         let before = shop.record().await?;
         let full = before.leader()?;
         let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
         let claim = shop.api().get(Kind::CLAIM, full).await?;
-        test.lab.afflict(shop.node_of(full).await?, claim.text("/spec/volumeName"), Mishap::Fill).await?;
+        let node = shop.node_of(full).await?;
+        test.lab.afflict(node, claim.text("/spec/volumeName"), Mishap::Fill).await?;
         until("a later epoch to be stored on the full volume", PATIENCE_SECONDS, || async {
             let read = shop.namespace.kubectl().args(["exec", &pod_of(full)]);
             let stored = read.words("--container postgres -- cat /var/lib/howdah/member.json").output().await?;
@@ -29,7 +30,7 @@ fn a_primary_with_a_full_volume_hands_over_and_still_stores_its_promise() {
         .await?;
         writer.wait_for_writes().await?;
         assert_ne!(shop.record().await?.leader()?, full);
-        test.lab.end_faults().await?;
+        test.lab.thaw(node).await?;
         shop.wait_healthy().await?;
         writer.stop().await?.ensure_nothing_lost().await
     });

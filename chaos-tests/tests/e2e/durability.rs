@@ -1,19 +1,20 @@
 //! Other numbers of instances than three, and what each durability does when standbys are lost.
 
 use anyhow::{Result, ensure};
+use futures::future::try_join_all;
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::scenario::{PrimaryFault, lose_primary};
 use howdah_chaos::topology::Host;
 use howdah_chaos::wait::until;
-use howdah_chaos::workload::{Moment, Style};
+use howdah_chaos::workload::{Moment, Style, Writer};
 use serde_json::json;
 
-use crate::harness::{alone, beside_others};
+use crate::harness::{Test, alone, beside_others};
 
 async fn standby_nodes(cluster: &Cluster) -> Result<Vec<Host>> {
     let record = cluster.record().await?;
-    futures::future::try_join_all(record.standbys().iter().map(|standby| cluster.node_of(&standby.instance))).await
+    try_join_all(record.standbys().iter().map(|standby| cluster.node_of(&standby.instance))).await
 }
 
 async fn wait_for_copies(cluster: &Cluster, copies: usize) -> Result<()> {
@@ -25,18 +26,27 @@ async fn wait_for_copies(cluster: &Cluster, copies: usize) -> Result<()> {
     .await
 }
 
-/// Powers every standby off, and expects writes to go on and the claim to return with the standbys.
-async fn writes_go_on_without_standbys(cluster: &Cluster) -> Result<()> {
-    wait_for_copies(cluster, 2).await?;
-    let writer = cluster.database("rw").await?.start_writing(Style::Reconnecting).await?;
-    let nodes = standby_nodes(cluster).await?;
-    cluster.lab().power_off(&nodes).await?;
-    writer.wait_for_writes().await?;
-    assert_eq!(cluster.record().await?.copies, 1, "commits were acknowledged on fewer copies than the record claims");
-    cluster.lab().power_on(&nodes).await?;
-    cluster.wait_healthy().await?;
-    wait_for_copies(cluster, 2).await?;
-    writer.stop().await?.ensure_nothing_lost().await
+/// A healthy cluster whose primary is on the first node, and whose standbys are on the next ones.
+async fn led_from_first_node(test: &Test, instances: usize, durability: Option<&str>) -> Result<Cluster> {
+    let nodes: Vec<_> = Host::NODES[..instances].iter().map(Host::to_string).collect();
+    let term = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": nodes}]});
+    let affinity =
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+    let fields = json!({
+        "instances": instances,
+        "durability": durability,
+        "placement": {"nodes": "Required"},
+        "podTemplate": {"spec": {"affinity": affinity}},
+    });
+    let cluster = test.cluster(fields).await?;
+    for standby in cluster.record().await?.standbys() {
+        if cluster.node_of(&standby.instance).await? == Host::NODES[0] {
+            cluster.switch_over(&standby.instance).await?;
+            cluster.wait_healthy().await?;
+        }
+    }
+    wait_for_copies(&cluster, 2).await?;
+    Ok(cluster)
 }
 
 #[test]
@@ -64,55 +74,61 @@ fn one_instance_resumes_after_a_kill_and_a_deleted_pod() {
 }
 
 #[test]
-fn two_available_instances_outlive_either_node() {
+fn without_standbys_available_writes_on_and_strict_acknowledges_nothing() {
     alone(async |test| {
-        let cluster = test.cluster(json!({"instances": 2, "placement": {"nodes": "Required"}})).await?;
-        assert_eq!(cluster.resource().await?.text("/status/durability"), "Available");
-        writes_go_on_without_standbys(&cluster).await?;
-        lose_primary(&cluster, PrimaryFault::NodePoweredOff).await?;
-        cluster.wait_healthy().await.map(drop)
-    });
-}
-
-#[test]
-fn three_available_instances_write_on_without_both_standbys() {
-    alone(async |test| {
-        let cluster = test.cluster(json!({"durability": "Available", "placement": {"nodes": "Required"}})).await?;
-        writes_go_on_without_standbys(&cluster).await
-    });
-}
-
-#[test]
-fn two_strict_instances_acknowledge_nothing_without_the_standby() {
-    alone(async |test| {
-        let spec = json!({"instances": 2, "durability": "Strict", "placement": {"nodes": "Required"}});
-        let cluster = test.cluster(spec).await?;
-        let primary = cluster.record().await?.leader()?.to_owned();
-        let writer = cluster.database("rw").await?.start_writing(Style::Reconnecting).await?;
-        let nodes = standby_nodes(&cluster).await?;
-        test.lab.power_off(&nodes).await?;
+        let (pair, three, strict) = tokio::try_join!(
+            led_from_first_node(test, 2, None),
+            led_from_first_node(test, 3, Some("Available")),
+            led_from_first_node(test, 2, Some("Strict")),
+        )?;
+        assert_eq!(pair.resource().await?.text("/status/durability"), "Available");
+        let clusters = [&pair, &three, &strict];
+        let write = async |cluster: &Cluster| cluster.database("rw").await?.start_writing(Style::Reconnecting).await;
+        let writers = try_join_all(clusters.map(write)).await?;
+        test.lab.power_off(&Host::NODES[1..]).await?;
         let lost = Moment::now();
 
-        // Twice as long as `Available` would have waited.
-        let cancel = "SELECT count(pg_cancel_backend(pid)) FROM pg_stat_activity WHERE application_name = 'lab-client' \
-                      AND wait_event = 'SyncRep' AND now() - query_start > '12s'";
-        until("a commit to have waited for 12 s", PATIENCE_SECONDS, || async {
-            ensure!(cluster.psql(&primary, cancel).await? != "0", "none has: {}", writer.history());
-            Ok(())
-        })
-        .await?;
-        until("the cancelled commit to return with a warning", PATIENCE_SECONDS, || async {
-            ensure!(writer.history().errors().any(|error| error.starts_with("warning")), "{}", writer.history());
-            Ok(())
-        })
-        .await?;
-        assert_eq!(writer.history().acknowledged_since(lost), 0);
+        for (cluster, writer) in [&pair, &three].into_iter().zip(&writers) {
+            writer.wait_for_writes().await?;
+            assert_eq!(
+                cluster.record().await?.copies,
+                1,
+                "commits were acknowledged on fewer copies than the record claims"
+            );
+        }
+        cancel_a_waiting_commit(&strict, &writers[2]).await?;
+        assert_eq!(writers[2].history().acknowledged_since(lost), 0);
 
-        test.lab.power_on(&nodes).await?;
-        writer.wait_for_writes().await?;
-        cluster.wait_healthy().await?;
-        writer.stop().await?.ensure_nothing_lost().await
+        test.lab.power_on(&Host::NODES[1..]).await?;
+        try_join_all(clusters.into_iter().zip(writers).map(async |(cluster, writer)| {
+            writer.wait_for_writes().await?;
+            cluster.wait_healthy().await?;
+            wait_for_copies(cluster, 2).await?;
+            writer.stop().await?.ensure_nothing_lost().await
+        }))
+        .await?;
+
+        // Two `Available` instances outlive the other node too.
+        tokio::try_join!(three.discard(), strict.discard())?;
+        lose_primary(&pair, PrimaryFault::NodePoweredOff).await?;
+        pair.wait_healthy().await.map(drop)
     });
+}
+
+async fn cancel_a_waiting_commit(cluster: &Cluster, writer: &Writer) -> Result<()> {
+    // Twice as long as `Available` would have waited.
+    let cancel = "SELECT count(pg_cancel_backend(pid)) FROM pg_stat_activity WHERE application_name = 'lab-client' \
+                  AND wait_event = 'SyncRep' AND now() - query_start > '12s'";
+    until("a commit to have waited for 12 s", PATIENCE_SECONDS, || async {
+        ensure!(cluster.app_psql(cancel).await? != "0", "none has: {}", writer.history());
+        Ok(())
+    })
+    .await?;
+    until("the cancelled commit to return with a warning", PATIENCE_SECONDS, || async {
+        ensure!(writer.history().errors().any(|error| error.starts_with("warning")), "{}", writer.history());
+        Ok(())
+    })
+    .await
 }
 
 #[test]

@@ -10,8 +10,19 @@ use howdah_chaos::scenario::{PrimaryFault, lose_primary};
 use howdah_chaos::topology::Host;
 use howdah_chaos::wait::until;
 use howdah_chaos::workload::{Style, Writer};
+use serde_json::json;
 
 use crate::harness::{alone, beside_others};
+use crate::lab::HalfSynced;
+
+/// The faults that break no node are also met without the operator, in the test of backups without it.
+fn survives_beside_others(fault: PrimaryFault) {
+    beside_others(async |test| {
+        let shop = test.shop().await?;
+        println!("{}", lose_primary(&shop, fault).await?);
+        shop.wait_healthy().await.map(drop)
+    });
+}
 
 fn survives(fault: PrimaryFault, operators: usize) {
     alone(async |test| {
@@ -19,7 +30,8 @@ fn survives(fault: PrimaryFault, operators: usize) {
         test.lab.scale_operator(operators).await?;
         let outcome = lose_primary(&shop, fault).await;
         // A failure may have left a node off, and the operator needs one to run on.
-        let restored = test.lab.end_faults().await.and(test.lab.scale_operator(1).await);
+        let mended = if outcome.is_ok() { Ok(()) } else { test.lab.end_faults().await };
+        let restored = mended.and(test.lab.scale_operator(1).await);
         println!("{}", outcome?);
         restored?;
         shop.wait_healthy().await.map(drop)
@@ -28,22 +40,12 @@ fn survives(fault: PrimaryFault, operators: usize) {
 
 #[test]
 fn postgres_killed() {
-    survives(PrimaryFault::PostgresKilled, 1);
-}
-
-#[test]
-fn postgres_killed_without_the_operator() {
-    survives(PrimaryFault::PostgresKilled, 0);
+    survives_beside_others(PrimaryFault::PostgresKilled);
 }
 
 #[test]
 fn primarys_pod_deleted() {
-    survives(PrimaryFault::PodDeleted, 1);
-}
-
-#[test]
-fn primarys_pod_deleted_without_the_operator() {
-    survives(PrimaryFault::PodDeleted, 0);
+    survives_beside_others(PrimaryFault::PodDeleted);
 }
 
 #[test]
@@ -77,7 +79,7 @@ async fn ensure_recovery(shop: &Cluster, writer: Writer) -> Result<()> {
 
 #[test]
 fn a_standbys_volume_deleted_and_then_the_primarys() {
-    alone(async |test| {
+    beside_others(async |test| {
         let shop = test.shop().await?;
         let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
         let before = shop.record().await?;
@@ -101,7 +103,7 @@ fn a_standbys_volume_deleted_and_then_the_primarys() {
 #[test]
 fn a_standby_that_cannot_stream_leaves_the_read_services_and_is_repaired() {
     beside_others(async |test| {
-        let shop = test.shop().await?;
+        let shop = test.cluster(json!({})).await?;
         let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
         let standby = shop.record().await?.standbys()[0].instance.clone();
         let started = shop.psql(&standby, "SELECT pg_postmaster_start_time()").await?;
@@ -136,13 +138,14 @@ fn a_standby_that_cannot_stream_leaves_the_read_services_and_is_repaired() {
 }
 
 #[test]
-fn every_node_powered_off_at_once() {
+fn every_node_powered_off_at_once_loses_unsynced_writes_and_no_commit() {
     alone(async |test| {
         let shop = test.shop().await?;
         let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        let file = HalfSynced::write(test.namespace().await?).await?;
         test.lab.power_off(&Host::NODES).await?;
         test.lab.power_on(&Host::NODES).await?;
-        ensure_recovery(&shop, writer).await
+        tokio::try_join!(file.ensure_only_synced_is_left(), ensure_recovery(&shop, writer)).map(drop)
     });
 }
 
@@ -158,8 +161,8 @@ async fn ensure_undisturbed(shop: &Cluster, before: &Record, writer: Writer) -> 
 
 #[test]
 fn killing_any_agent_interrupts_no_client() {
-    alone(async |test| {
-        let shop = test.shop().await?;
+    beside_others(async |test| {
+        let shop = test.cluster(json!({})).await?;
         let (before, database) = (shop.record().await?, shop.database("rw").await?);
         let writer = database.start_writing(Style::OneSession).await?;
         // Killing the supervisor takes the whole sidecar down, until the kubelet starts it again.
@@ -185,10 +188,10 @@ fn killing_any_agent_interrupts_no_client() {
     });
 }
 
-/// When each postmaster started, and how often each container has.
-async fn starts(shop: &Cluster) -> Result<Vec<String>> {
+/// When each postmaster started, and how often each of the instances' containers has.
+pub async fn starts(shop: &Cluster) -> Result<Vec<String>> {
     let mut starts = Vec::new();
-    for pod in shop.objects(Kind::POD).await? {
+    for pod in shop.api().list(Kind::POD, &format!("howdah.dev/instance,howdah.dev/cluster={}", shop.name)).await? {
         let containers =
             pod.items("/status/containerStatuses").iter().chain(pod.items("/status/initContainerStatuses"));
         starts.extend(containers.map(|it| format!("{} {} {}", pod.uid(), it["name"], it["restartCount"])));

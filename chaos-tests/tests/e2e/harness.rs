@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::panic::AssertUnwindSafe;
 use std::sync::LazyLock;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
@@ -13,48 +13,69 @@ use howdah_chaos::lab::Lab;
 use howdah_chaos::namespace::Namespace;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
-use tokio::sync::{Mutex, MutexGuard, RwLock};
+use tokio::sync::{Mutex, MutexGuard, OnceCell, RwLock, Semaphore, SemaphorePermit};
+
+/// So many tests run beside the one that has the shared cluster. More would starve a machine with two cores.
+const SEAT_COUNT: u32 = 4;
+/// The locks below serve in the order of arrival, and a test that holds back for this long lets others go first.
+/// Only the suite's length depends on it.
+const HEAD_START: Duration = Duration::from_millis(500);
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("cannot start tokio"));
 /// Held for writing by a test that breaks nodes, the API server or the operator.
 static LAB: RwLock<()> = RwLock::const_new(());
+static SEATS: Semaphore = Semaphore::const_new(SEAT_COUNT as usize);
 /// A cluster from the minimal manifest, which passes from test to test until one fails.
 static SHOP: Mutex<Option<Cluster>> = Mutex::const_new(None);
 
 pub struct Test {
     pub lab: Lab,
     namespaces: RefCell<Vec<Namespace>>,
+    seats: RefCell<Option<SemaphorePermit<'static>>>,
     shop: RefCell<Option<MutexGuard<'static, Option<Cluster>>>>,
 }
 
 /// Runs a test that touches only its own namespaces.
 pub fn beside_others(body: impl AsyncFnOnce(&Test) -> Result<()>) {
-    RUNTIME
-        .block_on(async {
-            let _shared = LAB.read().await;
-            run(body).await
-        })
-        .unwrap_or_else(|error| panic!("{error:#}"));
+    in_turn(1, async |lab| {
+        let _shared = LAB.read().await;
+        run(lab, body).await
+    });
+}
+
+/// The same for a long test, which would end long after the rest if it did not start first.
+pub fn ahead_of_others(body: impl AsyncFnOnce(&Test) -> Result<()>) {
+    in_turn(0, async |lab| {
+        let _shared = LAB.read().await;
+        run(lab, body).await
+    });
 }
 
 /// Runs a test that may break the lab, and mends the lab afterwards.
 pub fn alone(body: impl AsyncFnOnce(&Test) -> Result<()>) {
-    RUNTIME
-        .block_on(async {
-            let _exclusive = LAB.write().await;
-            let lab = Lab::attach().await?;
-            let outcome = run(body).await;
-            outcome.and(lab.end_faults().await)
-        })
-        .unwrap_or_else(|error| panic!("{error:#}"));
+    in_turn(2, async |lab| {
+        let _exclusive = LAB.write().await;
+        run(lab, body).await.and(lab.end_faults().await)
+    });
 }
 
-async fn run(body: impl AsyncFnOnce(&Test) -> Result<()>) -> Result<()> {
-    let test = Test { lab: Lab::attach().await?, namespaces: RefCell::default(), shop: RefCell::default() };
+fn in_turn(rank: u32, work: impl AsyncFnOnce(&Lab) -> Result<()>) {
+    static ATTACHED: OnceCell<Lab> = OnceCell::const_new();
+    let outcome = RUNTIME.block_on(async {
+        let lab = ATTACHED.get_or_try_init(Lab::attach).await?;
+        tokio::time::sleep(rank * HEAD_START).await;
+        work(lab).await
+    });
+    outcome.unwrap_or_else(|error| panic!("{error:#}"));
+}
+
+async fn run(lab: &Lab, body: impl AsyncFnOnce(&Test) -> Result<()>) -> Result<()> {
+    let test =
+        Test { lab: lab.clone(), namespaces: RefCell::default(), seats: RefCell::default(), shop: RefCell::default() };
     let started = Instant::now();
     let outcome = AssertUnwindSafe(body(&test)).catch_unwind().await;
     let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("an assertion failed")));
-    println!("The test had the lab for {:.0?}.", started.elapsed());
+    println!("The test took {:.0?}, with its wait for a seat.", started.elapsed());
 
     let mut namespaces = test.namespaces.take();
     if outcome.is_err() {
@@ -72,7 +93,11 @@ async fn run(body: impl AsyncFnOnce(&Test) -> Result<()>) -> Result<()> {
 }
 
 impl Test {
+    /// The first one waits for a seat, unless the test has the shared cluster.
     pub async fn namespace(&self) -> Result<Namespace> {
+        if self.seats.borrow().is_none() && self.shop.borrow().is_none() {
+            self.seats.replace(Some(SEATS.acquire().await?));
+        }
         let namespace = Namespace::create(&self.lab, "test").await?;
         self.namespaces.borrow_mut().push(namespace.clone());
         Ok(namespace)
@@ -95,6 +120,14 @@ impl Test {
         self.shop.replace(Some(shop));
         cluster.wait_healthy().await?;
         Ok(cluster)
+    }
+
+    /// Waits until no other test runs, and keeps it so. Returns the shared cluster.
+    pub async fn outlast_others(&self) -> Result<Cluster> {
+        self.seats.take();
+        let shop = self.shop().await?;
+        self.seats.replace(Some(SEATS.acquire_many(SEAT_COUNT).await?));
+        Ok(shop)
     }
 }
 

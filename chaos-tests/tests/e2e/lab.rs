@@ -1,37 +1,39 @@
 //! The lab's faults are real. Without that, the other tests would prove nothing.
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::namespace::Namespace;
 use howdah_chaos::topology::Host;
 use howdah_chaos::wait::until;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::{alone, beside_others};
 
-#[test]
-fn a_power_cut_loses_unsynced_writes_and_keeps_synced_ones() {
-    alone(async |test| {
-        let namespace = test.namespace().await?;
+/// A file that was synced, and then overwritten with no sync. A power cut that is real undoes only the latter.
+pub struct HalfSynced(Namespace);
+
+impl HalfSynced {
+    pub async fn write(namespace: Namespace) -> Result<Self> {
         let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "64Mi"}}});
         namespace.api.create(Kind::CLAIM, json!({"metadata": {"name": "disk"}, "spec": claim})).await?;
-        let pod = |command| {
-            let mounts = json!([{"name": "disk", "mountPath": "/disk"}]);
-            let mut pod = Namespace::application_pod(json!({"command": command, "volumeMounts": mounts}));
-            pod["spec"]["volumes"] = json!([{"name": "disk", "persistentVolumeClaim": {"claimName": "disk"}}]);
-            pod
-        };
-        let holder = namespace.api.create(Kind::POD, pod(json!(["sleep", "600"]))).await?;
+        let holder = namespace.api.create(Kind::POD, Self::pod(["sleep", "600"])).await?;
         let write = "echo old > /disk/file && sync /disk/file /disk && echo new 1<> /disk/file && cat /disk/file";
         let write = || namespace.kubectl().args(["exec", holder.name(), "--", "sh", "-c", write]).output();
         assert_eq!(until("a write to the volume", 120, write).await?, "new");
+        Ok(Self(namespace))
+    }
 
-        let node: Host = namespace.api.get(Kind::POD, holder.name()).await?.text("/spec/nodeName").parse()?;
-        test.lab.power_off(&[node]).await?;
-        test.lab.power_on(&[node]).await?;
-        assert_eq!(namespace.run_pod(pod(json!(["cat", "/disk/file"]))).await?, "old");
+    pub async fn ensure_only_synced_is_left(&self) -> Result<()> {
+        assert_eq!(self.0.run_pod(Self::pod(["cat", "/disk/file"])).await?, "old");
         Ok(())
-    });
+    }
+
+    fn pod(command: [&str; 2]) -> Value {
+        let mounts = json!([{"name": "disk", "mountPath": "/disk"}]);
+        let mut pod = Namespace::application_pod(json!({"command": command, "volumeMounts": mounts}));
+        pod["spec"]["volumes"] = json!([{"name": "disk", "persistentVolumeClaim": {"claimName": "disk"}}]);
+        pod
+    }
 }
 
 #[test]

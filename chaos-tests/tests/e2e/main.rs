@@ -3,6 +3,7 @@
 //! No test asserts how fast something is; `./dev bench` does that.
 
 mod applications;
+mod backups;
 mod chaos;
 mod disks;
 mod durability;
@@ -12,6 +13,7 @@ mod harness;
 mod lab;
 mod replacement;
 mod requests;
+mod restores;
 mod slots;
 mod upkeep;
 mod validation;

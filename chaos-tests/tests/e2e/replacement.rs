@@ -3,7 +3,6 @@
 use anyhow::{Context, Result, ensure};
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::OPERATOR_NAMESPACE;
 use howdah_chaos::topology::Host;
 use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
@@ -19,16 +18,6 @@ async fn succession(cluster: &Cluster, node: Host) -> Result<(String, String)> {
         }
     }
     anyhow::bail!("no instance is on {node}")
-}
-
-async fn wait_for_words(cluster: &Cluster, condition: &str, words: &str) -> Result<()> {
-    until(&format!("{condition} to say {words:?}"), PATIENCE_SECONDS, || async {
-        let resource = cluster.resource().await?;
-        let message = resource.condition(condition).context("there is no such condition")?.text("/message");
-        ensure!(message.contains(words), "it says: {message}");
-        Ok(())
-    })
-    .await
 }
 
 async fn wait_until_gone(cluster: &Cluster, instance: &str) -> Result<()> {
@@ -50,8 +39,7 @@ fn an_instance_on_a_lost_node_is_rebuilt_where_there_is_room_and_kept_where_ther
             test.cluster(json!({"failover": {"replaceAfter": "1s"}, "placement": {"nodes": "Required"}})),
         )?;
         // The operator would take a while to move.
-        let operators = test.lab.api.within(OPERATOR_NAMESPACE).list(Kind::POD, "").await?;
-        let spared: Host = operators.first().context("no operator runs")?.text("/spec/nodeName").parse()?;
+        let spared = test.lab.operators_node().await?;
         let primarys = roomy.node_of(roomy.record().await?.leader()?).await?;
         let node = [primarys].into_iter().chain(Host::NODES).find(|node| *node != spared).context("no node")?;
         let ((old, new), (kept, homeless)) = (succession(&roomy, node).await?, succession(&tight, node).await?);
@@ -59,13 +47,13 @@ fn an_instance_on_a_lost_node_is_rebuilt_where_there_is_room_and_kept_where_ther
         let writer = roomy.database("rw").await?.start_writing(Style::Reconnecting).await?;
         test.lab.power_off(&[node]).await?;
 
-        wait_for_words(&roomy, "Reconciling", &format!("{old} waits for its node")).await?;
+        roomy.wait_for_words("Reconciling", &format!("{old} waits for its node")).await?;
         assert_eq!(roomy.objects(Kind::CLAIM).await?.len(), 3);
         roomy.api().patch(Kind::CLUSTER, "shop", json!({"spec": {"failover": {"replaceAfter": "1s"}}})).await?;
         assert!(roomy.wait_for_event("Replaced").await?.starts_with(&format!("{new} votes, so {old}")));
         let record = roomy.wait_healthy().await?;
         assert!(record.voters.iter().any(|voter| voter.instance == new), "{record:?}");
-        wait_for_words(&tight, "Healthy", &format!("{homeless} cannot be scheduled: 0/3 nodes are available")).await?;
+        tight.wait_for_words("Healthy", &format!("{homeless} cannot be scheduled: 0/3 nodes are available")).await?;
 
         // The node comes back with both old pods and their volumes.
         test.lab.power_on(&[node]).await?;

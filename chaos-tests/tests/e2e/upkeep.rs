@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use howdah_chaos::api::{Kind, Object};
+use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::host::AUDIT_LOG;
 use howdah_chaos::topology::Host;
@@ -210,11 +211,18 @@ async fn api_writes(shop: &Cluster) -> Result<Vec<String>> {
 }
 
 #[test]
-fn a_healthy_cluster_writes_nothing_to_the_api() {
+fn a_healthy_cluster_archives_its_commits_unasked_and_writes_nothing_to_the_api() {
     beside_others(async |test| {
-        let shop = test.shop().await?;
+        let namespace = test.namespace().await?;
+        // A schedule that came due would write.
+        let repository = Repository::plain(&namespace)?.install(&namespace).await?;
+        let backup = json!({"repository": repository, "schedules": [], "verify": {"suspend": true}});
+        let shop = namespace.apply_cluster("shop", spec(json!({"backup": backup}))).await?;
+        shop.wait_healthy().await?;
+        namespace.job_succeeds(shop.first_backup().await?.text("/job"), PATIENCE_SECONDS).await?;
+        shop.wait_for("BackedUp", true).await?;
         let writer = shop.database("rw").await?.start_writing(Style::OneSession).await?;
-        // What the last test did may still echo in the status.
+        // The first backup may still echo in the status.
         let before = until("the cluster to come to rest", PATIENCE_SECONDS, || async {
             let before = api_writes(&shop).await?;
             for _ in 0..10 {
@@ -228,9 +236,11 @@ fn a_healthy_cluster_writes_nothing_to_the_api() {
         assert!(before.iter().any(|write| write.contains("/statefulsets")), "the audit log misses the creation");
 
         let watched = Instant::now();
+        let segment = shop.app_psql("SELECT pg_walfile_name(pg_current_wal_insert_lsn())").await?;
         while watched.elapsed() < Duration::from_secs(35) {
             writer.wait_for_writes().await?;
         }
+        shop.wait_for_object(&segment).await?;
         assert_eq!(api_writes(&shop).await?[before.len()..], [""; 0]);
         Ok(())
     });
