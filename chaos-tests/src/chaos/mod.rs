@@ -1,8 +1,10 @@
 //! A run of faults against one cluster, while clients record what they are told.
 //!
 //! `storm` does the run, in an `Arena`: a cluster on the lab (`on_lab`) or a user's own (`rehearsal`).
+//! `backups` has scenarios of its own, which strike backups and restores.
 
 mod arena;
+pub mod backups;
 mod by_api;
 mod checker;
 pub mod fault;

@@ -43,10 +43,10 @@ pub async fn run(cluster: &Cluster, plan: &Plan, interrupts: &mut Interrupts) ->
     storm::run(&OnLab(cluster), &cluster.database("rw").await?, plan, &subject, &file, interrupts).await
 }
 
-struct OnLab<'a>(&'a Cluster);
+pub(super) struct OnLab<'a>(pub &'a Cluster);
 
 /// How long a fault lasts is part of the fault.
-async fn last(rng: &mut StdRng, millis: Range<u64>) {
+pub(super) async fn last(rng: &mut StdRng, millis: Range<u64>) {
     sleep(Duration::from_millis(rng.random_range(millis))).await;
 }
 

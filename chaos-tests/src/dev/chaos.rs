@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::ValueEnum;
 
+use super::or_all;
+use crate::chaos::backups::{self, Scenario};
 use crate::chaos::fault::Fault;
 use crate::chaos::{Durability, Interrupts, Plan, on_lab, rehearsal};
 use crate::lab::{self, Build, checkout};
@@ -34,11 +35,20 @@ pub struct Args {
     #[command(flatten, next_help_heading = "Rehearsing on your own cluster")]
     own: rehearsal::Options,
     #[command(subcommand)]
-    simulator: Option<Simulator>,
+    other: Option<Other>,
 }
 
 #[derive(clap::Subcommand)]
-enum Simulator {
+enum Other {
+    /// Strike backups and their bucket, and restore whatever is called good
+    Backups {
+        /// Play only these, in this order
+        #[arg(value_name = "SCENARIO", ignore_case = true, value_delimiter = ',')]
+        scenarios: Vec<Scenario>,
+        /// Fixes the faults' lengths, the objects that are harmed and the restores' targets [default: a random one]
+        #[arg(long)]
+        seed: Option<u64>,
+    },
     /// Run the failover protocol through a million simulated storms; needs no lab
     #[command(disable_help_flag = true)]
     Sim {
@@ -48,13 +58,22 @@ enum Simulator {
     },
 }
 
-pub async fn run(Args { named, seed, faults, minutes, durability, own, simulator }: Args) -> Result<()> {
-    if let Some(Simulator::Sim { options }) = simulator {
-        std::env::set_current_dir(checkout())?;
-        let simulate = Run::line("cargo run --quiet --release --package howdah-quorum --example sim --");
-        return simulate.args(options).in_view().await;
+pub async fn run(Args { named, seed, faults, minutes, durability, own, other }: Args) -> Result<()> {
+    let or_random = |seed: Option<u64>| seed.unwrap_or_else(|| rand::random::<u32>().into());
+    match other {
+        Some(Other::Sim { options }) => {
+            std::env::set_current_dir(checkout())?;
+            let simulate = Run::line("cargo run --quiet --release --package howdah-quorum --example sim --");
+            return simulate.args(options).in_view().await;
+        }
+        Some(Other::Backups { scenarios, seed }) => {
+            let namespace = namespace().await?;
+            backups::run(&namespace, &or_all(scenarios), or_random(seed), &mut Interrupts::catch()?).await?;
+            return Namespace::remove_all(&namespace.lab).await;
+        }
+        None => {}
     }
-    let seed = seed.unwrap_or_else(|| rand::random::<u32>().into());
+    let seed = or_random(seed);
     let duration = |minutes| Duration::from_secs(minutes * 60);
     let mut plan = Plan { seed, faults: named, count: faults.map(usize::from), duration: minutes.map(duration) };
     let unbounded = faults.is_none() && minutes.is_none();
@@ -65,16 +84,19 @@ pub async fn run(Args { named, seed, faults, minutes, durability, own, simulator
         }
         return rehearsal::run(cluster, &own, &plan).await;
     }
-    if plan.faults.is_empty() {
-        plan.faults = Fault::value_variants().to_vec();
-    }
+    plan.faults = or_all(plan.faults);
     if unbounded {
         plan.duration = Some(duration(DEFAULT_MINUTES));
     }
+    let cluster = on_lab::create(&namespace().await?, durability).await?;
+    let verdict = on_lab::run(&cluster, &plan, &mut Interrupts::catch()?).await;
+    verdict.and(cluster.namespace.remove().await)
+}
+
+/// On a lab that runs this checkout's Howdah, and nothing of earlier runs.
+async fn namespace() -> Result<Namespace> {
     lab::check_docker().await?;
     let lab = super::up(Build::OnMachine).await?;
     Namespace::remove_all(&lab).await?;
-    let cluster = on_lab::create(&Namespace::create(&lab, "chaos").await?, durability).await?;
-    let verdict = on_lab::run(&cluster, &plan, &mut Interrupts::catch()?).await;
-    verdict.and(cluster.namespace.remove().await)
+    Namespace::create(&lab, "chaos").await
 }
