@@ -1,5 +1,6 @@
 //! The benchmarks. Each suite measures figures on the lab, and [`verdict`] holds them against their targets.
 
+pub mod backup;
 pub mod create;
 pub mod failover;
 mod footprint;

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{ValueEnum, value_parser};
+use clap::value_parser;
 
-use crate::bench::{create, failover, load};
+use super::or_all;
+use crate::bench::{backup, create, failover, load};
 use crate::lab::Build;
 use crate::namespace::Namespace;
 
@@ -50,6 +51,21 @@ enum Suite {
         #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(1..=500))]
         runs: u32,
     },
+    /// Backups, restores and WAL archiving beside pgBackRest's, at one size of data and at ten times that
+    Backup {
+        /// The smaller size, in MiB
+        #[arg(long, value_name = "MIB", default_value_t = 512, value_parser = value_parser!(u64).range(64..=16_384))]
+        size: u64,
+        /// Leave the larger size out
+        #[arg(long)]
+        quick: bool,
+        /// How many full backups and restores to time at each size
+        #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..=20))]
+        runs: u8,
+        /// Leave pgBackRest out
+        #[arg(long)]
+        alone: bool,
+    },
     /// How soon a new cluster is Ready and Healthy
     Create {
         /// How many clusters to time, one after another
@@ -75,12 +91,12 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
             let saturation = Duration::from_secs(minutes * 60);
             load::run(&lab, &load::Plan { cases: or_all(cases), saturation, rounds: runs }).await?
         }
+        Suite::Backup { size, quick, runs, alone } => {
+            let sizes = [size << 20].into_iter().chain((!quick).then_some((10 * size) << 20)).collect();
+            backup::run(&lab, &backup::Plan { sizes, runs: runs.into(), alone }).await?
+        }
         Suite::Create { runs } => create::run(&lab, runs).await?,
     };
     print!("{}", findings.render());
     findings.judge()
-}
-
-fn or_all<Case: ValueEnum>(cases: Vec<Case>) -> Vec<Case> {
-    if cases.is_empty() { Case::value_variants().to_vec() } else { cases }
 }
