@@ -169,11 +169,6 @@ fn every_example_becomes_healthy() {
                 continue;
             }
             let namespace = test.namespace().await?;
-            // Its bucket is not the lab's, so it is only validated, with every field checked against the schema.
-            if path.ends_with("backups.yaml") {
-                namespace.kubectl().words("apply --dry-run=server --validate=strict -f").arg(&path).done().await?;
-                continue;
-            }
             namespace.apply(&std::fs::read_to_string(&path)?).await.with_context(|| path.display().to_string())?;
             let clusters = namespace.api.list(Kind::CLUSTER, "").await?;
             assert!(!clusters.is_empty(), "{} has no cluster", path.display());
@@ -184,6 +179,8 @@ fn every_example_becomes_healthy() {
             examples += 1;
         }
         assert!(examples > 0);
-        Ok(())
+        // Their bucket is not the lab's, so they are only validated.
+        let validate = test.namespace().await?.kubectl().words("apply --dry-run=server --validate=strict --filename");
+        validate.arg(checkout().join("examples/backups")).done().await
     });
 }
