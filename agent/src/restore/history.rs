@@ -1,10 +1,15 @@
-//! Timeline history files: the one that replay follows, and the one that promotion writes.
+//! Timeline history files: those that replay follows, and the one that promotion writes.
 
 use howdah_archive::{Lineage, Lsn, Timeline};
 
-pub fn of(lineage: &Lineage) -> String {
-    let steps = lineage.timelines().zip(lineage.timelines().skip(1));
-    steps.map(|((timeline, _), (_, left))| format!("{}\t{left}\tpromoted\n", timeline.0)).collect()
+/// The file of each timeline but the first. Prepared transactions are looked up through those of the ancestors.
+pub fn of(lineage: &Lineage) -> Vec<(Timeline, String)> {
+    let mut text = String::new();
+    let step = |((parent, _), (timeline, begins)): ((Timeline, Lsn), (Timeline, Lsn))| {
+        text += &format!("{}\t{begins}\tpromoted\n", parent.0);
+        (timeline, text.clone())
+    };
+    lineage.timelines().zip(lineage.timelines().skip(1)).map(step).collect()
 }
 
 /// Where replay ended, and the history that is true of the data. None if `written` does not branch from `followed`.

@@ -150,9 +150,9 @@ impl Site {
         self.progress.reach(Stage::Replaying(0));
         self.disown_draft().await?;
         let (draft, timeline) = (self.draft(), plan.lineage.head());
-        let history = history::of(&plan.lineage);
+        let histories = history::of(&plan.lineage);
         let prepare = move |_: &Layout| {
-            if timeline != Timeline::FIRST {
+            for (timeline, history) in histories {
                 files::replace(&draft.join("pg_wal").join(timeline.history_name()), history)?;
             }
             files::replace(&draft.join("recovery.signal"), "")
@@ -179,13 +179,15 @@ impl Site {
         self.progress.reach(Stage::Finishing);
         self.stop(server).await?;
         let (wal, followed) = (self.draft().join("pg_wal"), plan.lineage.head());
+        let lineage = plan.lineage.clone();
         let mend = move |_: &Layout| {
             let path = wal.join(Timeline(followed.0.saturating_add(1)).history_name());
             let written = files::read(&path)?.unwrap_or_default();
             let mended = history::mend(&String::from_utf8_lossy(&written), followed);
             let (end, text) = mended.context("postgres was not promoted onto the next timeline")?;
             files::replace(&path, text)?;
-            files::remove(&wal.join(followed.history_name())).map(|()| end)
+            let mut unreached = lineage.timelines().filter(|(_, begins)| *begins >= end);
+            unreached.try_for_each(|(timeline, _)| files::remove(&wal.join(timeline.history_name()))).map(|()| end)
         };
         self.volume.with(mend).await
     }

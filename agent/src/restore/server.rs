@@ -15,7 +15,6 @@ use super::settings::Settings;
 use super::wal::Supply;
 use super::{Lasting, Site, is_lasting};
 use crate::postgres::{args, datadir};
-use crate::runner::client::last_lines;
 use crate::runner::fetch;
 use crate::{Layout, files};
 
@@ -65,7 +64,7 @@ impl Site {
                 log = server.exit() => log?.stderr,
                 () = self.accepting() => return Ok(server),
             };
-            tracing::warn!("the recovering postgres exited: {}", last_lines(&log));
+            tracing::warn!(log = complaints(&log), "the recovering postgres exited");
             let tried = settings.clone();
             settings.limits = settings.limits.raised_to(&self.controldata().await?);
             if log.contains("resource manager with ID") {
@@ -128,6 +127,12 @@ impl Server {
     }
 }
 
+/// Without the story of what went well, or the details, which may quote data.
+fn complaints(log: &str) -> String {
+    let signs = ["FATAL:", "PANIC:", "cannot fetch", "sh:", "LOG:  invalid", "LOG:  redo done"];
+    log.lines().filter(|line| signs.iter().any(|sign| line.starts_with(sign))).take(8).collect::<Vec<_>>().join("; ")
+}
+
 /// A server that gives no reason was killed, which need not happen again.
 fn failure(log: &str) -> anyhow::Error {
     let reason = log.lines().find_map(|line| line.strip_prefix("FATAL:  ").or_else(|| line.strip_prefix("PANIC:  ")));
@@ -137,7 +142,7 @@ fn failure(log: &str) -> anyhow::Error {
         );
     };
     if reason.starts_with("could not restore file") {
-        return anyhow!("postgres could not get WAL from the agent: {}", last_lines(log));
+        return anyhow!("postgres could not get WAL from the agent: {}", complaints(log));
     }
     let remedy = if reason.contains("resource manager with ID") {
         "Name the extension that wrote it in shared_preload_libraries, in spec.postgres.parameters"

@@ -14,6 +14,8 @@ use tokio::time::{sleep, timeout};
 
 use super::progress::{Progress, Stage, percent};
 use super::{Site, free_bytes};
+use crate::Layout;
+use crate::postgres::datadir;
 use crate::runner::fetch::Answer;
 use crate::volume::Volume;
 
@@ -127,7 +129,7 @@ impl Service {
     }
 
     async fn answer(&mut self, name: &str) -> Result<Answer> {
-        // The one history file that counts is in `pg_wal`, and any other would move the new timeline.
+        // The history files that count are in `pg_wal`, and any other would move the new timeline.
         if name.ends_with(".history") {
             return Ok(Answer::Absent);
         }
@@ -142,10 +144,28 @@ impl Service {
         self.look_ahead(name.segment);
         let mut download = self.ahead.pop_front().context("no download was started")?;
         download.task.join_next().await.context("no download was started")???;
+        self.copy_for_ancestors(name.segment, &download.path).await?;
         lock(&self.account).last_served = name;
         let from_first = |segment: Segment| segment.0.saturating_sub(self.first.0);
         self.progress.reach(Stage::Replaying(percent(from_first(name.segment), from_first(self.last.next()))));
         Ok(Answer::Take(download.path))
+    }
+
+    /// PostgreSQL reads a prepared transaction back from the file of the timeline that replay is on. Where a later one
+    /// begins in the same segment, only the later file is stored, and it starts with the same bytes.
+    async fn copy_for_ancestors(&self, segment: Segment, file: &Path) -> Result<()> {
+        for (timeline, _) in self.lineage.timelines() {
+            if self.lineage.left_at(timeline).is_some_and(|left| left.segment() == segment) {
+                let (file, name) = (file.to_owned(), SegmentName { timeline, segment }.to_string());
+                let copy = move |layout: &Layout| {
+                    let copy = datadir::draft(layout).join("pg_wal").join(name);
+                    // A restartpoint may be reading an earlier copy.
+                    Ok(copy.exists() || std::fs::copy(file, copy).map(|_| true)?)
+                };
+                self.volume.with(copy).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Replay can outrun the restartpoint that is about to free its WAL.
