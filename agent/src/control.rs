@@ -31,8 +31,8 @@ pub trait ControlPlane: SecretSource {
     /// Sends writers to this instance, unless they have been sent to the primary of a later epoch.
     async fn route(&self, epoch: Epoch) -> Result<()>;
 
-    /// Removes a request.
-    async fn dismiss(&self, verb: Verb) -> Result<()>;
+    /// Removes a request, and leaves the reason in its place.
+    async fn dismiss(&self, verb: Verb, why: &str) -> Result<()>;
 
     fn records(&self) -> BoxStream<'static, (Record, Requests)>;
 

@@ -65,6 +65,7 @@ impl Driver {
         let mut runner = self.postgres.runner.states();
         let mut configuration = self.postgres.configuration.clone();
         let mut secrets = self.postgres.secrets.clone();
+        let mut busy = self.observer.lock().await.busy.subscribe();
         let mut event = Event::Tick;
         loop {
             let looked = matches!(event, Event::Observed(_));
@@ -82,6 +83,7 @@ impl Driver {
                 }
                 Some(report) = reports.recv() => Event::Heard(report),
                 Some((record, requests)) = records.next() => Event::Watched(record, requests),
+                Ok(()) = busy.changed() => Event::Busy,
                 Ok(()) = runner.changed() => Event::Changed,
                 Ok(()) = configuration.changed() => Event::Configured(configuration.borrow().policy.clone()),
                 Ok(()) = secrets.changed() => Event::Configured(configuration.borrow().policy.clone()),
@@ -102,12 +104,10 @@ impl Driver {
                 self.abort = Some(abort);
                 self.effects.spawn(act(postgres, action, aborted));
             }
-            Effect::Dismiss(verb) => self.answer(async move {
-                tracing::warn!(
-                    request = verb.annotation(),
-                    "refused: a switchover needs a standby that streams, and a forced promotion a dead primary"
-                );
-                within_deadline("remove a refused request", control.dismiss(verb)).await;
+            Effect::Dismiss(verb, request, refusal) => self.answer(async move {
+                let why = format!("{}={request} is refused, because {refusal}.", verb.annotation());
+                tracing::warn!("{why}");
+                within_deadline("remove a refused request", control.dismiss(verb, &why)).await;
                 Event::Tick
             }),
             Effect::Abort => self.abort = None,
@@ -168,6 +168,7 @@ impl Driver {
             explains.then(|| problem::of_postgres("exited", &failure))
         };
         let problem = (health.foreign.then(problem::foreign_data))
+            .or_else(|| (report.condition == Condition::Failed).then(problem::failed_volume))
             .or_else(|| configuration.refusal.as_ref().map(problem::of_spec))
             .or_else(|| self.postgres.progress.problem())
             .or_else(|| self.failure.clone().filter(|_| !health.ready))

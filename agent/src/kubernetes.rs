@@ -8,7 +8,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use howdah_crds::names;
 use howdah_crds::pod::{self, AgentConfig};
-use howdah_quorum::{Epoch, Incarnation, Record, Requests, Serial, Verb};
+use howdah_quorum::{Epoch, Incarnation, REFUSAL_ANNOTATION, Record, Request, Requests, Serial, Verb};
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::{WatchStreamExt, watcher};
@@ -54,10 +54,11 @@ fn entry<'a>(map: &'a ConfigMap, key: &str) -> Result<&'a str> {
     value.map(String::as_str).with_context(|| format!("ConfigMap {} has no key {key}", map.name_any()))
 }
 
-fn requests(map: &ConfigMap) -> Requests {
+fn requests(cluster: &str, map: &ConfigMap) -> Requests {
     let request = |verb: Verb| {
-        let request = map.annotations().get(verb.annotation())?.parse();
-        Some((verb, request.map_err(|error| tracing::warn!("ignoring {}, which {error}", verb.annotation())).ok()?))
+        let request = map.annotations().get(verb.annotation())?.parse::<Request>();
+        let request = request.map_err(|error| tracing::warn!("ignoring {}, which {error}", verb.annotation())).ok()?;
+        Some((verb, Request { instance: names::instance_meant(cluster, &request.instance.0).into(), ..request }))
     };
     Verb::ALL.into_iter().filter_map(request).collect()
 }
@@ -176,15 +177,16 @@ impl ControlPlane for Kubernetes {
         bail!("Service {name} keeps changing")
     }
 
-    async fn dismiss(&self, verb: Verb) -> Result<()> {
-        let patch = Patch::Merge(json!({"metadata": {"annotations": {verb.annotation(): null}}}));
+    async fn dismiss(&self, verb: Verb, why: &str) -> Result<()> {
+        let patch =
+            Patch::Merge(json!({"metadata": {"annotations": {verb.annotation(): null, REFUSAL_ANNOTATION: why}}}));
         self.maps().patch(&names::leadership(&self.cluster), &PatchParams::default(), &patch).await?;
         Ok(())
     }
 
     fn records(&self) -> BoxStream<'static, (Record, Requests)> {
-        let known = self.known.clone();
-        self.watch(names::leadership(&self.cluster), move |map| Ok((known.note(map)?.0, requests(map))))
+        let (known, cluster) = (self.known.clone(), self.cluster.clone());
+        self.watch(names::leadership(&self.cluster), move |map| Ok((known.note(map)?.0, requests(&cluster, map))))
     }
 
     fn configs(&self) -> BoxStream<'static, AgentConfig> {

@@ -28,6 +28,11 @@ pub fn of_spec(bad: &BadSpec) -> Problem {
     problem(ProblemKind::BadSpec, bad.to_string())
 }
 
+pub fn failed_volume() -> Problem {
+    let message = "its volume takes no writes. Check the disk and the node, or delete its PersistentVolumeClaim";
+    problem(ProblemKind::FailedVolume, message.to_owned())
+}
+
 pub fn foreign_data() -> Problem {
     let message = "its volume holds the data of another cluster, which Howdah neither starts nor erases. \
                    If that data is not needed, delete the instance's PersistentVolumeClaim";

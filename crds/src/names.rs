@@ -35,6 +35,11 @@ pub fn pod(instance: &str) -> String {
     format!("{instance}-0")
 }
 
+/// People name an instance by its pod too.
+pub fn instance_meant<'a>(cluster: &str, name: &'a str) -> &'a str {
+    name.strip_suffix("-0").filter(|instance| ordinal(cluster, instance).is_some()).unwrap_or(name)
+}
+
 pub fn read_only_service(cluster: &str) -> String {
     format!("{cluster}-ro")
 }

@@ -177,6 +177,13 @@ impl<'a> View<'a> {
         matches!(self.primary_phase(), Some(Phase::Serving | Phase::Blocked))
     }
 
+    /// The primary is the only voter, and under `Strict` keeps clients out until a standby has copied it.
+    pub fn primary_stands_alone(&self) -> bool {
+        let alone =
+            self.record.as_ref().is_some_and(|record| record.claim.voters.len() == 1 && record.forced.is_some());
+        alone && self.primary_phase() == Some(Phase::Opening) && self.settings.durability == Durability::Strict
+    }
+
     pub fn streams(&self, instance: &Instance) -> bool {
         self.role(instance) == Some(Role::Standby) && self.current_phase(instance) == Some(Phase::Streaming)
     }

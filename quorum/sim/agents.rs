@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use howdah_quorum::{Address, Answer, Call, Durability, Duty, Effect, Event, Node, Outcome, Report, Verb};
+use howdah_quorum::{Address, Answer, Call, Durability, Duty, Effect, Event, Node, Outcome, Report};
 use rand::Rng;
 
 use crate::postgres::entries_before;
@@ -76,7 +76,7 @@ impl World {
                 let takes = if answers { self.delay() } else { AFTER };
                 self.tell_after(takes, host, Event::Probed(answers));
             }
-            Effect::Dismiss(verb) => drop(self.requests.remove(&verb)),
+            Effect::Dismiss(verb, ..) => drop(self.requests.remove(&verb)),
             Effect::Route(_) => {
                 self.tell(host, Event::Routed(if self.can_talk(host, API) { Outcome::Done } else { Outcome::Failed }))
             }
@@ -112,7 +112,7 @@ impl World {
         let answer = match call {
             Call::Swap { from, to } if from == self.record.serial => {
                 if to.forced != self.record.forced {
-                    let asked = self.requests.get(&Verb::Promote).is_some_and(|it| it.epoch == self.record.epoch);
+                    let asked = self.force_asked_in == Some(self.record.epoch);
                     self.ledger.accept_loss(asked || matches!(self.durability, Durability::Async { .. }));
                 }
                 self.record = *to;

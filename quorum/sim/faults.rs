@@ -26,6 +26,8 @@ pub enum Fault {
     RecycleWal,
     Scale,
     Switchover,
+    /// A person asks for a forced promotion, needed or not.
+    Force,
     /// Whatever was away comes back just as the primary goes, so stale members meet an election.
     Turnabout,
 }
@@ -132,6 +134,8 @@ impl World {
             }
             Fault::RecycleWal => self.recycle(host),
             Fault::Switchover => self.ask(Verb::Switchover, host),
+            Fault::Force if self.without.is_none() => self.ask(Verb::Promote, host),
+            Fault::Force => {}
             Fault::Scale => self.scale(),
         }
         self.schedule(lasts, Happening::Cure(Cure::Revive(host)));

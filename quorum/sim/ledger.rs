@@ -33,8 +33,10 @@ pub struct Ledger {
     departed: BTreeMap<MemberId, Vec<Entry>>,
     timelines: BTreeSet<Timeline>,
     entries: u32,
-    /// An election has been forced, so only damage and a failure to recover still count.
+    /// An election has been forced, and has no winner yet.
     loss_accepted: bool,
+    /// What a primary of an earlier timeline acknowledges was given up by a forced election.
+    first_timeline: Timeline,
     commits: usize,
     pub violation: Option<Violation>,
 }
@@ -70,6 +72,9 @@ impl Ledger {
 
     /// From now on this WAL must survive.
     pub fn promise(&mut self, wal: &[Entry]) {
+        if wal.last().is_some_and(|entry| entry.timeline < self.first_timeline) {
+            return;
+        }
         let common = wal.len().min(self.acknowledged.len());
         if wal[..common].last() == self.acknowledged[..common].last() {
             self.acknowledged.extend(&wal[common..]);
@@ -93,6 +98,9 @@ impl Ledger {
 
     /// `wal_of` gives the WAL of a member that still exists.
     pub fn check<'a>(&mut self, record: &Record, wal_of: impl Fn(MemberId) -> Option<&'a [Entry]>) {
+        if record.primary.is_some() && std::mem::take(&mut self.loss_accepted) {
+            (self.acknowledged, self.first_timeline) = (vec![], record.timeline);
+        }
         let holds = |id| match wal_of(id) {
             Some(wal) => self.is_within(wal),
             None => self.is_within(self.departed.get(&id).map_or(&[], Vec::as_slice)),

@@ -10,6 +10,7 @@ mod replication;
 mod rule;
 mod world;
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -39,12 +40,26 @@ struct Args {
     without: Option<Rule>,
 }
 
+thread_local! {
+    /// The seed that this thread runs, for a panic to name.
+    static SEED: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+fn name_seeds_in_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        SEED.get().inspect(|seed| eprintln!("Replay it with: ./dev chaos sim --seed {seed}"));
+    }));
+}
+
 /// Runs seeds on every core, until one ends in a violation that `counts`.
 fn search(seeds: Range<u64>, without: Option<Rule>, counts: fn(&Violation) -> bool) -> Option<(u64, Violation)> {
     let next = AtomicU64::new(seeds.start);
     let work = || {
         std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < seeds.end).find_map(
             |seed| {
+                SEED.set(Some(seed));
                 let violation = World::new(seed, without, false).run().err().filter(counts)?;
                 next.fetch_max(seeds.end, Ordering::Relaxed);
                 Some((seed, violation))
@@ -61,6 +76,7 @@ fn search(seeds: Range<u64>, without: Option<Rule>, counts: fn(&Violation) -> bo
 fn main() -> ExitCode {
     const BATCH: u64 = 10_000;
     let Args { seed, first, seeds, without } = Args::parse();
+    name_seeds_in_panics();
     let counts = if without.is_some() { Violation::risks_a_commit } else { |_: &Violation| true };
     let (started, end) = (Instant::now(), first.saturating_add(seeds));
     let found = match seed {
@@ -88,6 +104,7 @@ mod tests {
 
     #[test]
     fn thousands_of_runs_are_safe_and_recover() {
+        name_seeds_in_panics();
         if let Some((seed, violation)) = search(0..3000, None, |_| true) {
             panic!("{violation}\nReplay it with: ./dev chaos sim --seed {seed}");
         }

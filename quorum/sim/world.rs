@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use howdah_quorum::{
-    Action, Address, Call, Disk, Durability, Durable, Event, Instance, MemberId, Node, Outcome, Phase, Policy, Record,
-    Repair, Report, Request, Requests, Verb,
+    Action, Address, Call, Disk, Durability, Durable, Epoch, Event, Instance, MemberId, Node, Outcome, Phase, Policy,
+    Record, Repair, Report, Request, Requests, Verb,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -92,6 +92,7 @@ pub struct World {
     pub durability: Durability,
     pub record: Record,
     pub requests: Requests,
+    pub force_asked_in: Option<Epoch>,
     queue: BTreeMap<(u64, u64), Happening>,
     pub scheduled: u64,
     verbose: bool,
@@ -103,7 +104,9 @@ impl World {
         let size = without.map_or([1, 2, 2, 3, 3, 3, 3, 4, 5, 5][rng.random_range(0..10)], Rule::instances);
         Self {
             durability: match rng.random_range(0..5) {
-                0 if without.is_none() => Durability::Async { max_lag_bytes: 16 << 20 },
+                0 if without.is_none() => {
+                    Durability::Async { max_lag_bytes: [0, 4 << 20, 1 << 30][rng.random_range(0..3)] }
+                }
                 1 | 2 if size > 1 => Durability::Strict,
                 _ => Durability::Available,
             },
@@ -117,6 +120,7 @@ impl World {
             without,
             record: Record::new("first".into(), instance(0)),
             requests: Requests::new(),
+            force_asked_in: None,
             queue: BTreeMap::new(),
             scheduled: 0,
             verbose,
@@ -212,6 +216,9 @@ impl World {
     /// Makes a request, as a person would.
     pub fn ask(&mut self, verb: Verb, host: usize) {
         self.requests.insert(verb, Request { instance: instance(host), epoch: self.record.epoch });
+        if verb == Verb::Promote {
+            self.force_asked_in = Some(self.record.epoch);
+        }
     }
 
     pub fn least_size(&self) -> usize {

@@ -5,8 +5,8 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Address, Durable, Epoch, MemberId, Observation, Policy, Record, Report, Requests, Serial, Settings, Timeline,
-    Upstream, Verb,
+    Address, Durable, Epoch, MemberId, Observation, Policy, Record, Refusal, Report, Request, Requests, Serial,
+    Settings, Timeline, Upstream, Verb,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +21,8 @@ pub enum Event {
     Watched(Record, Requests),
     Heard(Report),
     Observed(Observation),
+    /// The observation is slow to come, and the primary's processes are at work or waiting for a CPU.
+    Busy,
     Acted(Outcome),
     Answered(Answer),
     /// Whether the primary's PostgreSQL answered, out of recovery.
@@ -61,7 +63,7 @@ pub enum Effect {
     /// Points `NAME-rw` at this instance, unless it carries a later epoch. Answered by [`Event::Routed`].
     Route(Epoch),
     /// Removes a request that the primary refuses, so that it cannot act by surprise later. It has no answer.
-    Dismiss(Verb),
+    Dismiss(Verb, Request, Refusal),
 }
 
 /// A request to the register that holds the record.

@@ -41,6 +41,11 @@ impl Policy {
         (self.after / 6).min(Duration::from_secs(1))
     }
 
+    /// How long a primary that is seen to be busy may take to answer.
+    pub fn strain(&self) -> Duration {
+        self.after.max(Duration::from_secs(30))
+    }
+
     /// How long a voter may be silent before the primary does without it. It is longer than `after`, so that
     /// when a link fails, standbys that can elect do so before the primary drops them.
     pub(crate) fn absence(&self) -> Duration {

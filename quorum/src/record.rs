@@ -47,7 +47,7 @@ pub struct Record {
     pub timeline: Timeline,
     /// None while an election is open, and before the founder has run initdb.
     pub primary: Option<Member>,
-    /// In an election that a switchover opened, the instance that wins if it holds all that any other does.
+    /// In an election that a person asked for, the instance that wins if it holds all that any other does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preferred: Option<Instance>,
     /// The last epoch whose election went past the claim, and may have lost acknowledged commits.
@@ -147,8 +147,8 @@ impl Record {
     }
 
     /// An election is open under a claim that the old one does not imply.
-    pub fn forced_to(&self, claim: Claim) -> Self {
-        Self { forced: Some(self.epoch.next()), claim, ..self.opened() }
+    pub fn forced_to(&self, claim: Claim, preferred: Option<Instance>) -> Self {
+        Self { forced: Some(self.epoch.next()), claim, ..self.opened_for(preferred) }
     }
 
     pub fn won_by(&self, winner: Member) -> Self {

@@ -10,7 +10,7 @@ use crate::{Epoch, Instance};
 pub enum Verb {
     /// Hand over to this standby.
     Switchover,
-    /// Promote this instance without a read quorum, which can lose acknowledged commits.
+    /// Have this instance open an election without a read quorum, which can lose acknowledged commits.
     Promote,
 }
 
@@ -34,6 +34,21 @@ pub struct Request {
 }
 
 pub type Requests = BTreeMap<Verb, Request>;
+
+/// On the record's ConfigMap: why a primary removed a request. The operator turns it into an event.
+pub const REFUSAL_ANNOTATION: &str = "howdah.dev/refused";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("that epoch has not begun. Name the present one, which is in status.epoch")]
+    FutureEpoch,
+    #[error("the primary is alive. Ask for a switchover instead")]
+    PrimaryIsAlive,
+    #[error("that instance is the primary already")]
+    IsThePrimary,
+    #[error("that is no voter that streams, or too few voters answer. See status.instances")]
+    NoHeir,
+}
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("must name an instance and the cluster's present epoch, such as shop-2@4")]

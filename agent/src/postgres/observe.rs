@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use howdah_proto::Problem;
 use howdah_quorum::{
     Data, Disk, Duty, Lsn, Observation, Position, Primary, Sender, Server, Settings, Standby, Timeline,
 };
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_postgres::{Client, Row, Statement};
 
 use super::identify::Replication;
@@ -44,9 +44,13 @@ pub struct Observer {
     /// The control file of a stopped server, and the position that it gave.
     clean_end: Option<(Vec<u8>, Option<Position>)>,
     stopping: bool,
+    /// It was the primary when it last answered.
+    led: bool,
     complaint: String,
     /// The error with which the server turned the last look away, if it did.
     pub refusal: watch::Sender<Option<Problem>>,
+    /// Changes whenever a primary that is slow to answer is seen to be at work.
+    pub busy: watch::Sender<()>,
 }
 
 /// A connection to one run of postgres, and what cannot change while it lasts.
@@ -74,18 +78,19 @@ impl Observer {
             data,
             clean_end: None,
             stopping: false,
+            led: false,
+            busy: watch::Sender::default(),
             complaint,
             refusal: watch::Sender::default(),
         }
     }
 
     pub async fn observe(&mut self) -> Observation {
-        let deadline = self.postgres.configuration.borrow().policy.after;
         let mut exits = self.postgres.runner.states();
         exits.mark_unchanged();
-        let mut seen = timeout(deadline, self.look()).await.context("it gave no answer").flatten();
+        let mut seen = self.look_in_time().await;
         if seen.is_err() && exits.has_changed().unwrap_or(false) {
-            seen = timeout(deadline, self.look()).await.context("it gave no answer").flatten();
+            seen = self.look_in_time().await;
         }
         self.refusal.send_replace(seen.as_ref().err().and_then(problem::of_refusal));
         let server = seen.unwrap_or_else(|error| {
@@ -96,9 +101,32 @@ impl Observer {
             }
             Server::Silent
         });
-
+        self.led = matches!(server, Server::Primary(_)) || (self.led && server == Server::Silent);
         let slot_copies = logical::usable_copies(&self.postgres.logical_slots.borrow());
         Observation { data: self.data.clone(), server, stopping: self.stopping, disk: *self.disk.borrow(), slot_copies }
+    }
+
+    /// A primary gets longer for as long as it is busy.
+    async fn look_in_time(&mut self) -> Result<Server> {
+        let (postgres, busy, led) = (self.postgres.clone(), self.busy.clone(), self.led);
+        let policy = postgres.configuration.borrow().policy.clone();
+        let patience = async {
+            let (began, pause) = (Instant::now(), policy.heartbeat());
+            let mut deadline = began + policy.after;
+            while led && Instant::now() + pause < deadline {
+                sleep(pause).await;
+                if postgres.runner.postgres_is_busy(pause).await {
+                    busy.send_replace(());
+                    deadline = (Instant::now() + policy.after).min(began + policy.strain());
+                }
+            }
+            sleep_until(deadline).await;
+        };
+        tokio::select! {
+            biased;
+            server = self.look() => server,
+            () = patience => bail!("it gave no answer"),
+        }
     }
 
     async fn look(&mut self) -> Result<Server> {

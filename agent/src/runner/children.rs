@@ -88,6 +88,11 @@ impl Children {
         let _sender_is_ours = self.watch().wait_for(|state| state.postgres_pid.is_none()).await.map(drop);
     }
 
+    pub fn postgres_is_busy(&self) -> bool {
+        let Some(postgres) = self.table().postgres else { return false };
+        processes().any(|it| it.runnable && (it.pid == postgres || it.parent == Some(postgres)))
+    }
+
     pub fn announce_stop(&self) {
         self.update(|table| table.stopping = true);
     }
@@ -201,14 +206,25 @@ impl Table {
 
     /// The orphans that this process has inherited.
     fn strays(&self) -> Vec<Pid> {
-        let me = process::getpid().as_raw_pid().to_string();
-        let stray = |entry: io::Result<std::fs::DirEntry>| {
-            let entry = entry.ok()?;
-            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-            let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
-            let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
-            (parent == me && !self.programs.contains_key(&pid)).then_some(pid)
-        };
-        std::fs::read_dir("/proc").into_iter().flatten().filter_map(stray).collect()
+        let strays = processes().filter(|it| it.parent == Some(process::getpid()));
+        strays.map(|it| it.pid).filter(|pid| !self.programs.contains_key(pid)).collect()
     }
+}
+
+struct Process {
+    pid: Pid,
+    parent: Option<Pid>,
+    runnable: bool,
+}
+
+fn processes() -> impl Iterator<Item = Process> {
+    let read = |entry: io::Result<std::fs::DirEntry>| {
+        let entry = entry.ok()?;
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
+        let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+        let runnable = fields.next()? == "R";
+        Some(Process { pid, parent: Pid::from_raw(fields.next()?.parse().ok()?), runnable })
+    };
+    std::fs::read_dir("/proc").into_iter().flatten().filter_map(read)
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use howdah_proto::runner_client::RunnerClient;
-use howdah_proto::{ExitRequest, RunRequest, RunResponse, RunnerState, SignalRequest, StartRequest, WatchRequest};
+use howdah_proto::{
+    ActivityRequest, ExitRequest, RunRequest, RunResponse, RunnerState, SignalRequest, StartRequest, WatchRequest,
+};
 use hyper_util::rt::TokioIo;
 use rustix::process::Signal;
 use tokio::net::UnixStream;
@@ -72,6 +74,12 @@ impl Runner {
 
     pub async fn signal(&self, signal: Signal) -> Result<()> {
         call(self.client.clone().signal(SignalRequest { number: signal.as_raw() })).await.map(drop)
+    }
+
+    /// The runner shares its container's CPU with postgres, so one that is slow to answer shows the same.
+    pub async fn postgres_is_busy(&self, patience: Duration) -> bool {
+        let answer = timeout(patience, self.client.clone().activity(ActivityRequest {})).await;
+        answer.map_or(self.state().is_some(), |answer| answer.is_ok_and(|answer| answer.into_inner().busy))
     }
 
     pub async fn exit(&self) -> Result<()> {

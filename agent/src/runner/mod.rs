@@ -13,7 +13,10 @@ use anyhow::{Context, Result};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use howdah_proto::runner_server::{Runner, RunnerServer};
-use howdah_proto::{ExitRequest, RunRequest, RunResponse, RunnerState, SignalRequest, StartRequest, WatchRequest};
+use howdah_proto::{
+    ActivityRequest, ActivityResponse, ExitRequest, RunRequest, RunResponse, RunnerState, SignalRequest, StartRequest,
+    WatchRequest,
+};
 use rustix::process::Signal;
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
@@ -125,6 +128,10 @@ impl Runner for Service {
     async fn run(&self, request: Request<RunRequest>) -> Result<Response<RunResponse>, Status> {
         let request = request.into_inner();
         Ok(Response::new(self.children.run(&program(&request.program)?, request).await?))
+    }
+
+    async fn activity(&self, _: Request<ActivityRequest>) -> Result<Response<ActivityResponse>, Status> {
+        Ok(Response::new(ActivityResponse { busy: self.children.postgres_is_busy() }))
     }
 
     async fn exit(&self, _: Request<ExitRequest>) -> Result<Response<RunnerState>, Status> {

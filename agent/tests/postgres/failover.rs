@@ -1,6 +1,7 @@
 //! Elections, switchovers, and the faults that must cause neither.
 
 use anyhow::Context;
+use howdah_crds::cluster::Durability;
 use howdah_proto::Phase;
 use howdah_quorum::{Epoch, Timeline, Verb};
 use rustix::process::Signal;
@@ -40,6 +41,43 @@ async fn a_frozen_primary_is_replaced() {
     cluster[0].signal_postgres(Signal::STOP);
     cluster.record_where(|record| record.epoch > Epoch(1)).await;
     cluster.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn a_primary_that_is_too_busy_to_answer_is_kept() {
+    let cluster = Cluster::running(3, |_| {}).await;
+    let client = cluster[0].connect("postgres").await.unwrap();
+    let pid: i32 = client.query_one("SELECT pg_backend_pid()", &[]).await.unwrap().get(0);
+    let hog = rustix::process::Pid::from_raw(pid).unwrap();
+    tokio::spawn(async move { client.batch_execute("DO 'BEGIN LOOP END LOOP; END'").await });
+    cluster.answers(0, &format!("SELECT query LIKE 'DO%' FROM pg_stat_activity WHERE pid = {pid}"), "t").await;
+    // One process has all of the container's CPU.
+    cluster[0].signal_postgres(Signal::STOP);
+    rustix::process::kill_process(hog, Signal::CONT).unwrap();
+    eventually("the standbys to miss the primary for three times failover.after", async || {
+        anyhow::ensure!(cluster[1].logged("terminating walreceiver due to timeout") > 0, "not yet");
+        Ok(())
+    })
+    .await;
+    cluster[0].signal_postgres(Signal::CONT);
+    cluster[0].sql(&format!("SELECT pg_cancel_backend({pid})")).await.unwrap();
+    assert_eq!((cluster.assert_nothing_lost().await, cluster.record().epoch), (0, Epoch(1)));
+}
+
+#[tokio::test]
+async fn a_primary_whose_volume_takes_no_writes_is_replaced() {
+    let replaced = async |durability| {
+        let cluster = Cluster::running(3, |config| config.durability = durability).await;
+        let probe = cluster[0].layout.volume.join("probe");
+        // The agent can store nothing either, so it cannot answer an election.
+        for path in [&probe, &probe.with_file_name("member.json.spare")] {
+            std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o000)).unwrap();
+        }
+        cluster.problem(0, "takes no writes").await;
+        cluster.record_where(|record| record.primary.as_ref().is_some_and(|it| it.instance.0 != "db-0")).await;
+        assert_ne!(cluster.write().await, 0);
+    };
+    tokio::join!(replaced(Durability::Strict), replaced(Durability::Async));
 }
 
 #[tokio::test]

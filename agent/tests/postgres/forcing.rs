@@ -21,21 +21,41 @@ async fn a_live_primary_refuses_to_be_forced_out_or_to_hand_over_to_nobody() {
 }
 
 #[tokio::test]
-async fn a_forced_promotion_is_recorded_and_the_old_primary_follows() {
-    let mut cluster = Cluster::running(2, |_| {}).await;
+async fn a_forced_promotion_takes_the_furthest_survivor_and_the_old_primary_follows() {
+    let mut cluster = Cluster::running(3, |config| config.durability = Durability::Available).await;
     cluster[1].terminate().await;
+    cluster.write().await;
+    cluster[2].terminate().await;
     cluster.record_where(|record| record.claim.copies == 1).await;
     cluster[0].sql("INSERT INTO t VALUES (-1)").await.unwrap();
     cluster[0].crash();
-    cluster[1].start();
-    cluster.phase(1, Phase::Detached).await;
+    for n in [1, 2] {
+        cluster[n].start();
+        cluster.phase(n, Phase::Detached).await;
+    }
 
     cluster.ask(Verb::Promote, 1);
-    assert_eq!(cluster.write().await, 1);
+    assert_eq!(cluster.write().await, 2);
     assert_eq!(cluster.record().forced, Some(Epoch(2)));
     cluster[0].start();
     cluster.assert_nothing_lost().await;
     assert_eq!(cluster[0].sql("SELECT count(*) FROM t WHERE v = -1").await.unwrap(), "0");
+}
+
+#[tokio::test]
+async fn the_last_of_three_under_strict_serves_once_another_has_copied_it() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    cluster.assert_nothing_lost().await;
+    for n in [0, 1] {
+        cluster[n].crash();
+    }
+    cluster.ask(Verb::Promote, 2);
+    cluster.phase(2, Phase::Opening).await;
+    std::fs::remove_dir_all(cluster[1].layout.data()).unwrap();
+    cluster[1].start();
+    assert_eq!(cluster.write().await, 2);
+    cluster[0].start();
+    cluster.assert_nothing_lost().await;
 }
 
 #[tokio::test]

@@ -8,6 +8,7 @@ pub mod jobs;
 mod record;
 pub mod replace;
 pub mod request;
+mod requests;
 mod restore;
 pub mod route;
 mod volumes;
@@ -232,6 +233,7 @@ fn keep(view: &View, plan: &mut Plan) {
     let snapshot = view.snapshot;
     let ensure = |object: &Object| drift::ensure(snapshot, object);
     plan.push(route::step(view));
+    plan.push(requests::step(view));
     record::plan(view, plan);
     match secrets::all(view) {
         Ok(secrets) => plan.push(secrets.iter().filter_map(ensure)),

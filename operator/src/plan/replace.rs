@@ -51,6 +51,10 @@ fn due(view: &View, instance: &Instance) -> Option<Timestamp> {
     instance.lost_since?.checked_add(view.settings.replace_after?).ok()
 }
 
+fn can_be_copied(view: &View) -> bool {
+    view.primary_admits_clients() || view.primary_stands_alone()
+}
+
 /// Why a lost instance's replacement may not start now.
 fn hindrance(view: &View, old: &Instance, plan: &Plan) -> Option<String> {
     let name = &old.name;
@@ -61,7 +65,7 @@ fn hindrance(view: &View, old: &Instance, plan: &Plan) -> Option<String> {
              volume."
         ),
         Some(due) if view.snapshot.now < due => format!("{name} will be replaced at {due:.0} if its node stays lost."),
-        Some(_) if !view.primary_admits_clients() => {
+        Some(_) if !can_be_copied(view) => {
             format!("{name} is not replaced while there is no primary to copy.")
         }
         Some(_) if !plan.in_turn.is_empty() || view.everyone().any(Instance::has_turn) => {
@@ -107,7 +111,7 @@ fn prepare(view: &View, old: &Instance, new: &Instance, plan: &mut Plan) {
     let why = if !new.is_provisioned() && due(view, old).is_none() {
         Some(format!("{} is no longer to be replaced", old.name))
     } else {
-        (overdue && view.primary_admits_clients()).then(|| "its own node stayed lost".to_owned())
+        (overdue && can_be_copied(view)).then(|| "its own node stayed lost".to_owned())
     };
     if let Some(why) = why {
         return remove(view, new, withdrawn(new, &why), plan);
@@ -143,7 +147,11 @@ fn carry_on(view: &View, old: &Instance, new: &Instance, plan: &mut Plan) {
         "its own node is lost"
     } else if !is_running(new) && (old.answer.is_some() || age >= PATIENCE) {
         "its pod does not run"
-    } else if !view.primary_is_up() && !new.has_data() && (old.answer.is_some() || outage >= PATIENCE) {
+    } else if !view.primary_is_up()
+        && !can_be_copied(view)
+        && !new.has_data()
+        && (old.answer.is_some() || outage >= PATIENCE)
+    {
         "there is no primary to copy"
     } else if old.answer.is_some() && !new.has_data() && new.answer.is_some_and(|it| it.problem.is_some()) {
         "its clone fails, and the old instance is back"

@@ -2,6 +2,7 @@
 
 use howdah_crds::names;
 use howdah_crds::status::{Phase, Role};
+use howdah_proto::ProblemKind;
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{ContainerStatus, PodCondition};
 
@@ -17,7 +18,8 @@ pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
     let pod = names::pod(&instance.name);
     let leads = view.role(instance) == Some(Role::Primary);
     let working = if leads { view.primary_phase() == Some(Phase::Serving) } else { view.streams(instance) };
-    let problem = instance.answer.and_then(|answer| answer.problem.as_ref()).filter(|_| !working);
+    let problem = instance.answer.and_then(|answer| answer.problem.as_ref());
+    let problem = problem.filter(|problem| !working || problem.kind() == ProblemKind::FailedVolume);
     let what = if let (Some(node), Some(since)) = (&instance.last_node, instance.lost_since) {
         format!("lost its node {node} at {since:.0}")
     } else if instance.claim_is_deleted() {

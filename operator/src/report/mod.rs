@@ -155,7 +155,7 @@ fn instance_stalls(view: &View) -> Vec<Stall> {
                 ProblemKind::ForeignData => {
                     Some(StallReason::ForeignData.because(format!("{}: {}", instance.name, problem.message)))
                 }
-                ProblemKind::Retrying | ProblemKind::Unspecified => None,
+                ProblemKind::Retrying | ProblemKind::FailedVolume | ProblemKind::Unspecified => None,
             });
         }
     }

@@ -39,6 +39,13 @@ pub(super) fn ready(view: &View) -> Finding {
             let advice = Some(in_words(away)).filter(|it| !it.is_empty()).map(|it| format!("Bring back {it}."));
             Finding::no("TooFewStandbys", sentences([&message].into_iter().chain(&advice)))
         }
+        _ if view.primary_stands_alone() => Finding::no(
+            "TooFewStandbys",
+            format!(
+                "{name} keeps clients out until a standby has copied it. Bring another instance back, or lower \
+                 spec.failover.replaceAfter to have those on lost nodes rebuilt now."
+            ),
+        ),
         _ if primary.answer.is_none() && serves_in_silence(view, record, primary) => {
             serving(Finding::yes("AgentSilent", format!("{name} takes writes, though its agent does not answer.")))
         }
@@ -102,7 +109,7 @@ fn no_quorum(view: &View, record: &Record) -> Option<Finding> {
     if let Some(survivor) = view.instances.iter().find(|it| it.answer.is_some_and(|answer| answer.has_data)) {
         let request = Request { instance: survivor.name.as_str().into(), epoch: record.epoch };
         message += &format!(
-            " If they are gone for good, this gives up the commits that only they held: \
+            " If they are gone for good, this elects the furthest of the others, and gives up what it lacks: \
              `kubectl -n {} annotate --overwrite configmap {} {}={request}`.",
             view.snapshot.namespace,
             names::leadership(view.name()),

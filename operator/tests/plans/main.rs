@@ -8,6 +8,7 @@ mod lifetime;
 mod pods;
 mod repairs;
 mod replacements;
+mod requests;
 mod restores;
 mod secrets;
 mod stage;

@@ -318,3 +318,20 @@ fn a_lost_record_is_not_rebuilt_without_the_word_of_both_rivals() {
     assert_eq!(peers(&world), "1 2 3 12");
     world.expect(Reconciling, "True Repairing", "before shop-2 answer");
 }
+
+#[test]
+fn the_last_instance_is_copied_after_a_forced_promotion_though_it_admits_no_client() {
+    let mut world = World::healthy(3);
+    lose(&mut world, 2, 15);
+    world.silence(1);
+    let forced = world.record().unwrap().forced_to(Claim::alone(member(3)), None).won_by(member(3));
+    world.publish(&forced);
+    run(&mut world, 3, Phase::Opening);
+    assert_eq!(settle(&mut world), BEGIN);
+    world.expect(howdah_crds::status::ConditionType::Ready, "False TooFewStandbys", "lower spec.failover.replaceAfter");
+    run(&mut world, 12, Phase::Waiting);
+    world.answer(12).has_data = false;
+    pass_minutes(&mut world, 5);
+    world.settle();
+    assert_eq!((turns(&world), peers(&world).as_str()), (1, "1 3 12"));
+}

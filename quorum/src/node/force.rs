@@ -11,8 +11,19 @@ impl Node {
         if !self.is_abandoned(record) || self.stored.repair.is_some() || self.stored.id != self.durable.id {
             return None;
         }
-        let voters = if self.is_asked_to_force(record) { [self.me()?].into() } else { self.close_followers(record) };
-        (!voters.is_empty()).then(|| record.forced_to(Claim { voters, copies: 1 }))
+        let named = self.is_asked_to_force(record).then(|| self.instance.clone());
+        let voters = if named.is_some() { self.survivors(record) } else { self.close_followers(record) };
+        (!voters.is_empty()).then(|| record.forced_to(Claim { voters, copies: 1 }, named))
+    }
+
+    /// This member, and every other that is here with its data whole. All must answer, so the furthest wins.
+    fn survivors(&self, record: &Record) -> BTreeSet<Member> {
+        let known = self.peers.values().map(|peer| &peer.report);
+        let members = known.filter_map(|report| Some(Member { instance: report.instance.clone(), id: report.id? }));
+        let is_whole = |member: &Member| {
+            self.report_of(member).is_some_and(|report| report.need.is_none() && report.condition != Condition::Failed)
+        };
+        members.filter(|member| is_whole(member) && !record.is_led_by(member.id)).chain(self.me()).collect()
     }
 
     pub(super) fn is_asked_to_force(&self, record: &Record) -> bool {

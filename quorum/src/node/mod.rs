@@ -46,6 +46,7 @@ pub struct Node {
     /// The settings last written and signalled, if that is known.
     written: Option<Settings>,
     seen: Option<Seen>,
+    busy_at: Option<Moment>,
     peers: BTreeMap<Instance, Peer>,
     /// The API holds a record of another incarnation.
     estranged: bool,
@@ -139,6 +140,7 @@ impl Node {
             stored,
             written: None,
             seen: None,
+            busy_at: None,
             peers: BTreeMap::new(),
             estranged: false,
             reign_since: now,

@@ -73,7 +73,9 @@ impl Node {
         let Some(seen) = self.seen.as_ref().filter(|_| self.leads()) else {
             return !self.leads() && self.record().is_some_and(|record| record.primary.is_some()) && !self.suspects();
         };
-        let recent = self.since(seen.at) < self.policy.after / 2;
+        let lately = |moment| self.since(moment) < self.policy.after / 2;
+        let recent =
+            lately(seen.at) || (self.busy_at.is_some_and(lately) && self.since(seen.at) < self.policy.strain());
         let promoted = self.stored.term.as_ref().is_some_and(|term| term.promoted);
         let alive = match seen.observation.server {
             Server::Primary(_) => true,

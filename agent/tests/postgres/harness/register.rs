@@ -78,7 +78,7 @@ impl ControlPlane for Access {
         Ok(())
     }
 
-    async fn dismiss(&self, verb: Verb) -> Result<()> {
+    async fn dismiss(&self, verb: Verb, _: &str) -> Result<()> {
         self.reach()?.requests.lock().unwrap().remove(&verb);
         Ok(())
     }

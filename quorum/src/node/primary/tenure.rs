@@ -1,7 +1,8 @@
 //! When a primary resumes, hands over, or gives up.
 
 use crate::{
-    Action, Condition, Disk, Durability, Effect, Instance, Moment, Node, Observation, Record, Server, Shutdown, Verb,
+    Action, Condition, Disk, Durability, Effect, Instance, Moment, Node, Observation, Record, Refusal, Request, Server,
+    Shutdown, Verb,
 };
 
 impl Node {
@@ -58,7 +59,10 @@ impl Node {
     }
 
     pub(in crate::node) fn must_give_up(&mut self, record: &Record, observation: &Observation) -> bool {
-        if observation.disk == Disk::Failed && self.reachable_voters(record) >= record.claim.read_quorum() {
+        // In `Async` one standby can force an election, once the primary has fallen silent.
+        let is_async = matches!(self.policy.durability, Durability::Async { .. });
+        let successors = if is_async { 1 } else { record.claim.read_quorum() };
+        if observation.disk == Disk::Failed && self.reachable_voters(record) >= successors {
             self.lead.unfit = true;
             self.lead.abdicated = true;
             return true;
@@ -116,11 +120,14 @@ impl Node {
     pub(in crate::node) fn dismiss(&mut self) -> Option<Effect> {
         let settled = self.lead.run.as_ref().is_some_and(|run| self.since(run.since) >= self.policy.after);
         let record = self.record().filter(|_| self.leads() && settled)?;
-        let refused = |verb: &Verb| {
-            self.request(*verb).is_some_and(|named| *verb == Verb::Promote || !self.has_heir(record, Some(named)))
+        let refusal = |verb: Verb, request: &Request| match verb {
+            _ if request.epoch < record.epoch => None,
+            _ if request.epoch > record.epoch => Some(Refusal::FutureEpoch),
+            Verb::Promote => Some(Refusal::PrimaryIsAlive),
+            Verb::Switchover if request.instance == self.instance => Some(Refusal::IsThePrimary),
+            Verb::Switchover => (!self.has_heir(record, Some(&request.instance))).then_some(Refusal::NoHeir),
         };
-        let verb = Verb::ALL.into_iter().find(refused)?;
-        self.requests.remove(&verb);
-        Some(Effect::Dismiss(verb))
+        let (verb, refusal) = self.requests.iter().find_map(|(verb, it)| Some((*verb, refusal(*verb, it)?)))?;
+        Some(Effect::Dismiss(verb, self.requests.remove(&verb)?, refusal))
     }
 }

@@ -61,6 +61,8 @@ impl Node {
 
     pub(super) fn change(&self, record: &Record) -> Option<Change> {
         let Server::Primary(primary) = self.server()? else { return None };
+        // While the primary cannot be observed, its standbys only seem silent.
+        self.seen.as_ref().filter(|seen| self.since(seen.at) < self.policy.after)?;
         let term =
             self.durable.term.as_ref().filter(|term| term.promoted && self.leads() && self.stopping_since.is_none())?;
         let me = self.me()?;
