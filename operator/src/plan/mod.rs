@@ -1,6 +1,7 @@
 //! Decides what to write. A cluster that is as it should be gets an empty plan.
 
 pub mod accept;
+mod annotations;
 pub mod backup;
 pub mod departure;
 pub mod drift;
@@ -8,7 +9,6 @@ pub mod jobs;
 mod record;
 pub mod replace;
 pub mod request;
-mod requests;
 mod restore;
 pub mod route;
 mod volumes;
@@ -233,7 +233,7 @@ fn keep(view: &View, plan: &mut Plan) {
     let snapshot = view.snapshot;
     let ensure = |object: &Object| drift::ensure(snapshot, object);
     plan.push(route::step(view));
-    plan.push(requests::step(view));
+    plan.push(annotations::step(view));
     record::plan(view, plan);
     match secrets::all(view) {
         Ok(secrets) => plan.push(secrets.iter().filter_map(ensure)),

@@ -1,6 +1,7 @@
 //! The operator's decisions, against objects held in memory. The end-to-end tests run them against Kubernetes.
 #![cfg(test)]
 
+mod annotations;
 mod backups;
 mod edits;
 mod generated;
@@ -8,7 +9,6 @@ mod lifetime;
 mod pods;
 mod repairs;
 mod replacements;
-mod requests;
 mod restores;
 mod secrets;
 mod stage;
