@@ -1281,6 +1281,10 @@ spec:
                   backup:
                     description: The id of the backup that replay starts from.
                     type: string
+                  caveat:
+                    description: Why the source's last commits may be missing from the repository.
+                    nullable: true
+                    type: string
                   incarnation:
                     description: The incarnation that is restored from.
                     type: string

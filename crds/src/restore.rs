@@ -223,4 +223,7 @@ pub struct RestorePlan {
     pub postgres_version: i32,
     /// The room that the restore needs on a volume.
     pub needed_bytes: i64,
+    /// Why the source's last commits may be missing from the repository.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caveat: Option<String>,
 }

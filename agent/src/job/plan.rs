@@ -24,7 +24,10 @@ pub(super) async fn run(job: &Job, name: &str, goal: &Goal, incarnation: &str) -
     let caveat = unflushed.map(|error| format!("The cluster's last commits may not be in the repository: {error:#}"));
     caveat.iter().for_each(|caveat| tracing::warn!("{caveat}"));
     match plan(job, goal, incarnation).await {
-        Ok(plan) => report(job, name, PostgresRestoreStatus { plan: Some(plan), message: caveat, ..checking }).await,
+        Ok(plan) => {
+            let plan = Some(RestorePlan { caveat: caveat.clone(), ..plan });
+            report(job, name, PostgresRestoreStatus { plan, message: caveat, ..checking }).await
+        }
         Err(error) if restore::is_lasting(&error) => {
             let reason = format!("{error:#}");
             let sentences = [reason.trim_end_matches('.'), "Nothing was changed"];
@@ -68,5 +71,6 @@ async fn plan(job: &Job, goal: &Goal, head: &str) -> Result<RestorePlan> {
         backup: plan.backup().id.to_string(),
         postgres_version: plan.incarnation.major.try_into()?,
         needed_bytes: restore::needed_bytes(&plan).try_into()?,
+        caveat: None,
     })
 }

@@ -70,6 +70,9 @@ fn status(view: &View, settings: &BackupSettings, schedules: Option<&[BackupSche
             status.last_backup = backups.newest_micros.and_then(time);
             status.count = Some(backups.count.into());
             status.size = Some(text::size(backups.stored_bytes));
+        } else if !archive.failure.is_empty() {
+            // What was known may be of another repository.
+            (status.restorable_from, status.last_backup, status.count, status.size) = (None, None, None, None);
         }
     }
     status.schedules = (schedules.into_iter().flatten())
@@ -129,7 +132,7 @@ fn backed_up(
         let want = archive.and_then(|archive| archive.backups.as_ref()?.want.as_ref());
         let why = match (want, archive.filter(|archive| !archive.failure.is_empty())) {
             (Some(want), None) => format!("A full backup is needed, because {}", want.reason),
-            (_, Some(_)) => "No backup can be taken while WAL does not reach the repository".to_owned(),
+            (_, Some(_)) => "No backup is known, and none can be taken: see the condition Archiving".to_owned(),
             (None, None) if status.count.is_some() => "No backup reaches the end of the archive".to_owned(),
             (None, None) => return waiting(),
         };
@@ -156,7 +159,11 @@ fn backed_up(
             format!("The schedule {} has missed two runs: see `kubectl describe cronjob {name}`.", schedule.name);
         Finding::no("Overdue", message)
     } else {
-        let until = status.restorable_until.as_ref().map_or("now".to_owned(), |until| until.0.to_string());
+        let until = match &status.restorable_until {
+            Some(until) => until.0.to_string(),
+            None if view.archive().is_some_and(|archive| !archive.failure.is_empty()) => "archiving stopped".to_owned(),
+            None => "now".to_owned(),
+        };
         Finding::yes("Restorable", format!("Any instant from {} until {until} can be restored.", from.0))
     }
 }

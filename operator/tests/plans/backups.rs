@@ -90,6 +90,11 @@ fn trouble_with_backups_holds_up_nothing_else() {
     world.expect(Stalled, "False NotStalled", "");
     assert_eq!(json!(world.snapshot.status.backup)["restorableUntil"], "2029-12-31T23:59:00Z");
 
+    world.answer(1).archive.as_mut().unwrap().backups = None;
+    world.remove(CronJob, "shop-verify");
+    world.settle();
+    world.expect(BackedUp, "False NoBackup", "see the condition Archiving");
+
     world.snapshot.sees_backups = false;
     world.remove(CronJob, "shop-backup-daily");
     world.remove(Service, "shop-ro");

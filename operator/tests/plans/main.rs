@@ -3,6 +3,7 @@
 
 mod annotations;
 mod backups;
+mod copies;
 mod edits;
 mod generated;
 mod lifetime;

@@ -1,30 +1,31 @@
+//! Restores in place.
+
 use howdah_crds::backup_status::Stage;
 use howdah_crds::job::Task;
 use howdah_crds::repository::{Bootstrap, Target};
 use howdah_crds::status::ConditionType::{Healthy, Ready, Stalled};
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::*;
-use howdah_operator::plan::without_cluster;
 use howdah_proto::{Problem, ProblemKind};
 use howdah_quorum::{Claim, MemberId};
 use serde_json::{Value, json};
 
 use crate::stage::job_config;
-use crate::world::{NOTHING, World, member, merge_patch};
+use crate::world::{World, member, merge_patch};
 
-fn ask(world: &mut World, name: &str, fields: Value) {
+pub fn ask(world: &mut World, name: &str, fields: Value) {
     let mut spec = json!({"cluster": "shop", "target": {"restorePoint": "$(HOWDAH_CLUSTER)"}});
     merge_patch(&mut spec, &fields);
     world.add(PostgresRestore, name, json!({"spec": spec}));
     world.wait(1);
 }
 
-fn in_place(world: &World) -> Value {
+pub fn in_place(world: &World) -> Value {
     json!({"inPlace": {"incarnation": world.snapshot.status.incarnation}})
 }
 
 /// Plays the Job that checks the restore.
-fn find_target(world: &mut World, name: &str, needed_bytes: u64) {
+pub fn find_target(world: &mut World, name: &str, needed_bytes: u64) {
     let job = world.job_of(PostgresRestore, name).unwrap();
     let Task::PlanRestore { goal, incarnation, .. } = job_config(world.get(Job, &job)).task else { panic!() };
     assert_eq!(goal.target, Target::RestorePoint("$(HOWDAH_CLUSTER)".into()));
@@ -78,10 +79,14 @@ fn react(world: &mut World, may_found: bool) {
     }
 }
 
-fn run(world: &mut World, may_found: bool) {
+pub fn run(world: &mut World, may_found: bool) {
     for _ in 0..16 {
+        let before = (world.snapshot.objects.clone(), world.snapshot.status.clone());
         world.pass();
         react(world, may_found);
+        if (&before.0, &before.1) == (&world.snapshot.objects, &world.snapshot.status) {
+            break;
+        }
     }
 }
 
@@ -218,6 +223,26 @@ fn a_restore_that_fails_goes_back_and_the_next_in_line_has_its_turn() {
 }
 
 #[test]
+fn only_the_latest_commit_is_worth_waiting_for_a_flush_and_a_missed_one_is_told() {
+    for (target, flushes) in [(json!({}), 1), (json!({"xid": 742}), 0)] {
+        let mut world = World::healthy(2).with_backups();
+        world.edit(Pod, "shop-1-0", json!({"status": {"podIP": "192.0.2.1"}}));
+        checked(&mut world, "undo");
+        world.edit(
+            PostgresRestore,
+            "undo",
+            json!({"spec": {"target": null}, "status": {"plan": {"caveat": "Some may be missing"}}}),
+        );
+        world.edit(PostgresRestore, "undo", json!({"spec": {"target": target}}));
+        world.pass();
+        world.wait(3600);
+        run(&mut world, true);
+        let message = world.get(PostgresRestore, "undo")["status"]["message"].to_string();
+        assert_eq!((world.flushes, message.contains("Some may be missing.")), (flushes, flushes == 1));
+    }
+}
+
+#[test]
 fn a_founder_that_wins_the_race_with_a_deletion_keeps_its_volumes() {
     let mut world = World::backed_up();
     checked(&mut world, "undo");
@@ -249,80 +274,4 @@ fn a_cluster_that_has_lost_every_volume_is_restored_but_a_last_copy_is_not_given
     run(&mut world, true);
     world.expect_phase(PostgresRestore, "undo", "Succeeded", "");
     world.expect(Stalled, "False NotStalled", "");
-}
-
-#[test]
-fn what_cannot_work_is_refused_before_anything_is_touched() {
-    let into = |overrides| json!({"into": "copy", "overrides": overrides});
-    let start = World::backed_up();
-    let cases = [
-        (json!({"into": "copy", "target": {"restorePoint": null, "time": "2029-12-31 23:30 CST"}}), "spec.target.time"),
-        (json!({"into": "taken"}), "exists already"),
-        (json!({"into": "kept"}), "left volumes behind"),
-        (into(json!({"storage": {"sise": "1Gi"}})), "no field spec.storage.sise"),
-        (into(json!({"instances": "two"})), "spec.instances"),
-        (into(json!({"durability": "Strict"})), "spec.durability"),
-        (into(json!({"bootstrap": {"initdb": {}}})), "spec.bootstrap"),
-        (into(json!({"podTemplate": {"spec": {"hostPID": true}}})), "hostPID"),
-        (into(json!({})), "needs 11Gi, and a volume has 10Gi"),
-        (in_place(&start), "needs 11Gi"),
-    ];
-    for (fields, words) in cases {
-        let mut world = start.clone();
-        world.add(PostgresCluster, "taken", json!({}));
-        world.snapshot.names_with_volumes.insert("kept".into());
-        ask(&mut world, "undo", fields);
-        let mut writes = world.settle();
-        if words.starts_with("needs") {
-            find_target(&mut world, "undo", 11 << 30);
-            writes.extend(world.settle());
-        }
-        world.expect_phase(PostgresRestore, "undo", "Failed", words);
-        assert!(writes.iter().all(|write| write.contains("undo")), "{writes:?}");
-    }
-}
-
-#[test]
-fn a_copy_is_made_once_and_reports_for_itself() {
-    let mut source = World::backed_up();
-    source.edit_spec(json!({"onDelete": {"backups": "Delete"}, "backup": {"repository": {"credentialsSecret": null}}}));
-    ask(&mut source, "undo", json!({"into": "copy", "overrides": {"storage": {"size": "20Gi"}}}));
-    source.snapshot.answers.clear();
-    source.settle();
-    find_target(&mut source, "undo", 11 << 30);
-    assert_eq!(source.settle(), ["create PostgresCluster copy"]);
-    let made = source.get(PostgresCluster, "copy");
-    let spec = &made["spec"];
-    assert!(made["metadata"]["ownerReferences"].is_null() && spec["backup"].is_null() && spec["onDelete"].is_null());
-    let restore = &spec["bootstrap"]["restore"];
-    let seen = json!([
-        spec["instances"],
-        spec["image"],
-        spec["serviceAccount"]["name"],
-        restore["fromBackup"],
-        restore["incarnation"]
-    ]);
-    assert_eq!(seen, json!([1, "postgres:18", "shop", "b1", source.snapshot.status.incarnation]));
-
-    // The tests' cluster is always called shop, so here it plays the copy.
-    let mut copy = World::new(spec.clone());
-    copy.snapshot.made_by = made["metadata"]["annotations"]["howdah.dev/restore"].as_str().map(str::to_owned);
-    copy.snapshot.objects.insert(PostgresRestore.named("undo"), source.get(PostgresRestore, "undo").clone());
-    copy.edit(PostgresRestore, "undo", json!({"spec": {"cluster": "other", "into": "shop"}}));
-    copy.settle();
-    copy.start(1);
-    copy.settle();
-    copy.expect_phase(PostgresRestore, "undo", "Restoring", "shop-1");
-    let gone = |name| without_cluster(&copy.snapshot.objects, name, "It is gone.", copy.snapshot.now).errands.len();
-    assert_eq!([gone("other"), gone("shop")], [0, 1]);
-    let answer = copy.answer(1);
-    (answer.member, answer.has_data, answer.phase) = (Some(MemberId(1)), true, Phase::Serving);
-    copy.publish(&copy.record().unwrap().founded(member(1), "7001".into()));
-    run(&mut copy, false);
-    copy.expect_phase(PostgresRestore, "undo", "Succeeded", "");
-    assert_eq!(copy.settle(), NOTHING);
-
-    ask(&mut source, "undo", json!({"into": "copy"}));
-    source.settle();
-    source.expect_phase(PostgresRestore, "undo", "Failed", "exists already");
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use howdah_crds::backup_status::{InPlaceStatus, Stage};
 use howdah_crds::pod::RECORD_KEY;
-use howdah_crds::repository::{Goal, RepositoryConfig, RestoreConfig};
+use howdah_crds::repository::{Bootstrap, Goal, RepositoryConfig, RestoreConfig, Target};
 use howdah_crds::restore::RestorePhase;
 use howdah_crds::status::{ConditionType, Phase};
 use howdah_quorum::{Record, RecordError};
@@ -27,7 +27,7 @@ use crate::view::View;
 /// In `NAME-leadership`, until the new incarnation is founded: the old one's record, or nothing if it had none.
 const FORMER_KEY: &str = "former";
 const CALLED_OFF: &str = "The restore was called off.";
-/// How long the primary gets to archive its last commits.
+/// How long the primary gets to archive its last commits, unless those are the target.
 const FLUSHING: SignedDuration = SignedDuration::from_mins(1);
 /// How long after its grace period a pod may still be running on a node that is not known to be lost.
 const LINGERING: SignedDuration = SignedDuration::from_secs(30);
@@ -149,7 +149,9 @@ impl Run<'_> {
         if let Err(why) = may_stop(view) {
             return self.turn_back(&why, plan);
         }
-        self.say("The instances are stopping.", plan);
+        let flush = self.flush();
+        let archiving = "The primary archives its last commits, and then stops. See the cluster's condition Archiving.";
+        self.say(if flush.is_some() { archiving } else { "The instances are stopping." }, plan);
         if restore.is_early() {
             return;
         }
@@ -164,8 +166,8 @@ impl Run<'_> {
         if !old.iter().all(has_stopped) {
             let stop =
                 |it: &Instance| Step::delete(snapshot, if it.set.is_some() { it.set_key() } else { it.pod_key() });
-            match self.flush() {
-                flush @ Some(_) => {
+            match flush {
+                Some(_) => {
                     plan.errands.push(Errand { flush, steps: old.iter().filter_map(stop).collect(), request: None });
                 }
                 None => old.iter().for_each(|instance| plan.push(stop(instance))),
@@ -185,7 +187,8 @@ impl Run<'_> {
     fn flush(&self) -> Option<String> {
         let view = self.view;
         let primary = view.primary().filter(|primary| primary.set.is_some() && !primary.pod_is_deleted())?;
-        let in_time = view.snapshot.since(Some(&self.current.started)) < FLUSHING;
+        let is_needed = matches!(view.bootstrap(), Bootstrap::Restore(source) if source.goal.target == Target::Latest);
+        let in_time = is_needed || view.snapshot.since(Some(&self.current.started)) < FLUSHING;
         primary.address().filter(|_| in_time && view.primary_phase() == Some(Phase::Serving)).map(str::to_owned)
     }
 

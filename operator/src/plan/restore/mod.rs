@@ -7,7 +7,7 @@ pub mod set_aside;
 use std::collections::BTreeMap;
 
 use howdah_crds::job::Task;
-use howdah_crds::repository::Goal;
+use howdah_crds::repository::{Goal, Target};
 use howdah_crds::restore::{Destination, RestorePhase, RestorePlan};
 use howdah_crds::status::ConditionType;
 use howdah_crds::text;
@@ -148,6 +148,10 @@ fn fail(restore: &Restore, message: &str, now: Timestamp) -> Option<Step> {
 }
 
 fn succeed(restore: &Restore, message: &str, now: Timestamp) -> Option<Step> {
+    // Any other target was found in the repository, so nothing before it is missing.
+    let is_latest = restore.object.spec.check().is_ok_and(|(goal, _)| goal.target == Target::Latest);
+    let caveat = restore.status.plan.iter().flat_map(|found| &found.caveat).filter(|_| is_latest);
+    let message = &caveat.fold(message.to_owned(), |message, caveat| format!("{message} {caveat}."));
     let event = Event::normal("Restored", format!("The restore {} succeeded. {message}", restore.request.key.name));
     Some(restore.request.finish(RestorePhase::Succeeded, message, now)?.announced(event))
 }
