@@ -12,7 +12,11 @@ use crate::snapshot::Instance;
 use crate::view::{View, in_words};
 
 pub(super) fn ready(view: &View) -> Finding {
-    if let Some(restore) = view.snapshot.status.restore.as_ref().filter(|it| it.stage != Stage::Opening) {
+    // A restore may have to wait for the primary to archive, and clients are served meanwhile.
+    let still_serves =
+        view.primary_phase() == Some(Phase::Serving) && view.primary().is_some_and(|it| it.set.is_some());
+    let restore = view.snapshot.status.restore.as_ref().filter(|it| it.stage != Stage::Opening);
+    if let Some(restore) = restore.filter(|it| it.stage != Stage::Stopping || !still_serves) {
         let name = &restore.name;
         let message = match restore.stage {
             Stage::Stopping => format!("The instances stop for the restore {name}."),

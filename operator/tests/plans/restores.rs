@@ -236,6 +236,8 @@ fn only_the_latest_commit_is_worth_waiting_for_a_flush_and_a_missed_one_is_told(
         world.edit(PostgresRestore, "undo", json!({"spec": {"target": target}}));
         world.pass();
         world.wait(3600);
+        world.pass();
+        world.expect(Ready, "True Serving", "shop-1");
         run(&mut world, true);
         let message = world.get(PostgresRestore, "undo")["status"]["message"].to_string();
         assert_eq!((world.flushes, message.contains("Some may be missing.")), (flushes, flushes == 1));
