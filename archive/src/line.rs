@@ -106,16 +106,19 @@ impl Line {
         self.read(&self.layout().progress(timeline)).await
     }
 
-    /// That of every timeline, oldest first. A damaged one is an error only if it is the newest.
+    /// That of every timeline, oldest first. A damaged one is left out: the segments tell nearly as much, and
+    /// it must stand in the way of neither a restore nor the archiver that will replace it.
     pub async fn progress(&self) -> Result<Vec<Progress>> {
         let listed = self.store().children(&self.layout().progresses()).await?;
         let mut timelines: Vec<_> =
             listed.objects.iter().filter_map(|entry| layout::progress_of(&entry.name)).collect();
         timelines.sort();
-        let newest = timelines.last().copied();
         let reads = stream::iter(timelines).map(|timeline| async move {
             match self.get_progress(timeline).await {
-                Err(Error::Damaged { .. }) if Some(timeline) != newest => Ok(None),
+                Err(error @ Error::Damaged { .. }) => {
+                    tracing::warn!(%error, "passing over a timeline's progress");
+                    Ok(None)
+                }
                 outcome => outcome,
             }
         });

@@ -10,7 +10,7 @@ use tar::{EntryType, Header};
 use crate::{Error, Result};
 
 /// Parts are cut between blocks, and PostgreSQL writes no header of more than one.
-const BLOCK_BYTES: usize = 512;
+pub const BLOCK_BYTES: usize = 512;
 
 /// What comes next in the stream.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 use zstd::bulk::Compressor;
 
 use super::contents::Contents;
-use super::stream::cut_short;
+use super::stream::{BLOCK_BYTES, cut_short};
 use super::{BUFFERS, Draft, PART_BYTES, Place, Tally, workers};
 use crate::buffer::{Lease, Pool, blocking, joined, roomy};
 use crate::envelope::{self, Digest, Label, ZSTD_LEVEL};
@@ -98,6 +98,9 @@ async fn fill(stream: &mut (impl AsyncRead + Unpin), mut part: Lease<Vec<u8>>) -
     let mut stream = stream.take(PART_BYTES as u64);
     part.clear();
     while stream.read_buf(&mut *part).await.map_err(broken)? > 0 {}
+    // PostgreSQL 14 does not pad the last file, and so ends within the tar's last block.
+    let padded = part.len().next_multiple_of(BLOCK_BYTES);
+    part.resize(padded, 0);
     Ok(part)
 }
 

@@ -172,10 +172,12 @@ impl Catalog {
         if self.window().is_some() {
             return None;
         }
+        const GAP: &str = "the archived WAL has a gap that no backup follows";
         let newest = self.newest();
         let reason = match newest.map(|id| self.manifest(id).map(|manifest| self.flaw(manifest))) {
             None => "there is no backup yet",
-            Some(Some(None | Some(Flaw::MissingWal(_)))) => "the archived WAL has a gap that no backup follows",
+            Some(Some(None | Some(Flaw::MissingWal(_)))) => GAP,
+            Some(Some(Some(Flaw::OffLineage))) if self.usable().next().is_some() => GAP,
             Some(Some(Some(Flaw::OffLineage))) => "the newest backup holds changes that a failover abandoned",
             Some(Some(Some(Flaw::WrongKey(_)))) => "no key in encryptionSecret opens the newest backup",
             Some(None | Some(Some(Flaw::Broken(_)))) => "the newest backup is damaged",

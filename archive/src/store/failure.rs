@@ -98,8 +98,8 @@ impl Failure {
             }
             (Some(403), _) | (_, "AccessDenied") => (
                 Refused,
-                "access is denied. Check credentialsSecret or the service account's cloud identity, which must be \
-                 allowed to list, read, write and delete there",
+                "access is denied. Check that the bucket exists, and that credentialsSecret or the service account's \
+                 cloud identity may list, read, write and delete there",
             ),
             (Some(400 | 501), _) if says(&["checksum", "content-md5"]) => (
                 Refused,

@@ -1,5 +1,8 @@
 //! Decides what the window no longer needs. Nothing here does I/O.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
