@@ -7,13 +7,29 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Notify;
 use tokio::task::JoinError;
 
-use crate::{Error, Result};
+use crate::{Error, Result, SEGMENT_BYTES, envelope};
 
-/// A buffer that goes back to the system when it is dropped. Only the pages that are written take memory.
+/// Makes every large block go back to the system when it is freed.
 ///
-/// glibc maps a block of over 32 MiB by itself. After it has freed a smaller one, it keeps such blocks for reuse.
+/// Left to itself, glibc keeps blocks of any size that it has once freed, for each thread that used one: an agent at
+/// rest would go on holding several of zstd's windows.
+pub fn return_large_blocks() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[allow(unsafe_code)]
+    {
+        use std::ffi::c_int;
+        const M_MMAP_THRESHOLD: c_int = -3;
+        unsafe extern "C" {
+            fn mallopt(parameter: c_int, value: c_int) -> c_int;
+        }
+        // SAFETY: it takes no pointer, and only changes where later blocks come from.
+        unsafe { mallopt(M_MMAP_THRESHOLD, 1 << 20) };
+    }
+}
+
+/// A buffer that holds any object without growing. Only the pages that are written take memory.
 pub fn roomy() -> Vec<u8> {
-    Vec::with_capacity(33 << 20)
+    Vec::with_capacity(envelope::largest(SEGMENT_BYTES) as usize)
 }
 
 /// Runs what takes a core or waits for a disk, off the thread that serves the network.

@@ -48,7 +48,8 @@ impl Keys {
             let text = String::from_utf8_lossy(value);
             let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
             let words = lines.flat_map(|line| line.split(|c: char| !c.is_ascii_alphanumeric() && c != '-'));
-            for word in words.map(str::to_ascii_uppercase).filter(|word| word.starts_with("AGE-")) {
+            let is_key = |word: &String| word.starts_with("AGE-SECRET-KEY-") || word.starts_with("AGE-PLUGIN-");
+            for word in words.map(str::to_ascii_uppercase).filter(is_key) {
                 let (public, key) = Key::parse(&word).ok_or_else(|| {
                     Error::Invalid(format!(
                         "the entry {name} of encryptionSecret holds a key that is cut short, altered or for a \

@@ -53,6 +53,7 @@ pub struct Summary {
 impl Repository {
     /// Checks the settings and the Secrets' entries. It makes no request.
     pub fn open(access: Access) -> Result<Self> {
+        crate::buffer::return_large_blocks();
         let keys = access.keys.as_ref().map(Keys::parse).transpose()?.unwrap_or_default();
         let shared = Shared { store: Store::open(&access)?, keys, segment_turns: Semaphore::new(SEGMENTS_AT_ONCE) };
         Ok(Self { shared: Arc::new(shared), patience: PATIENCE })

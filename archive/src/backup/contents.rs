@@ -51,10 +51,7 @@ impl Contents {
         } else if path == Path::new("global/pg_control") && offset == 0 {
             self.system_id = bytes.first_chunk().copied().map(u64::from_ne_bytes);
         } else if path == Path::new(BACKUP_MANIFEST) {
-            // PostgreSQL's own comes last, after any that a careless restore has left in the data directory.
-            if offset == 0 {
-                (self.manifest_part, self.manifest_tail) = (Some(part), Vec::new());
-            }
+            self.manifest_part.get_or_insert(part);
             self.manifest_tail.extend_from_slice(&bytes[bytes.len().saturating_sub(MOST_KEPT)..]);
             self.manifest_tail.drain(..self.manifest_tail.len().saturating_sub(MOST_KEPT));
         }

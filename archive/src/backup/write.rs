@@ -99,8 +99,10 @@ async fn fill(stream: &mut (impl AsyncRead + Unpin), mut part: Lease<Vec<u8>>) -
     part.clear();
     while stream.read_buf(&mut *part).await.map_err(broken)? > 0 {}
     // PostgreSQL 14 does not pad the last file, and so ends within the tar's last block.
-    let padded = part.len().next_multiple_of(BLOCK_BYTES);
-    part.resize(padded, 0);
+    if part.as_chunks::<BLOCK_BYTES>().1.iter().all(|byte| *byte == 0) {
+        let padded = part.len().next_multiple_of(BLOCK_BYTES);
+        part.resize(padded, 0);
+    }
     Ok(part)
 }
 

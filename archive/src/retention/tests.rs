@@ -75,7 +75,8 @@ fn holding(random: &mut StdRng, born: u64) -> Holding {
 /// Whether this backup restores the end of `hour`, worked out without the catalogue's help.
 fn restores(catalog: &Catalog, backup: &Manifest, hour: u64, with_lost_key: bool) -> bool {
     fn whole(catalog: &Catalog, backup: &Manifest, with_lost_key: bool) -> bool {
-        let parent = |id| catalog.manifests.iter().any(|it| it.id == *id && whole(catalog, it, with_lost_key));
+        let parent =
+            |id: &BackupId| catalog.manifests.iter().any(|it| it.id == *id && whole(catalog, it, with_lost_key));
         (with_lost_key || backup.recipients == ["held"]) && backup.parent.as_ref().is_none_or(parent)
     }
     backup.finished <= at(hour + 1)

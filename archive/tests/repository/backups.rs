@@ -17,7 +17,7 @@ const PART: usize = 8 << 20;
 
 /// Its parts begin in a file, at a header, in `backup_manifest`, and between the two blocks that end the tar.
 fn awkward() -> Vec<(String, Vec<u8>)> {
-    let large = noise(1, 1 << 16).repeat(2 * PART >> 16)[..2 * PART - 5 * 512 - 7].to_vec();
+    let large = noise(1, 1 << 16).repeat((2 * PART) >> 16)[..2 * PART - 5 * 512 - 7].to_vec();
     let data =
         [("base/", vec![]), ("base/1", large), ("base/5/é x", noise(2, 513)), ("./empty/", vec![]), ("0", vec![])];
     let mut contents = contents(name(1, 3), None, &data);

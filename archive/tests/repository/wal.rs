@@ -122,7 +122,7 @@ async fn keys_rotate() {
     let with = async |keys| line(&open(&Access { keys, ..access.clone() }), "a", 1, None).await;
     let lines = [
         with(None).await,
-        with(entries(&[("old.txt", &old), ("README", &b"age1notakey".to_vec())])).await,
+        with(entries(&[("old.txt", &old), ("README", &b"Made with age-keygen".to_vec())])).await,
         with(entries(&[("keys", [&old[..], &new].concat())])).await,
         with(entries(&[("new", &new)])).await,
         with(entries(&[("new", &new), ("quantum", &quantum)])).await,
