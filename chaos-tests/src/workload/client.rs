@@ -11,33 +11,39 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
+pub use super::logins::MAX_LOGINS;
 use super::session::{Connector, Session, is_refusal};
 use super::{Event, Job, Moment, Request, Style};
 
+const PORT: u16 = 5432;
 /// How long a writer goes without an answer before it tries one more connection.
-const RETRY: Duration = Duration::from_millis(50);
+pub const RETRY: Duration = Duration::from_millis(50);
 const PAUSE_BETWEEN_WRITES: Duration = Duration::from_millis(10);
 const PROBE_PAUSE: Duration = Duration::from_millis(500);
 const TIMELINE: &str = "substr(pg_walfile_name(pg_current_wal_insert_lsn()), 1, 8)";
 const MAX_SESSIONS: usize = 200;
 /// A backend that waits for standbys stays even if its client leaves, so more would use up `max_connections`.
-const MAX_SESSIONS_PER_SERVER: usize = 8;
+pub const MAX_SESSIONS_PER_SERVER: usize = 8;
 
 pub async fn serve() -> Result<()> {
     let mut line = String::new();
     std::io::stdin().read_line(&mut line)?;
     let request: Request = serde_json::from_str(&line).context("cannot read the request")?;
-    let connector = Connector::new(&request.login)?;
+    let connector = Connector::new(&request.login, PORT)?;
     match request.job {
         Job::TellTime => Ok(writeln!(std::io::stdout(), "{}", Moment::now())?),
-        Job::Query(sql) => Ok(writeln!(std::io::stdout(), "{}", connector.connect().await?.query(&sql).await?)?),
+        Job::Query(sql) => {
+            let session = connector.connect().await?.context("too many logins")?;
+            Ok(writeln!(std::io::stdout(), "{}", session.query(&sql).await?)?)
+        }
         Job::Write { writer, style } => {
-            let (closed, input_closed) = oneshot::channel();
-            std::thread::spawn(move || closed.send(std::io::stdin().lines().count()));
+            // One more line stops the writes, as does the end of the input.
+            let (stop, stopped) = oneshot::channel();
+            std::thread::spawn(move || stop.send(std::io::stdin().lines().next()));
             let writes = Writes::new(connector, writer);
             tokio::select! {
                 result = writes.run(style) => result,
-                _ = input_closed => Ok(()),
+                _ = stopped => Ok(()),
             }
         }
     }
@@ -76,7 +82,9 @@ impl Writes {
                         Some(ended) = sessions.next() => ended?,
                         () = sleep_until(due()), if sessions.len() < MAX_SESSIONS => if due() <= Instant::now() {
                             last_attempt = Instant::now();
-                            sessions.push(self.session());
+                            if self.connector.has_room() {
+                                sessions.push(self.session());
+                            }
                         },
                     }
                 }
@@ -88,12 +96,13 @@ impl Writes {
     async fn session(&self) -> Result<()> {
         let lead = self.lead.get();
         let connect = async {
-            let session = self.connector.connect().await?;
+            let Some(session) = self.connector.connect().await? else { return Ok(None) };
             let server = session.query("SELECT inet_server_addr(), pg_postmaster_start_time()").await?;
-            anyhow::Ok((session, server))
+            anyhow::Ok(Some((session, server)))
         };
         let (session, server) = match connect.await {
-            Ok(connected) => connected,
+            Ok(Some(connected)) => connected,
+            Ok(None) => return Ok(()),
             Err(error) => return report(&Event::Unreachable { reason: format!("{error:#}") }),
         };
         let count = |change| {
@@ -140,4 +149,50 @@ impl Writes {
 
 fn report(event: &Event) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(event)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::workload::Login;
+
+    #[tokio::test]
+    async fn a_silent_server_is_tried_again_and_again_and_a_slow_one_is_spared() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let connector = Connector::new(&Login::on_loopback(), listener.local_addr().unwrap().port()).unwrap();
+        let writes = Writes::new(connector, Moment::now());
+        let accept = async || {
+            let mut stream = listener.accept().await.unwrap().0;
+            assert_eq!(stream.read_u64().await.unwrap().to_be_bytes(), [0, 0, 0, 8, 4, 210, 22, 47]);
+            stream
+        };
+        let server = async {
+            let mut streams = Vec::new();
+            while streams.len() < MAX_LOGINS + 3 {
+                streams.push(accept().await);
+            }
+            let mut handshakes = 0;
+            for stream in &mut streams {
+                stream.write_u8(b'S').await.unwrap();
+                handshakes += usize::from(stream.read_u8().await.is_ok());
+            }
+            assert_eq!(handshakes, MAX_LOGINS);
+
+            // Attempts that were already on their way come at once. A client that went on would leave no such gap.
+            while let Ok(stream) = timeout(4 * RETRY, accept()).await {
+                streams.push(stream);
+                assert!(streams.len() < 4 * MAX_LOGINS, "the attempts go on");
+            }
+            streams.clear();
+            accept().await
+        };
+        tokio::select! {
+            ended = writes.run(Style::Reconnecting) => panic!("{ended:?}"),
+            served = timeout(Duration::from_secs(60), server) => drop(served.expect("the attempts did not resume")),
+        }
+    }
 }

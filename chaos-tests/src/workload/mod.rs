@@ -2,7 +2,10 @@
 
 pub mod client;
 mod history;
+mod logins;
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -192,9 +195,16 @@ impl Writer {
         self.end().await
     }
 
+    /// The end of an input that has long been idle may not get through `kubectl exec`, and a line does.
+    async fn tell_to_stop(&mut self) {
+        if let Some(mut input) = self.client.stdin.take() {
+            let _already_ended = input.write_all(b"stop\n").await;
+        }
+    }
+
     /// Stops a client that may have ended already, and keeps what it had reported.
     pub async fn abandon(mut self) -> Ledger {
-        drop(self.client.stdin.take());
+        self.tell_to_stop().await;
         let _killed_when_dropped = timeout(Duration::from_secs(10), self.listener).await;
         let history = self.history.borrow().clone();
         Ledger { database: self.database, writer: self.id, history }
@@ -202,7 +212,7 @@ impl Writer {
 
     /// Stops writing at once.
     pub async fn end(mut self) -> Result<Ledger> {
-        drop(self.client.stdin.take());
+        self.tell_to_stop().await;
         let status =
             timeout(Duration::from_secs(30), self.client.wait()).await.context("the client did not stop")??;
         ensure!(status.success(), "the client failed ({status})");

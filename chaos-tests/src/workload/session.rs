@@ -4,29 +4,38 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
-use tokio_postgres::config::SslMode;
+use tokio::time::{Instant, timeout};
+use tokio_postgres::config::{SslMode, SslNegotiation};
 use tokio_postgres::error::Severity;
+use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres::{AsyncMessage, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::Login;
+use super::logins::Logins;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const QUERY_DEADLINE: Duration = Duration::from_secs(60);
+/// The message's length, and its code.
+const TLS_REQUEST: [u8; 8] = (8 << 32 | 80_877_103_u64).to_be_bytes();
 
 pub struct Connector {
+    host: String,
+    port: u16,
+    logins: Logins,
     config: tokio_postgres::Config,
     tls: MakeRustlsConnect,
 }
 
 impl Connector {
-    pub fn new(login: &Login) -> Result<Self> {
+    pub fn new(login: &Login, port: u16) -> Result<Self> {
         let mut roots = rustls::RootCertStore::empty();
         for certificate in CertificateDer::pem_slice_iter(login.authority.as_bytes()) {
             roots.add(certificate?)?;
@@ -36,14 +45,32 @@ impl Connector {
         let tls = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
         let tls = tls.with_root_certificates(Arc::new(roots)).with_no_client_auth();
         let mut config = tokio_postgres::Config::new();
-        config.host(&login.host).user(&login.user).password(&login.password).dbname(&login.database);
-        config.ssl_mode(SslMode::Require).application_name("lab-client");
-        Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
+        config.user(&login.user).password(&login.password).dbname(&login.database);
+        // `connect` asks for TLS itself, to see the server's first answer. The library must not ask again.
+        config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct).application_name("lab-client");
+        Ok(Self { host: login.host.clone(), port, logins: Logins::default(), config, tls: MakeRustlsConnect::new(tls) })
     }
 
-    pub async fn connect(&self) -> Result<Session> {
-        let connecting = timeout(CONNECT_DEADLINE, self.config.connect(self.tls.clone()));
-        let (client, mut connection) = connecting.await.context("no answer to a new connection")??;
+    /// Whether a live server can be given another connection.
+    pub fn has_room(&self) -> bool {
+        self.logins.has_room(Instant::now())
+    }
+
+    /// Gives up before the TLS handshake, with `None`, if too many other logins are under way.
+    pub async fn connect(&self) -> Result<Option<Session>> {
+        let connecting = timeout(CONNECT_DEADLINE, async {
+            let mut stream = TcpStream::connect((self.host.as_str(), self.port)).await.context("cannot connect")?;
+            let place = self.logins.accepted(Instant::now());
+            stream.set_nodelay(true)?;
+            stream.write_all(&TLS_REQUEST).await?;
+            let answer = stream.read_u8().await.context("the server closed a new connection")?;
+            ensure!(answer == b'S', "the server does not offer TLS");
+            let Some(_place) = self.logins.answered(place, Instant::now()) else { return Ok(None) };
+            let tls = MakeTlsConnect::<TcpStream>::make_tls_connect(&mut self.tls.clone(), &self.host)?;
+            anyhow::Ok(Some(self.config.connect_raw(stream, tls).await?))
+        });
+        let connected = connecting.await.context("no answer to a new connection")??;
+        let Some((client, mut connection)) = connected else { return Ok(None) };
         let (warn, warning) = watch::channel(None);
         // The connection hands over a warning before it passes on the result that follows it.
         let driver = tokio::spawn(async move {
@@ -55,7 +82,7 @@ impl Connector {
                 }
             }
         });
-        Ok(Session { client, driver, warning })
+        Ok(Some(Session { client, driver, warning }))
     }
 }
 

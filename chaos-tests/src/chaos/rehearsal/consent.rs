@@ -11,6 +11,7 @@ use super::scratch::Scratch;
 use crate::api::Object;
 use crate::chaos::fault::Fault;
 use crate::chaos::{Plan, say};
+use crate::workload::client::{MAX_LOGINS, MAX_SESSIONS_PER_SERVER, RETRY};
 
 pub(super) fn describe(cluster: &OwnCluster, resource: &Value, plan: &Plan, scratch: &Scratch) -> String {
     let OwnCluster { name, kubectl } = cluster;
@@ -34,7 +35,9 @@ pub(super) fn describe(cluster: &OwnCluster, resource: &Value, plan: &Plan, scra
            API server  {}\n  context     {}\n  namespace   {}\n\n\
          It will:\n  \
            1. Create the database and the role {}, and the pod {}.\n     \
-              The pod writes up to 200 rows a second to that database. No other database's tables are read or written.\n  \
+              The pod writes up to 200 rows a second to that database. No other database's tables are read or written.\n     \
+              While its writes get no answer, it opens a new connection to {name}-rw every {RETRY:?}. A slow primary gets\n     \
+              at most {MAX_LOGINS} of those logins at once, and {MAX_SESSIONS_PER_SERVER} sessions. It also tries a write on each standby twice a second.\n  \
            2. Cause {extent}, each once the cluster is healthy, in random order from:\n{faults}  \
            3. Check that database, and then remove it, the role and the pod, also after Ctrl-C or a failure.\n\n\
          Each fault is real. It closes your applications' connections to the primary and stops their writes for a time.\n\
