@@ -3,13 +3,17 @@
 //! It only reads, in the clients' database, and goes straight to the pods. So it works on a cluster that takes no
 //! writes, and a check that cannot be made does not prevent the others.
 
-use std::cell::Cell;
-use std::collections::BTreeSet;
+#[cfg(test)]
+mod tests;
 
-use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
 
 use super::arena::Arena;
 use super::journal::{Check, Journal, Outcome};
+use crate::cluster::Member;
 use crate::wait::until;
 use crate::workload::{History, Ledger};
 
@@ -99,46 +103,58 @@ fn refused(stored: &[(&History, BTreeSet<u64>)]) -> Outcome {
     }
 }
 
+/// Marks the failure of a try that saw a violation, unlike one that could not look.
+#[derive(Debug)]
+struct Finding(String);
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The last try that was completed decides.
+fn judge(tries: Result<Outcome>) -> Result<Outcome> {
+    match tries {
+        Err(error) if error.is::<Finding>() => Ok(Outcome::Violated(format!("{error:#}"))),
+        outcome => outcome,
+    }
+}
+
 async fn compare(arena: &impl Arena, database: &str, patience: u64) -> Result<Outcome> {
-    let digest = "SELECT count(*), md5(string_agg(writer || ' ' || value, ',' ORDER BY writer, value)) FROM ledger";
-    let differed = Cell::new(false);
+    // The index has every column, and would answer for a table that differs.
+    let digest = "SET enable_indexscan = off; SET enable_indexonlyscan = off;
+                  SELECT count(*), md5(string_agg(writer || ' ' || value, ',' ORDER BY writer, value)) FROM ledger";
     let agreed = until("the standbys to have the primary's rows", patience, || async {
         let record = arena.record().await?;
         let expected = arena.psql(record.leader()?, database, digest).await?;
-        for standby in record.standbys() {
-            let found = arena.psql(&standby.instance, database, digest).await;
-            differed.set(found.as_ref().is_ok_and(|found| *found != expected));
-            let found = found?;
-            ensure!(found == expected, "the count and digest are {found} on {}, not {expected}", standby.instance);
+        for Member { instance, .. } in record.standbys() {
+            let found = arena.psql(instance, database, digest).await?;
+            ensure!(
+                found == expected,
+                Finding(format!("the count and digest are {found} on {instance}, not {expected}"))
+            );
         }
-        Ok(record.voters.len())
+        Ok(Outcome::Held(format!("{} instances", record.voters.len())))
     });
-    match agreed.await {
-        Ok(count) => Ok(Outcome::Held(format!("{count} instances"))),
-        Err(error) if differed.get() => Ok(Outcome::Violated(format!("{error:#}"))),
-        Err(error) => Err(error),
-    }
+    judge(agreed.await)
 }
 
 /// Damage stays, so a failure that another try does not repeat was a restart or a lost connection.
 async fn amcheck(arena: &impl Arena, database: &str, patience: u64) -> Result<Outcome> {
     // Debian keeps pg_amcheck off the PATH.
     let folder = "SELECT setting FROM pg_config, pg_extension WHERE name = 'BINDIR' AND extname = 'amcheck'";
-    let objected = Cell::new(false);
     let passed = until("pg_amcheck to pass", patience, || async {
         let voters = arena.record().await?.voters;
-        for voter in &voters {
-            let folder = arena.psql(&voter.instance, database, folder).await.inspect_err(|_| objected.set(false))?;
+        for Member { instance, .. } in &voters {
+            let folder = arena.psql(instance, database, folder).await?;
             if folder.is_empty() {
                 return Ok(Outcome::Unavailable("The image has no amcheck extension.".to_owned()));
             }
-            let amcheck = arena.exec(&voter.instance).arg(format!("{folder}/pg_amcheck"));
-            amcheck.args(["--heapallindexed", database]).done().await.inspect_err(|_| objected.set(true))?;
+            let amcheck = arena.exec(instance).arg(format!("{folder}/pg_amcheck")).args(["--heapallindexed", database]);
+            amcheck.done().await.with_context(|| Finding(format!("it objects to {instance}")))?;
         }
         Ok(Outcome::Held(format!("{} instances", voters.len())))
     });
-    match passed.await {
-        Err(error) if objected.get() => Ok(Outcome::Violated(format!("{error:#}"))),
-        outcome => outcome,
-    }
+    judge(passed.await)
 }
