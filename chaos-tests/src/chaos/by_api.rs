@@ -15,12 +15,18 @@ pub(super) async fn switch_over(arena: &impl Arena, rng: &mut StdRng) -> Result<
     let heir = before.standbys().choose(rng).context("there is no standby")?.instance.clone();
     let annotate = arena.kubectl().words("annotate --overwrite configmap").arg(format!("{}-leadership", arena.name()));
     annotate.arg(format!("howdah.dev/switchover={heir}@{}", before.epoch)).done().await?;
-    until("the primary to act on the request", PATIENCE_SECONDS, || async {
-        ensure!(arena.record().await?.epoch > before.epoch, "its agent's log may say why it has not");
-        Ok(())
-    })
-    .await?;
-    Ok(Some(format!("to {heir}")))
+    let winner = until("a new primary", PATIENCE_SECONDS, || async {
+        let record = arena.record().await?;
+        ensure!(record.epoch > before.epoch, "the primary has not acted on the request; its agent's log may say why");
+        Ok(record.leader()?.to_owned())
+    });
+    handover(before.leader()?, &heir, &winner.await?).map(Some)
+}
+
+/// A request only opens an election, which another instance can win.
+fn handover(old: &str, heir: &str, winner: &str) -> Result<String> {
+    ensure!(winner != old, "{old} was asked to hand over to {heir}, and was elected again");
+    Ok(if winner == heir { format!("to {winner}") } else { format!("to {winner}, though {heir} was asked for") })
 }
 
 /// Deletes the pod, which has ended by the time that this returns.
@@ -60,4 +66,16 @@ pub(super) async fn replacing_pod(
         Ok(())
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_switchover_is_told_by_who_won() {
+        assert_eq!(handover("a-1", "a-2", "a-2").unwrap(), "to a-2");
+        assert_eq!(handover("a-1", "a-2", "a-3").unwrap(), "to a-3, though a-2 was asked for");
+        assert!(handover("a-1", "a-2", "a-1").is_err());
+    }
 }

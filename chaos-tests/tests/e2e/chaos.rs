@@ -68,7 +68,8 @@ fn a_rehearsal_asks_first_and_leaves_nothing_behind() {
         ensure!(said.matches(" ok  ").count() == 5, "not every check was made: {said}");
         let report = said.lines().find_map(|line| line.strip_prefix("The report is ")).context("it names no report")?;
         assert!(std::fs::read_to_string(report)?.contains("Passed"));
-        assert!(shop.record().await?.epoch > epoch);
+        let record = shop.record().await?;
+        ensure!(record.epoch > epoch && said.contains(&format!("(to {}", record.leader()?)), "{record:?}: {said}");
         assert_eq!(contents(&shop).await?, before);
 
         // As at a terminal, Ctrl-C reaches the program's children too.
