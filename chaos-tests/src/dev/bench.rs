@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::value_parser;
 
-use super::or_all;
+use super::{numbers, or_all};
 use crate::bench::{backup, create, failover, load};
 use crate::lab::Build;
 use crate::namespace::Namespace;
@@ -27,16 +26,16 @@ enum Suite {
         #[arg(value_name = "CASE", value_delimiter = ',', ignore_case = true)]
         cases: Vec<failover::Case>,
         /// How often to cause each fault
-        #[arg(long, default_value_t = 10, value_parser = value_parser!(u8).range(1..=100))]
+        #[arg(long, default_value_t = 10, value_parser = numbers::whole(1_u8..=100))]
         runs: u8,
         /// Leave Patroni out
         #[arg(long)]
         alone: bool,
         /// How often to cause each fault for Patroni, whose runs are long [default: as --runs]
-        #[arg(long, conflicts_with = "alone", value_parser = value_parser!(u8).range(1..=100))]
+        #[arg(long, conflicts_with = "alone", value_parser = numbers::whole(1_u8..=100))]
         patroni_runs: Option<u8>,
         /// For how long to count CPU at rest
-        #[arg(long, default_value_t = 30, value_parser = value_parser!(u64).range(5..=3600))]
+        #[arg(long, default_value_t = 30, value_parser = numbers::seconds(5..=3600))]
         rest_seconds: u64,
     },
     /// That pgbench causes no failover, and what the agents cost it
@@ -45,22 +44,22 @@ enum Suite {
         #[arg(value_name = "CASE", value_delimiter = ',', ignore_case = true)]
         cases: Vec<load::Case>,
         /// For how long to saturate the cores
-        #[arg(long, default_value_t = 15, value_parser = value_parser!(u64).range(1..=120))]
+        #[arg(long, default_value_t = 15, value_parser = numbers::minutes(1..=120))]
         minutes: u64,
         /// How often to stop the agents, which takes 10 s each time
-        #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(1..=500))]
+        #[arg(long, default_value_t = 30, value_parser = numbers::whole(1_u32..=500))]
         runs: u32,
     },
     /// Backups, restores and WAL archiving beside pgBackRest's, at one size of data and at ten times that
     Backup {
         /// The smaller size, in MiB
-        #[arg(long, value_name = "MIB", default_value_t = 512, value_parser = value_parser!(u64).range(64..=16_384))]
+        #[arg(long, value_name = "MIB", default_value_t = 512, value_parser = numbers::whole(64_u64..=16_384))]
         size: u64,
         /// Leave the larger size out
         #[arg(long)]
         quick: bool,
         /// How many full backups and restores to time at each size
-        #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..=20))]
+        #[arg(long, default_value_t = 3, value_parser = numbers::whole(1_u8..=20))]
         runs: u8,
         /// Leave pgBackRest out
         #[arg(long)]
@@ -69,7 +68,7 @@ enum Suite {
     /// How soon a new cluster is Ready and Healthy
     Create {
         /// How many clusters to time, one after another
-        #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=100))]
+        #[arg(long, default_value_t = 10, value_parser = numbers::whole(1_u32..=100))]
         runs: u32,
     },
 }

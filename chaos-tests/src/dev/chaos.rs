@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::or_all;
+use super::{numbers, or_all};
 use crate::chaos::backups::{self, Scenario};
 use crate::chaos::fault::Fault;
 use crate::chaos::{Durability, Interrupts, Plan, on_lab, rehearsal};
@@ -21,13 +21,13 @@ pub struct Args {
     #[arg(value_name = "FAULT", ignore_case = true, value_delimiter = ',')]
     named: Vec<Fault>,
     /// Fixes the order, targets and lengths of the faults [default: a random one]
-    #[arg(long)]
+    #[arg(long, value_parser = numbers::whole(0..=u64::MAX))]
     seed: Option<u64>,
     /// Cause this many faults [default with --cluster: each once]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=2000))]
+    #[arg(long, value_name = "N", value_parser = numbers::faults)]
     faults: Option<u16>,
     /// Begin no fault after this many minutes; 0 causes one [default on the lab, without --faults: 5]
-    #[arg(long, value_parser = clap::value_parser!(u64).range(..=600))]
+    #[arg(long, value_parser = numbers::minutes(0..=600))]
     minutes: Option<u64>,
     /// Of the lab's cluster. Under Async, expect lost commits
     #[arg(long, default_value = "Strict", ignore_case = true, conflicts_with = "cluster")]
@@ -46,7 +46,7 @@ enum Other {
         #[arg(value_name = "SCENARIO", ignore_case = true, value_delimiter = ',')]
         scenarios: Vec<Scenario>,
         /// Fixes the faults' lengths, the objects that are harmed and the restores' targets [default: a random one]
-        #[arg(long)]
+        #[arg(long, value_parser = numbers::whole(0..=u64::MAX))]
         seed: Option<u64>,
     },
     /// Run the failover protocol through a million simulated storms; needs no lab

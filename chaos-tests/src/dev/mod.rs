@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod chaos;
 pub mod demo;
+mod numbers;
 pub mod test;
 
 use std::path::Path;
