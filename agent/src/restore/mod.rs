@@ -166,7 +166,7 @@ impl Site {
             bail!(Lasting(format!(
                 "replay ended at an unreadable record in WAL segment {}, before the end of the archive. \
                  Choose an earlier target or a later backup",
-                supply.last_served()
+                plan.lineage.name_of(supply.furthest())
             )));
         }
         Ok(server)

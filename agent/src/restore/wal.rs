@@ -32,7 +32,7 @@ pub struct Supply {
 }
 
 struct Account {
-    last_served: SegmentName,
+    furthest: Segment,
     exhausted: bool,
     failure: Option<anyhow::Error>,
 }
@@ -45,7 +45,7 @@ impl Supply {
     pub async fn open(site: &Site, line: &Line, plan: &Plan) -> Result<Self> {
         let listener = UnixListener::bind(site.wal_socket()).context("cannot listen for restore_command")?;
         let first = plan.first_segment();
-        let account = Account { last_served: plan.lineage.name_of(first), exhausted: false, failure: None };
+        let account = Account { furthest: first, exhausted: false, failure: None };
         let account = Arc::new(Mutex::new(account));
         let mut service = Service {
             line: line.clone(),
@@ -71,8 +71,9 @@ impl Supply {
         lock(&self.account).exhausted
     }
 
-    pub fn last_served(&self) -> SegmentName {
-        lock(&self.account).last_served
+    /// The latest segment that PostgreSQL has been given.
+    pub fn furthest(&self) -> Segment {
+        lock(&self.account).furthest
     }
 
     /// Why a request was left unanswered, which ends recovery.
@@ -145,7 +146,8 @@ impl Service {
         let mut download = self.ahead.pop_front().context("no download was started")?;
         download.task.join_next().await.context("no download was started")???;
         self.copy_for_ancestors(name.segment, &download.path).await?;
-        lock(&self.account).last_served = name;
+        let mut account = lock(&self.account);
+        account.furthest = account.furthest.max(name.segment);
         let from_first = |segment: Segment| segment.0.saturating_sub(self.first.0);
         self.progress.reach(Stage::Replaying(percent(from_first(name.segment), from_first(self.last.next()))));
         Ok(Answer::Take(download.path))

@@ -9,3 +9,4 @@ mod founding;
 mod harness;
 mod logical;
 mod repair;
+mod restore;
