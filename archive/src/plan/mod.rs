@@ -11,7 +11,7 @@ use crate::{BackupId, Error, Incarnation, IncarnationId, Lineage, Lsn, Manifest,
 /// What a restore is to reach.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Goal {
-    /// Unset, it is the one that was live at a time, the newest that holds another target, or the head.
+    /// Unset, it is the one that was live at a time, the one that holds another target, or the head.
     pub incarnation: Option<IncarnationId>,
     /// The backup to start from. Unset, it is the newest usable one that ends before the target.
     pub backup: Option<BackupId>,
@@ -97,14 +97,27 @@ impl Repository {
             }
             Target::Lsn(_) | Target::Xid(_) | Target::RestorePoint(_) | Target::Backup(_) => {}
         }
-        let mut misses = Vec::new();
+        // A restored cluster uses these numbers over again.
+        let recurs = matches!(goal.target, Target::Lsn(_) | Target::Xid(_));
+        let (mut found, mut misses) = (None::<Plan>, Vec::new());
         for life in lives {
             let line = self.line(&life.incarnation.id);
             let catalog = line.catalog().await?;
-            match (Planner { line, catalog, goal }).plan().await? {
-                Ok(plan) => return Ok(plan),
-                Err(miss) => misses.push(miss),
+            match ((Planner { line, catalog, goal }).plan().await?, &found) {
+                (Ok(plan), _) if !recurs => return Ok(plan),
+                (Ok(plan), None) => found = Some(plan),
+                (Ok(older), Some(newer)) => {
+                    return Err(Error::Impossible(format!(
+                        "both incarnation {} and, from before a restore, {} have that target, and with different \
+                         data. Set incarnation to the one that you mean",
+                        newer.incarnation.id, older.incarnation.id
+                    )));
+                }
+                (Err(miss), _) => misses.push(miss),
             }
+        }
+        if let Some(plan) = found {
+            return Ok(plan);
         }
         // That a young incarnation has no backup says less than why an older one misses the target.
         misses.sort_by_key(|miss| matches!(miss, Miss::NoBackup { .. }));

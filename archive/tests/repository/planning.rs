@@ -157,3 +157,19 @@ async fn a_wrong_key_is_found_by_planning() {
     assert_eq!(route(&both, Goal::default(), None).await.unwrap(), "a: at-1 to 2");
     assert!(both.line(&id("a")).catalog().await.unwrap().parent(at(3)).unwrap_err().contains("a key has been added"));
 }
+
+#[tokio::test]
+async fn a_number_that_a_restored_cluster_has_used_again_must_come_with_its_incarnation() {
+    let (_root, access) = folder();
+    let repository = open(&access);
+    for (name, created, succeeds) in [("a", 1, None), ("b", 9, Some("a"))] {
+        let line = line(&repository, name, created, succeeds).await;
+        archive(&line, 1, 1..=3).await;
+        backup(&line, 1, 1, None).await;
+    }
+    for target in [Target::Xid(1002), Target::Lsn(Lsn(0x200_0028))] {
+        fails(route(&repository, goal(target.clone()), Some("b")).await, "both incarnation b and");
+        let named = Goal { incarnation: Some(id("a")), ..goal(target) };
+        assert!(route(&repository, named, Some("b")).await.unwrap().starts_with("a: "));
+    }
+}
