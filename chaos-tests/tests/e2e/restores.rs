@@ -38,15 +38,15 @@ fn three_guesses_in_place_from_a_shared_volume_and_a_finished_restore_rewinds_no
         app.query_patiently("CREATE TABLE words AS SELECT 'a' AS word").await?;
         shop.app_psql("SELECT pg_create_restore_point('after a')").await?;
         app.query("INSERT INTO words VALUES ('b')").await?;
-        let lsn = shop.app_psql("SELECT pg_current_wal_insert_lsn()").await?;
         let xid: u64 = app.query("INSERT INTO words VALUES ('c') RETURNING txid_current()").await?.parse()?;
+        let time = app.query("SELECT clock_timestamp()").await?;
         app.query("DROP TABLE words").await?;
 
         // The second guess is later than the first, so it needs WAL that the first one left behind.
         let guesses = [
             ("early", json!({"restorePoint": "after a"}), "1s", "a"),
-            ("late", json!({"xid": xid, "inclusive": true}), "1s", "a b c"),
-            ("right", json!({"lsn": lsn}), "1h", "a b"),
+            ("late", json!({"time": time}), "1s", "a b c"),
+            ("right", json!({"xid": xid}), "1h", "a b"),
         ];
         let (first, mut last, mut kept) = (incarnation(&shop).await?, Value::Null, Vec::new());
         for (name, target, keep, expected) in guesses {
@@ -54,7 +54,7 @@ fn three_guesses_in_place_from_a_shared_volume_and_a_finished_restore_rewinds_no
             kept = shop.record().await?.voters.into_iter().map(|voter| voter.instance).collect();
             last =
                 json!({"cluster": "shop", "target": target, "inPlace": {"incarnation": old, "keepOldVolumes": keep}});
-            // Every incarnation has WAL at that position.
+            // The later incarnations have given that id to other transactions.
             if name == "right" {
                 last["incarnation"] = first.clone();
             }
