@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::api::{Kind, Object};
 use crate::cluster::{Cluster, PATIENCE_SECONDS};
-use crate::lab::{Cache, packages};
+use crate::lab::{Cache, Stored, packages};
 use crate::namespace::Namespace;
 use crate::process::Run;
 use crate::topology::s3;
@@ -57,6 +57,13 @@ impl<T: std::fmt::Debug> Verdict<T> {
 /// A new age identity, as `age-keygen` writes it.
 pub async fn new_key() -> Result<String> {
     Run::new(packages::BACKUP_TOOLS.folder(&Cache::locate()?).join("bin/age-keygen")).output().await
+}
+
+impl Stored {
+    /// Whether it holds some of a backup's data.
+    pub fn is_part(&self) -> bool {
+        self.key.contains("/backups/") && self.key.ends_with(".zst")
+    }
 }
 
 impl Repository {
@@ -206,6 +213,12 @@ impl Cluster {
     /// The prefix of the parts of the backup that has this status. With `.json`, it is the key of its manifest.
     pub fn folder_of(&self, backup: &Value) -> String {
         format!("{}/{}/backups/{}", self.namespace.prefix(), backup.text("/incarnation"), backup.text("/id"))
+    }
+
+    /// The keys of that backup's parts.
+    pub async fn parts_of(&self, backup: &Value) -> Result<Vec<String>> {
+        let objects = self.lab().objects(&self.folder_of(backup)).await?;
+        Ok(objects.into_iter().filter(Stored::is_part).map(|part| part.key).collect())
     }
 
     /// Deletes the cluster and its volumes, and does not wait.

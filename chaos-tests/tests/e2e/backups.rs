@@ -50,8 +50,8 @@ fn a_running_cluster_gets_encrypted_backups_that_restore_to_seconds_ago() {
         let status = wait_for_status(&shop, "/restorableFrom").await?;
         assert_eq!(status.items("/schedules").iter().filter(|it| it["nextRun"].is_string()).count(), 2, "{status}");
 
-        let part = test.lab.objects(&shop.folder_of(&incremental)).await?.pop().context("the backup has no part")?;
-        for key in [part.key, shop.wait_for_object("/wal/0").await?] {
+        let part = shop.parts_of(&incremental).await?.pop().context("the backup has no part")?;
+        for key in [part, shop.wait_for_object("/wal/0").await?] {
             assert_eq!(test.lab.first_line_of(&key).await?, "age-encryption.org/v1", "{key}");
         }
         let jobs = namespace.kubectl().words("logs --all-containers --tail -1 --selector howdah.dev/cluster=shop");

@@ -124,7 +124,7 @@ fn a_deleted_namespace_never_comes_back_empty_and_only_a_deleted_cluster_takes_i
         let clone = spec(json!({"instances": 1, "bootstrap": {"clone": {"cluster": "shop"}}}));
         let clone = namespace.apply_cluster("staging", clone).await?;
         assert_ne!(shop.first_backup().await?["incarnation"], first["incarnation"]);
-        assert!(!test.lab.objects(&shop.folder_of(&first)).await?.is_empty(), "the old backup is gone");
+        assert!(!shop.parts_of(&first).await?.is_empty(), "the old backup is gone");
         clone.settle(PATIENCE_SECONDS).await?.success()?;
         let staging = clone.database("rw").await?;
         staging.query_patiently("INSERT INTO words VALUES ('own')").await?;

@@ -28,7 +28,7 @@ pub async fn play(stage: &Stage, harm: Harm, victim: Victim, rng: &mut StdRng) -
     let (cluster, lab, backup) = (&stage.cluster, stage.cluster.lab(), stage.back_up(BackupType::Full).await?);
     let (id, folder) = (backup.status.text("/id"), cluster.folder_of(&backup.status));
     let key = match victim {
-        Victim::Part => lab.objects(&folder).await?.choose(rng).context("the backup has no parts")?.key.clone(),
+        Victim::Part => cluster.parts_of(&backup.status).await?.choose(rng).context("it has no parts")?.clone(),
         Victim::Manifest => format!("{folder}.json"),
         Victim::Wal => stage.finish_segment().await?,
     };

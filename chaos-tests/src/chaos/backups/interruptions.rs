@@ -36,7 +36,7 @@ pub async fn play(stage: &Stage, blow: Blow, rng: &mut StdRng) -> Result<String>
     cluster.request_backup(&name, BackupType::Full).await?;
     let part = until("the backup to store its first part", PATIENCE_SECONDS, || async {
         let mut objects = cluster.namespace.stored().await?.into_iter();
-        objects.find(|it| it.key.contains("/backups/") && !before.contains(it)).context("there is none")
+        objects.find(|it| it.is_part() && !before.contains(it)).context("there is none")
     })
     .await?;
     let running = cluster.api().get(Kind::BACKUP, &name).await?["status"].take();
