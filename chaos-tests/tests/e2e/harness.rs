@@ -16,7 +16,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::{Mutex, MutexGuard, OnceCell, RwLock, Semaphore, SemaphorePermit};
 
 /// So many tests run beside the one that has the shared cluster. More would starve a machine with two cores.
-const SEAT_COUNT: u32 = 3;
+const SEAT_COUNT: u32 = 2;
 /// The locks below serve in the order of arrival, and a test that holds back for this long lets others go first.
 /// Only the suite's length depends on it.
 const HEAD_START: Duration = Duration::from_millis(500);
