@@ -1,9 +1,12 @@
 //! `./dev test`.
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
 
 use crate::lab::images::Image;
-use crate::lab::{self, Build, Cache, checkout, packages};
+use crate::lab::{self, Build, Cache, Lab, checkout, packages};
 use crate::namespace::Namespace;
 use crate::process::Run;
 use crate::progress::{self, note};
@@ -13,6 +16,7 @@ const SHELL_SCRIPTS: [&str; 2] = ["dev", ".ci/run"];
 const E2E_THREADS: usize = 200;
 /// The tests against PostgreSQL mostly wait, so more run at once than a small machine has cores.
 const UNIT_THREADS: usize = 4;
+const COMPILING: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Subcommand)]
 pub enum Suite {
@@ -34,9 +38,9 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
     std::env::set_current_dir(checkout())?;
     let cache = Cache::locate()?;
     match only {
-        Some(Suite::Lint) => lint(&cache).await,
+        Some(Suite::Lint) => lint(&cache, Run::line).await,
         Some(Suite::Unit) => unit(&cache).await,
-        Some(Suite::E2e { filters, keep }) => e2e(&filters, keep).await,
+        Some(Suite::E2e { filters, keep }) => EndToEnd::prepare().await?.run(&filters, keep).await,
         None => {
             lab::check_machine(&cache).await?;
             progress::use_plain_lines();
@@ -45,22 +49,32 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
                 tokio::try_join!(
                     lab::prepare(&cache),
                     Image::PostgresDebian.provide(&cache),
-                    packages::OLD_POSTGRES.provide(&cache)
+                    packages::OLD_POSTGRES.provide(&cache),
+                    packages::BACKUP_TOOLS.provide(&cache)
                 )
             };
-            tokio::try_join!(images, lint(&cache))?;
+            tokio::try_join!(images, Run::line("cargo test --locked --workspace --no-run").in_view())?;
             unit(&cache).await?;
-            e2e(&[], false).await
+            let e2e = EndToEnd::prepare().await?;
+            // The tests that break the lab spend minutes waiting, which is enough for clippy.
+            let (tested, linted) = tokio::join!(e2e.run(&[], false), lint(&cache, in_spare_time));
+            tested.and(linted)
         }
     }
 }
 
-async fn lint(cache: &Cache) -> Result<()> {
+/// Linux shares the CPU between sessions first, so `nice` alone would still take half of it from the lab.
+fn in_spare_time(line: &str) -> Run {
+    let script = r#"{ echo 19 >/proc/self/autogroup; } 2>/dev/null; exec nice -n 19 "$@""#;
+    Run::line("setsid --wait sh -c").args([script, "sh"]).words(line)
+}
+
+async fn lint(cache: &Cache, run: fn(&str) -> Run) -> Result<()> {
     note("==== lint");
     Run::line("cargo fmt --all --check").in_view().await?;
     // The end-to-end tests are not among cargo's default targets.
     for targets in ["--all-targets", "--test e2e"] {
-        Run::line(&format!("cargo clippy --locked --workspace {targets} -- -D warnings")).in_view().await?;
+        run(&format!("cargo clippy --quiet --locked --workspace {targets} -- -D warnings")).in_view().await?;
     }
     packages::TOOLS.provide(cache).await?;
     Run::new(cache.tool("shellcheck")).args(SHELL_SCRIPTS).in_view().await?;
@@ -79,17 +93,28 @@ async fn unit(cache: &Cache) -> Result<()> {
         .await
 }
 
-async fn e2e(filters: &[String], keep: bool) -> Result<()> {
-    note("==== end-to-end tests");
-    progress::use_plain_lines();
-    // The lab's start is mostly waiting, and hides behind the compiler.
-    let compile = Run::line("cargo test --quiet --workspace --test e2e --no-run").in_view();
-    let (lab, ()) = tokio::try_join!(super::up(Build::OnMachine), compile)?;
-    Namespace::remove_all(&lab).await?;
-    let outcome = Run::line(&format!("cargo test --workspace --test e2e -- --test-threads {E2E_THREADS}"))
-        .args(filters)
-        .env("HOWDAH_E2E_KEEP", keep.to_string())
-        .in_view()
-        .await;
-    if keep { outcome } else { outcome.and(Namespace::remove_all(&lab).await) }
+struct EndToEnd {
+    lab: Lab,
+    /// It is run without cargo, which would wait for clippy's lock.
+    program: String,
+}
+
+impl EndToEnd {
+    async fn prepare() -> Result<Self> {
+        note("==== end-to-end tests");
+        progress::use_plain_lines();
+        // The lab's start is mostly waiting, and hides behind the compiler.
+        let compile = Run::line("cargo test --workspace --test e2e --no-run --message-format json-render-diagnostics");
+        let (lab, built) = tokio::try_join!(super::up(Build::OnMachine), compile.deadline(COMPILING).output())?;
+        let mut artifacts = built.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let tests = artifacts.find(|artifact| artifact["target"]["name"] == "e2e").unwrap_or_default();
+        Ok(Self { lab, program: tests["executable"].as_str().context("cargo built no tests")?.to_owned() })
+    }
+
+    async fn run(self, filters: &[String], keep: bool) -> Result<()> {
+        Namespace::remove_all(&self.lab).await?;
+        let tests = Run::new(self.program).words(&format!("--test-threads {E2E_THREADS}")).args(filters);
+        let outcome = tests.env("HOWDAH_E2E_KEEP", keep.to_string()).in_view().await;
+        if keep { outcome } else { outcome.and(Namespace::remove_all(&self.lab).await) }
+    }
 }
