@@ -115,11 +115,15 @@ async fn data_that_the_spec_cannot_run_is_blamed_on_the_field() {
     cluster[0].start();
     assert_eq!(cluster.problem(0, "spec.image: the data is of PostgreSQL 13").await.kind(), ProblemKind::BadSpec);
 
+    // A server that started before the edit arrived would keep the agent's session.
+    cluster[0].terminate().await;
     cluster
         .register
         .config
         .send_modify(|config| drop(config.parameters.insert("session_preload_libraries".into(), "absent".into())));
+    fs::remove_file(cluster[0].layout.volume.join("config.json")).unwrap();
     fs::write(&path, version).unwrap();
+    cluster[0].start();
     let problem = cluster.problem(0, r#"refuses connections: could not access file "absent""#).await;
     assert_eq!(problem.kind(), ProblemKind::BadSpec);
 }
