@@ -1,6 +1,7 @@
 //! Gives each test the lab, and cleans up after it.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell as Once, RefCell};
+use std::io::Write;
 use std::panic::AssertUnwindSafe;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -30,6 +31,8 @@ static SHOP: Mutex<Option<Cluster>> = Mutex::const_new(None);
 
 pub struct Test {
     pub lab: Lab,
+    /// When its wait for a seat, or for the shared cluster, ended.
+    started: Once<Instant>,
     namespaces: RefCell<Vec<Namespace>>,
     seats: RefCell<Option<SemaphorePermit<'static>>>,
     shop: RefCell<Option<MutexGuard<'static, Option<Cluster>>>>,
@@ -70,17 +73,18 @@ fn in_turn(rank: u32, work: impl AsyncFnOnce(&Lab) -> Result<()>) {
 }
 
 async fn run(lab: &Lab, body: impl AsyncFnOnce(&Test) -> Result<()>) -> Result<()> {
-    let test =
-        Test { lab: lab.clone(), namespaces: RefCell::default(), seats: RefCell::default(), shop: RefCell::default() };
-    let started = Instant::now();
+    let (started, namespaces, seats, shop) = Default::default();
+    let test = Test { lab: lab.clone(), started, namespaces, seats, shop };
+    let name = std::thread::current().name().unwrap_or("test").to_owned();
     let outcome = AssertUnwindSafe(body(&test)).catch_unwind().await;
     let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("an assertion failed")));
-    println!("The test took {:.0?}, with its wait for a seat.", started.elapsed());
+    // Unlike `println!`, this shows for a test that passes too.
+    writeln!(std::io::stderr(), "{:>4} s {name}", test.started.get().map_or(0, |it| it.elapsed().as_secs()))?;
 
     let mut namespaces = test.namespaces.take();
     if outcome.is_err() {
         namespaces.extend(test.shop.take().and_then(|mut shop| shop.take()).map(|shop| shop.namespace));
-        let title = std::thread::current().name().unwrap_or("test").replace("::", "-");
+        let title = name.replace("::", "-");
         for namespace in &namespaces {
             println!("{}", diagnostics::save(namespace, &title).await);
         }
@@ -98,6 +102,7 @@ impl Test {
         if self.seats.borrow().is_none() && self.shop.borrow().is_none() {
             self.seats.replace(Some(SEATS.acquire().await?));
         }
+        self.started.get_or_init(Instant::now);
         let namespace = Namespace::create(&self.lab, "test").await?;
         self.namespaces.borrow_mut().push(namespace.clone());
         Ok(namespace)
@@ -113,6 +118,7 @@ impl Test {
     /// The shared cluster, healthy, and this test's until it ends.
     pub async fn shop(&self) -> Result<Cluster> {
         let mut shop = SHOP.lock().await;
+        self.started.get_or_init(Instant::now);
         let cluster = match shop.clone() {
             Some(cluster) => cluster,
             None => shop.insert(Namespace::create(&self.lab, "shared").await?.apply_minimal().await?).clone(),

@@ -222,26 +222,28 @@ fn a_healthy_cluster_archives_its_commits_unasked_and_writes_nothing_to_the_api(
         namespace.job_succeeds(shop.first_backup().await?.text("/job"), PATIENCE_SECONDS).await?;
         shop.wait_for("BackedUp", true).await?;
         let writer = shop.database("rw").await?.start_writing(Style::OneSession).await?;
-        // The first backup may still echo in the status.
-        let before = until("the cluster to come to rest", PATIENCE_SECONDS, || async {
-            let before = api_writes(&shop).await?;
-            for _ in 0..10 {
-                writer.wait_for_writes().await?;
+        assert!(api_writes(&shop).await?.iter().any(|it| it.contains("/statefulsets")), "the audit log misses writes");
+        let segment = shop.app_psql("SELECT pg_walfile_name(pg_current_wal_insert_lsn())").await?;
+
+        // The first backup may still echo in the status. Whatever is written at every pass, or with every segment,
+        // leaves no such pause.
+        until("35 s and an archived segment without a write", PATIENCE_SECONDS, || async {
+            let (before, watched) = (api_writes(&shop).await?.len(), Instant::now());
+            let archived = shop.namespace.stored().await?.len();
+            loop {
+                let is_over =
+                    watched.elapsed() >= Duration::from_secs(35) && shop.namespace.stored().await?.len() > archived;
+                let since = api_writes(&shop).await?.split_off(before);
+                ensure!(since.is_empty(), "{since:#?}");
+                if is_over {
+                    return Ok(());
+                }
+                for _ in 0..10 {
+                    writer.wait_for_writes().await?;
+                }
             }
-            let since = api_writes(&shop).await?.split_off(before.len());
-            ensure!(since.is_empty(), "{since:#?}");
-            Ok(before)
         })
         .await?;
-        assert!(before.iter().any(|write| write.contains("/statefulsets")), "the audit log misses the creation");
-
-        let watched = Instant::now();
-        let segment = shop.app_psql("SELECT pg_walfile_name(pg_current_wal_insert_lsn())").await?;
-        while watched.elapsed() < Duration::from_secs(35) {
-            writer.wait_for_writes().await?;
-        }
-        shop.wait_for_object(&segment).await?;
-        assert_eq!(api_writes(&shop).await?[before.len()..], [""; 0]);
-        Ok(())
+        shop.wait_for_object(&segment).await.map(drop)
     });
 }

@@ -2,11 +2,10 @@
 
 mod backup;
 mod instance;
+mod pace;
 mod ready;
 mod slots;
 mod tolerance;
-
-use std::time::Duration;
 
 use howdah_crds::backup_status::Stage;
 use howdah_crds::cluster::Durability;
@@ -15,10 +14,11 @@ use howdah_proto::ProblemKind;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
+pub use self::pace::{next_look, patience};
 use crate::objects::all_instances_as_text;
 use crate::plan::accept::Verdict;
 use crate::plan::{Event, Plan, Stall, StallReason, workload};
-use crate::seat::{self, Seat};
+use crate::seat::Seat;
 use crate::snapshot::Snapshot;
 use crate::view::View;
 
@@ -246,24 +246,4 @@ pub fn events(before: &PostgresClusterStatus, after: &PostgresClusterStatus) -> 
         events.extend(warning(after).filter(|event| warning(before).as_ref() != Some(event)));
     }
     events
-}
-
-/// Agents are polled, and their phases change without any object changing. So look often while something has just
-/// happened, and less often the longer nothing does.
-pub fn next_look(snapshot: &Snapshot, status: &PostgresClusterStatus) -> Duration {
-    const FAST: Duration = Duration::from_millis(500);
-    const SLOW: Duration = Duration::from_secs(5);
-    const AT_REST: Duration = Duration::from_secs(15);
-    let backed_up = status.condition(ConditionType::BackedUp);
-    let awaits_backup = backed_up.is_some_and(|it| ["Waiting", "NoBackup"].contains(&it.reason.as_str()));
-    if status.is(ConditionType::Healthy) && !status.is(ConditionType::Reconciling) && !awaits_backup {
-        return AT_REST;
-    }
-    let mut changes: Vec<Time> = status.conditions.iter().map(|it| it.last_transition_time.clone()).collect();
-    for instance in seat::occupants(snapshot) {
-        changes.extend(instance.pod_condition("Ready").and_then(|ready| ready.last_transition_time.clone()));
-        changes.extend(instance.containers().filter_map(|it| it.state.as_ref()?.running.as_ref()?.started_at.clone()));
-    }
-    let quiet = Duration::try_from(snapshot.since(changes.iter().max())).unwrap_or_default();
-    (quiet / 40).clamp(FAST, SLOW)
 }

@@ -12,18 +12,24 @@ use howdah_crds::status::Phase;
 use howdah_proto::agent_client::AgentClient;
 use howdah_proto::{self as proto, FlushRequest, StatusRequest, StatusResponse};
 use howdah_quorum::{Record, RecordError};
+use serde_json::Value;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
+use crate::report;
 use crate::snapshot::{Answer, Instance, SecretData, Snapshot};
 
-const DEADLINE: Duration = Duration::from_millis(1500);
 const FLUSH_DEADLINE: Duration = Duration::from_secs(20);
 
 /// Leaves out those that do not answer in time.
-pub async fn ask_all(snapshot: &Snapshot, instances: &[Instance<'_>]) -> BTreeMap<String, Answer> {
+pub async fn ask_all(
+    snapshot: &Snapshot,
+    instances: &[Instance<'_>],
+    cached_record: Option<&Value>,
+) -> BTreeMap<String, Answer> {
     let files = snapshot.secret(names::certificate_secret(&snapshot.name));
     let answers = instances.iter().map(async |instance| {
-        let asking = tokio::time::timeout(DEADLINE, ask(&files, &instance.name, instance.address()?));
+        let patience = report::patience(&snapshot.status, instance, cached_record);
+        let asking = tokio::time::timeout(patience, ask(&files, &instance.name, instance.address()?));
         let answer = asking.await.context("no answer in time").flatten();
         let answer = answer.inspect_err(|error| tracing::debug!(instance = instance.name, "silent: {error:#}"));
         Some((instance.name.clone(), answer.ok()?))

@@ -48,7 +48,8 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
     snapshot.objects = objects(context, &snapshot).await?;
     let instances = seat::occupants(&snapshot);
     let warnings = try_join_all(instances.iter().map(|instance| warning(context, &snapshot, instance)));
-    let (answers, warnings) = tokio::join!(agents::ask_all(&snapshot, &instances), warnings);
+    let cached_record = context.cache.get(&snapshot.namespace, &snapshot.record_key());
+    let (answers, warnings) = tokio::join!(agents::ask_all(&snapshot, &instances, cached_record.as_ref()), warnings);
     snapshot.answers = answers;
     snapshot.warnings = warnings?.into_iter().flatten().collect();
     snapshot.lost_nodes = lost_nodes(context, &seat::occupants(&snapshot)).await?;

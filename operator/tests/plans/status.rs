@@ -1,7 +1,7 @@
 use howdah_crds::status::ConditionType::{FaultTolerant, Healthy, Ready, SlotsAtRisk, Stalled};
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::Pod;
-use howdah_operator::report::{events, next_look};
+use howdah_operator::report::{events, next_look, patience};
 use howdah_proto::{LogicalSlot, Problem, ProblemKind, SlotState};
 use jiff::SignedDuration;
 use serde_json::json;
@@ -21,6 +21,32 @@ fn a_silent_agent_is_an_outage_only_once_the_standbys_stop_streaming() {
     world.silence(3);
     world.pass();
     world.expect(Ready, "False NoReadQuorum", "1 of these: shop-1 and shop-3");
+}
+
+#[test]
+fn a_slow_agent_is_waited_for_only_while_nothing_else_is_amiss() {
+    let waits_long = |world: &World| {
+        let snapshot = &world.snapshot;
+        patience(&snapshot.status, &snapshot.instance(1), snapshot.own(&snapshot.record_key())).as_secs() >= 5
+    };
+    assert!(waits_long(&World::healthy(3)));
+    let troubles: [fn(&mut World); 3] = [
+        |world| world.edit(Pod, "shop-1-0", json!({"status": {"conditions": []}})),
+        |world| {
+            let mut record = world.record().unwrap();
+            record.epoch.0 += 1;
+            world.publish(&record);
+        },
+        |world| {
+            world.silence(2);
+            world.pass();
+        },
+    ];
+    for trouble in troubles {
+        let mut world = World::healthy(3);
+        trouble(&mut world);
+        assert!(!waits_long(&world));
+    }
 }
 
 #[test]

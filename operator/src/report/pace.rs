@@ -1,0 +1,41 @@
+//! When to ask the agents, and how long to wait for them.
+
+use std::time::Duration;
+
+use howdah_crds::pod::RECORD_KEY;
+use howdah_crds::status::{ConditionType, PostgresClusterStatus};
+use howdah_quorum::Record;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::Value;
+
+use crate::seat;
+use crate::snapshot::{Instance, Snapshot};
+
+/// On a busy node an answer can take seconds, and that alone should raise no warning. Once anything else is amiss,
+/// the pass must not wait so long.
+pub fn patience(status: &PostgresClusterStatus, instance: &Instance, record_map: Option<&Value>) -> Duration {
+    let record = record_map.and_then(|map| Record::from_json(map["data"][RECORD_KEY].as_str()?).ok());
+    let same_epoch = record.is_some_and(|record| status.epoch == record.epoch.0.try_into().ok());
+    let all_is_well = status.is(ConditionType::Healthy) && instance.pod_is_ready() && same_epoch;
+    Duration::from_millis(if all_is_well { 8000 } else { 1500 })
+}
+
+/// Agents are polled, and their phases change without any object changing. So look often while something has just
+/// happened, and less often the longer nothing does.
+pub fn next_look(snapshot: &Snapshot, status: &PostgresClusterStatus) -> Duration {
+    const FAST: Duration = Duration::from_millis(500);
+    const SLOW: Duration = Duration::from_secs(5);
+    const AT_REST: Duration = Duration::from_secs(15);
+    let backed_up = status.condition(ConditionType::BackedUp);
+    let awaits_backup = backed_up.is_some_and(|it| ["Waiting", "NoBackup"].contains(&it.reason.as_str()));
+    if status.is(ConditionType::Healthy) && !status.is(ConditionType::Reconciling) && !awaits_backup {
+        return AT_REST;
+    }
+    let mut changes: Vec<Time> = status.conditions.iter().map(|it| it.last_transition_time.clone()).collect();
+    for instance in seat::occupants(snapshot) {
+        changes.extend(instance.pod_condition("Ready").and_then(|ready| ready.last_transition_time.clone()));
+        changes.extend(instance.containers().filter_map(|it| it.state.as_ref()?.running.as_ref()?.started_at.clone()));
+    }
+    let quiet = Duration::try_from(snapshot.since(changes.iter().max())).unwrap_or_default();
+    (quiet / 40).clamp(FAST, SLOW)
+}
