@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use howdah_archive::{Line, Lineage, Segment, SegmentName, Timeline};
+use howdah_archive::{Line, Segment, SegmentName, Timeline};
 use howdah_quorum::Position;
 use tokio::time::{sleep, timeout};
 
@@ -67,10 +67,7 @@ async fn feed(archiver: &Archiver) -> Result<()> {
     let record = archiver.outlooks.borrow().as_ref().and_then(|outlook| outlook.report.record.clone());
     let repository = repository::open(&config.repository, &archiver.layout, &*archiver.secrets).await?;
     let line = repository.line(&record.context("there is no record")?.incarnation.0.parse()?);
-    let lineage = match line.get_history(head).await? {
-        None if head == Timeline::FIRST => Lineage::root(head),
-        history => Lineage::parse(head, &history.context("the primary has not archived its timeline yet")?)?,
-    };
+    let lineage = line.lineage(head).await?;
     let (mut outlooks, mut fetched) = (archiver.outlooks.clone(), Segment(0));
     while let Some((_, first, end)) = wanted(archiver).filter(|(_, _, end)| *end > fetched) {
         let names = (first.max(fetched).0..end.0).map(|number| lineage.name_of(Segment(number)));

@@ -64,6 +64,10 @@ impl Agents {
         self.current().find(|agent| agent.status.phase() == Phase::Serving)
     }
 
+    pub fn serving(&self) -> Result<&Agent> {
+        self.primary().context("the cluster has no primary that takes writes. See its condition Ready")
+    }
+
     /// Those that stream within the lag limit.
     pub fn standbys(&self) -> impl Iterator<Item = &Agent> {
         self.current().filter(|agent| agent.status.phase() == Phase::Streaming && agent.status.ready)

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use howdah_archive::{BackupId, Draft, Facts, Line, Manifest, Repository};
 use howdah_crds::backup::{BackupPhase, BackupType, PostgresBackup, PostgresBackupSpec, PostgresBackupStatus};
 use howdah_crds::job::{DrillOutcome, Origin, SCHEDULE_LABEL};
@@ -146,7 +146,7 @@ impl Backup<'_> {
 
     async fn attempt(&self, repository: &Repository, kind: BackupType) -> Result<Manifest> {
         let agents = self.agents().await?;
-        let primary = primary(&agents)?;
+        let primary = agents.serving()?;
         let line = repository.line(&primary.record.incarnation.0.parse()?);
         // Hours of copying are of no use without WAL. This also has the primary read the same Secrets as this Job did.
         let archive = primary.status.archive.as_ref();
@@ -213,7 +213,7 @@ impl Backup<'_> {
     /// A standby's backup starts at the last checkpoint that it has replayed. A fresh one keeps the WAL that the
     /// backup needs short, within what is archived, and later than any earlier backup.
     async fn source<'a>(&self, agents: &'a Agents) -> Result<&'a Agent> {
-        let primary = primary(agents)?;
+        let primary = agents.serving()?;
         if agents.standbys().next().is_none() {
             return Ok(primary);
         }
@@ -246,23 +246,11 @@ impl Backup<'_> {
 
     /// Returns once the repository has the WAL that makes the copy consistent.
     async fn secure(&self, line: &Line, draft: &Draft) -> Result<()> {
-        let deadline = Instant::now() + ELECTION * 2;
-        loop {
-            match async { primary(&self.agents().await?)?.flush().await }.await {
-                Ok(()) => break,
-                Err(error) if Instant::now() >= deadline => bail!(error),
-                Err(error) => tracing::warn!("waiting for the backup's WAL: {error:#}"),
-            }
-            sleep(POLL * 20).await;
-        }
+        self.job.flush(ELECTION * 3).await?;
         let covered = line.catalog().await?.covers(draft.start, draft.end);
         ensure!(covered, "the repository lacks WAL that the backup needs, or a failover has discarded it");
         Ok(())
     }
-}
-
-fn primary(agents: &Agents) -> Result<&Agent> {
-    agents.primary().context("the cluster has no primary that takes writes. See its condition Ready")
 }
 
 fn address(agent: &Agent) -> Address {

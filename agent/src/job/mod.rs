@@ -17,6 +17,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use howdah_archive::{IncarnationId, Repository};
 use howdah_crds::job::{GAVE_UP, JobConfig, Task};
+use tokio::time::{Instant, sleep};
 
 use self::agents::Agents;
 pub use self::plane::{JobPlane, Kubernetes};
@@ -70,6 +71,18 @@ impl Job {
 
     async fn agents(&self) -> Result<Agents> {
         Ok(Agents::find(&self.config.agents, &self.secrets()?).await)
+    }
+
+    /// Has the primary archive all that it has committed. For as long as `patience`, this waits out a failover.
+    async fn flush(&self, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        loop {
+            match async { self.agents().await?.serving()?.flush().await }.await {
+                Err(error) if Instant::now() < deadline => tracing::warn!("waiting for WAL: {error:#}"),
+                outcome => return outcome,
+            }
+            sleep(Duration::from_secs(2)).await;
+        }
     }
 
     fn postgres_program(&self, name: &str) -> Result<PathBuf> {

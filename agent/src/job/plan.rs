@@ -7,15 +7,12 @@ use howdah_archive::IncarnationId;
 use howdah_crds::repository::Goal;
 use howdah_crds::restore::{PostgresRestoreStatus, RestorePhase, RestorePlan};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use tokio::time::sleep;
 
 use super::plane::persistently;
 use super::{GaveUp, Job};
 use crate::restore;
 
-/// With [`FLUSH_PAUSE`], enough to wait out a failover.
-const FLUSH_ATTEMPTS: u32 = 8;
-const FLUSH_PAUSE: Duration = Duration::from_secs(2);
+const FAILOVER: Duration = Duration::from_secs(15);
 
 pub(super) async fn run(job: &Job, name: &str, goal: &Goal, incarnation: &str) -> Result<()> {
     let checking = PostgresRestoreStatus { phase: RestorePhase::Checking, ..PostgresRestoreStatus::default() };
@@ -50,17 +47,8 @@ async fn report(job: &Job, name: &str, status: PostgresRestoreStatus) -> Result<
 
 /// Has a live source archive all that it has committed, so that a target of seconds ago can be reached.
 async fn flush(job: &Job) -> Result<()> {
-    let mut attempt = 1;
-    loop {
-        let agents = job.agents().await?;
-        agents.incarnation().context("none of its instances answers")?;
-        let flushed = async { agents.primary().context("it has no primary that takes writes")?.flush().await }.await;
-        if flushed.is_ok() || attempt == FLUSH_ATTEMPTS {
-            return flushed;
-        }
-        attempt += 1;
-        sleep(FLUSH_PAUSE).await;
-    }
+    job.agents().await?.incarnation().context("none of its instances answers")?;
+    job.flush(FAILOVER).await
 }
 
 async fn plan(job: &Job, goal: &Goal, head: &str) -> Result<RestorePlan> {

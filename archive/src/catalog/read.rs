@@ -82,7 +82,8 @@ impl Line {
         self.lineage(known).await
     }
 
-    async fn lineage(&self, timeline: Timeline) -> Result<Lineage> {
+    /// From the stored history of `timeline`.
+    pub async fn lineage(&self, timeline: Timeline) -> Result<Lineage> {
         if timeline == Timeline::FIRST {
             return Ok(Lineage::root(timeline));
         }

@@ -49,6 +49,12 @@ enum Other {
         #[arg(long, value_parser = numbers::whole(0..=u64::MAX))]
         seed: Option<u64>,
     },
+    /// Run the end-to-end tests that are too long for ./dev test
+    Tests {
+        /// Leave a failed test's namespace on the lab, until the next run
+        #[arg(long)]
+        keep: bool,
+    },
     /// Run the failover protocol through a million simulated storms; needs no lab
     #[command(disable_help_flag = true)]
     Sim {
@@ -70,6 +76,10 @@ pub async fn run(Args { named, seed, faults, minutes, durability, own, other }: 
             let namespace = namespace().await?;
             backups::run(&namespace, &or_all(scenarios), or_random(seed), &mut Interrupts::catch()?).await?;
             return Namespace::remove_all(&namespace.lab).await;
+        }
+        Some(Other::Tests { keep }) => {
+            lab::check_docker().await?;
+            return super::test::long(keep).await;
         }
         None => {}
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::lab::images::Image;
@@ -16,6 +16,8 @@ const SHELL_SCRIPTS: [&str; 2] = ["dev", ".ci/run"];
 const E2E_THREADS: usize = 200;
 /// The tests against PostgreSQL mostly wait, so more run at once than a small machine has cores.
 const UNIT_THREADS: usize = 4;
+/// The module of the end-to-end tests that are left to `./dev chaos tests`.
+const LONG: &str = "long::";
 const COMPILING: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Subcommand)]
@@ -24,9 +26,9 @@ pub enum Suite {
     Lint,
     /// Every test that needs no lab, among them the agent against real PostgreSQL
     Unit,
-    /// The end-to-end tests, on the lab
+    /// The end-to-end tests, on the lab, but for those of ./dev chaos tests
     E2e {
-        /// Run only the tests whose names contain one of these
+        /// Run the tests whose names contain one of these, long ones too
         filters: Vec<String>,
         /// Leave a failed test's namespace on the lab, until the next run
         #[arg(long)]
@@ -61,6 +63,11 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
             tested.and(linted)
         }
     }
+}
+
+/// `./dev chaos tests`.
+pub async fn long(keep: bool) -> Result<()> {
+    run(Some(Suite::E2e { filters: vec![LONG.to_owned()], keep })).await
 }
 
 /// Linux shares the CPU between sessions first, so `nice` alone would still take half of it from the lab.
@@ -111,9 +118,20 @@ impl EndToEnd {
         Ok(Self { lab, program: tests["executable"].as_str().context("cargo built no tests")?.to_owned() })
     }
 
+    async fn count(&self, filter: &str) -> Result<usize> {
+        Ok(Run::new(&self.program).words("--list --format terse").arg(filter).output().await?.lines().count())
+    }
+
     async fn run(self, filters: &[String], keep: bool) -> Result<()> {
+        for filter in filters {
+            ensure!(self.count(filter).await? > 0, "no end-to-end test has {filter:?} in its name");
+        }
         Namespace::remove_all(&self.lab).await?;
-        let tests = Run::new(self.program).words(&format!("--test-threads {E2E_THREADS}")).args(filters);
+        let mut tests = Run::new(&self.program).words(&format!("--test-threads {E2E_THREADS}")).args(filters);
+        if filters.is_empty() {
+            note(&format!("{} long tests are not among these: ./dev chaos tests runs them.", self.count(LONG).await?));
+            tests = tests.args(["--skip", LONG]);
+        }
         let outcome = tests.env("HOWDAH_E2E_KEEP", keep.to_string()).in_view().await;
         if keep { outcome } else { outcome.and(Namespace::remove_all(&self.lab).await) }
     }

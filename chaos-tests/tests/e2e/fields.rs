@@ -1,7 +1,6 @@
 //! Every field of the spec works at creation.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use anyhow::ensure;
 use howdah_chaos::api::{Kind, Object};
@@ -13,7 +12,7 @@ use howdah_chaos::topology::Host;
 use howdah_chaos::wait::until;
 use serde_json::{Value, json};
 
-use crate::harness::{alone, beside_others, spec};
+use crate::harness::{beside_others, spec};
 
 fn postgres_container(pod: &Value) -> &Value {
     pod.items("/spec/containers").iter().find(|container| container["name"] == "postgres").expect("no postgres")
@@ -127,16 +126,5 @@ fn an_image_with_debians_folders_starts_and_switches_over() {
         assert_eq!(cluster.psql("shop-1", found).await?, "/usr/lib/postgresql/17/bin");
         lose_primary(&cluster, PrimaryFault::PodDeleted).await?;
         cluster.wait_healthy().await.map(drop)
-    });
-}
-
-#[test]
-fn no_standby_takes_over_before_failover_after() {
-    alone(async |test| {
-        let cluster = test.cluster(json!({"failover": {"after": "12s"}})).await?;
-        let outage = lose_primary(&cluster, PrimaryFault::NodeCut).await?.outage();
-        // A lower bound, which a slow machine cannot break. The default would give about 4 s.
-        assert!(outage > Duration::from_secs(10), "writes were back after {outage:?}");
-        Ok(())
     });
 }

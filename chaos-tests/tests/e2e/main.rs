@@ -4,14 +4,12 @@
 
 mod applications;
 mod backups;
-mod chaos;
 mod disks;
-mod durability;
 mod faults;
 mod fields;
 mod harness;
 mod lab;
-mod replacement;
+mod long;
 mod requests;
 mod restores;
 mod slots;

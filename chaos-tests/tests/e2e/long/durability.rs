@@ -1,8 +1,10 @@
-//! Other numbers of instances than three, and what each durability does when standbys are lost.
+//! What each durability and number of instances does when nodes are lost.
 
-use anyhow::{Result, ensure};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use howdah_chaos::api::{Kind, Object};
+use howdah_chaos::api::Object;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::scenario::{PrimaryFault, lose_primary};
 use howdah_chaos::topology::Host;
@@ -10,7 +12,7 @@ use howdah_chaos::wait::until;
 use howdah_chaos::workload::{Moment, Style, Writer};
 use serde_json::json;
 
-use crate::harness::{Test, alone, beside_others};
+use crate::harness::{Test, alone};
 
 async fn standby_nodes(cluster: &Cluster) -> Result<Vec<Host>> {
     let record = cluster.record().await?;
@@ -47,30 +49,6 @@ async fn led_from_first_node(test: &Test, instances: usize, durability: Option<&
     }
     wait_for_copies(&cluster, 2).await?;
     Ok(cluster)
-}
-
-#[test]
-fn one_instance_resumes_after_a_kill_and_a_deleted_pod() {
-    beside_others(async |test| {
-        let cluster = test.cluster(json!({"instances": 1})).await?;
-        assert_eq!(cluster.resource().await?.text("/status/durability"), "Available");
-        assert_eq!(cluster.api().find(Kind::BUDGET, "shop").await?, None);
-        cluster.wait_for("FaultTolerant", false).await?;
-        // The volume is a fresh ext4. A kubelet that applies fsGroup again leaves a mode that postgres refuses.
-        let remount = "cd /var/lib/howdah && test -d lost+found && chmod g+rwxs pgdata";
-        cluster.shell("shop-1", remount).await?;
-        for fault in [PrimaryFault::PostgresKilled, PrimaryFault::PodDeleted] {
-            lose_primary(&cluster, fault).await?;
-        }
-        cluster.wait_healthy().await?;
-
-        // The check for lost commits must be able to fail.
-        let database = cluster.database("rw").await?;
-        let ledger = database.start_writing(Style::OneSession).await?.stop().await?;
-        database.query("DELETE FROM ledger WHERE value = 7").await?;
-        assert_eq!(ledger.lost().await?, [7]);
-        Ok(())
-    });
 }
 
 #[test]
@@ -164,5 +142,54 @@ fn five_instances_commit_on_three_and_outlive_the_primarys_node() {
         cluster.wait_for("FaultTolerant", true).await?;
         lose_primary(&cluster, PrimaryFault::NodePoweredOff).await?;
         cluster.wait_healthy().await.map(drop)
+    });
+}
+
+#[test]
+fn a_refused_failover_names_the_command_that_forces_it() {
+    alone(async |test| {
+        let cluster = test.cluster(json!({"instances": 2, "placement": {"nodes": "Required"}})).await?;
+        let before = cluster.record().await?;
+        let standby = &before.standbys()[0].instance;
+        let (primarys_node, standbys_node) =
+            (cluster.node_of(before.leader()?).await?, cluster.node_of(standby).await?);
+        let writer = cluster.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        test.lab.cut(standbys_node).await?;
+        writer.wait_for_writes().await?;
+        test.lab.power_off(&[primarys_node]).await?;
+        test.lab.heal().await?;
+        // The operator may have been on the node that is now off.
+        test.lab.kubectl().args(["cordon", &primarys_node.to_string()]).done().await?;
+
+        let moved = test.lab.kubectl().words("delete pods --namespace howdah-system --all --force").done().await;
+        let command = until("the status to offer a forced promotion", PATIENCE_SECONDS, || async {
+            let resource = cluster.resource().await?;
+            let ready = resource.condition("Ready").context("there is no condition")?;
+            ensure!(ready["reason"] == "NoReadQuorum", "{ready}");
+            Ok(ready.text("/message").split('`').nth(1).context("it has no command")?.to_owned())
+        })
+        .await;
+        test.lab.kubectl().args(["uncordon", &primarys_node.to_string()]).done().await?;
+        let command = moved.and(command)?;
+        assert_eq!(cluster.record().await?.epoch, before.epoch);
+
+        test.lab.kubectl().words(command.trim_start_matches("kubectl")).done().await?;
+        writer.wait_for_writes().await?;
+        test.lab.end_faults().await?;
+        assert_eq!(cluster.wait_healthy().await?.leader()?, standby);
+        assert_eq!(cluster.resource().await?["status"]["forcedEpoch"], before.epoch + 1);
+        assert!(!writer.stop().await?.lost().await?.is_empty(), "the standby had been cut off while commits went on");
+        Ok(())
+    });
+}
+
+#[test]
+fn no_standby_takes_over_before_failover_after() {
+    alone(async |test| {
+        let cluster = test.cluster(json!({"failover": {"after": "12s"}})).await?;
+        let outage = lose_primary(&cluster, PrimaryFault::NodeCut).await?.outage();
+        // A lower bound, which a slow machine cannot break. The default would give about 4 s.
+        assert!(outage > Duration::from_secs(10), "writes were back after {outage:?}");
+        Ok(())
     });
 }

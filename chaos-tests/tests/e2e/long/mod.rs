@@ -1,0 +1,7 @@
+//! The tests that would take `./dev test` beyond its time. `./dev chaos tests` runs them.
+
+mod chaos;
+mod durability;
+mod faults;
+mod in_place;
+mod replacement;
