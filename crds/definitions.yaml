@@ -110,7 +110,7 @@ spec:
                       rule: (has(self.url) && self.url != '') != (has(self.volumeClaim) && self.volumeClaim != '')
                     - fieldPath: .url
                       message: must be s3://, gs:// or az://, then a bucket and perhaps a prefix, such as s3://backups/shop
-                      rule: '!has(self.url) || self.url.matches(''^ *$|^ *(s3|gs|az)://[-a-zA-Z0-9_.]+(/|[[:space:]]*$)'')'
+                      rule: '!has(self.url) || self.url.matches(''^ *$|^ *(s3://|gs://|az://([-a-z0-9]+@)?)[-a-zA-Z0-9_.]+(/|[[:space:]]*$)'')'
                     - fieldPath: .endpoint
                       message: must be an address such as https://s3.example.com, with its scheme and with no password or query
                       rule: '!has(self.endpoint) || self.endpoint.matches(''^ *$|^ *https?://[^@?#]+$'')'
@@ -310,7 +310,7 @@ spec:
                           rule: (has(self.url) && self.url != '') != (has(self.volumeClaim) && self.volumeClaim != '')
                         - fieldPath: .url
                           message: must be s3://, gs:// or az://, then a bucket and perhaps a prefix, such as s3://backups/shop
-                          rule: '!has(self.url) || self.url.matches(''^ *$|^ *(s3|gs|az)://[-a-zA-Z0-9_.]+(/|[[:space:]]*$)'')'
+                          rule: '!has(self.url) || self.url.matches(''^ *$|^ *(s3://|gs://|az://([-a-z0-9]+@)?)[-a-zA-Z0-9_.]+(/|[[:space:]]*$)'')'
                         - fieldPath: .endpoint
                           message: must be an address such as https://s3.example.com, with its scheme and with no password or query
                           rule: '!has(self.endpoint) || self.endpoint.matches(''^ *$|^ *https?://[^@?#]+$'')'

@@ -155,7 +155,8 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         let succeeds: Option<IncarnationId> = parent.map(|id| id.parse().unwrap());
         let restored_from = succeeds.clone().map(|incarnation| RestoredFrom { incarnation, lsn: Lsn(0) });
-        let (id, cluster, origin) = (id.parse().unwrap(), cluster.into(), Origin { restored_from, succeeds });
+        let (id, cluster, origin) =
+            (id.parse().unwrap(), cluster.into(), Origin { restored_from, succeeds, presumed: false });
         let incarnation = Incarnation { id, cluster, system_id: 1, major: 18, created: at(lived.0), origin };
         Life { incarnation, written: Some(at(lived.1)) }
     }

@@ -31,6 +31,9 @@ pub struct Origin {
     /// The incarnation whose place it took, and whose backups its retention removes in time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub succeeds: Option<IncarnationId>,
+    /// That is known only from the cluster's name, so the other may be alive and idle in another Kubernetes cluster.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub presumed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -70,10 +70,13 @@ impl Repository {
         }
     }
 
-    /// Removes `current` and the incarnations whose place it took, and names them. It can be repeated.
+    /// Removes `current` and the incarnations whose place it is sure to have taken, and names them. It can be repeated.
     pub async fn purge(&self, current: &IncarnationId) -> Result<Vec<IncarnationId>> {
         let ids: Vec<IncarnationId> = match self.estate(current).await {
-            Ok(lives) => lives.into_iter().rev().map(|life| life.incarnation.id).collect(),
+            Ok(lives) => {
+                let sure = 1 + lives.iter().take_while(|life| !life.incarnation.origin.presumed).count();
+                lives.into_iter().take(sure).rev().map(|life| life.incarnation.id).collect()
+            }
             Err(Error::Missing { .. } | Error::Damaged { .. }) => vec![current.clone()],
             Err(error) => return Err(error),
         };

@@ -192,10 +192,12 @@ fn address(text: &Option<String>) -> Option<&str> {
 }
 
 fn is_bucket(url: &str) -> bool {
-    let Some(("s3" | "gs" | "az", path)) = url.split_once("://") else { return false };
+    let Some((scheme @ ("s3" | "gs" | "az"), path)) = url.split_once("://") else { return false };
     let is_part = |part: &str| !["", ".", ".."].contains(&part);
-    let bucket = path.split('/').next().unwrap_or_default();
-    bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    let is_name = |name: &str| is_part(name) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    let authority = path.split('/').next().unwrap_or_default();
+    // On Azure it may be CONTAINER@ACCOUNT.
+    authority.splitn(if scheme == "az" { 2 } else { 1 }, '@').all(is_name)
         && path.split('/').all(is_part)
         && !path.contains(|c: char| c.is_control() || "?#\\".contains(c))
 }

@@ -23,7 +23,7 @@ pub(crate) const OVERRIDES_ADVICE: &str = "applies only with into: remove it";
 pub(crate) const SAME_NAME_ADVICE: &str = "must name a new cluster: to restore over this one, use inPlace";
 pub(crate) const ONE_TARGET_ADVICE: &str = "must have at most one of time, lsn, xid, restorePoint and backup";
 pub(crate) const LSN_ADVICE: &str = "must be an LSN as PostgreSQL writes it, such as 0/3000060";
-const KEEP_ADVICE: &str = "must be a period from 0s to 3650d, with its unit, such as 24h or 7d";
+const KEEP_ADVICE: &str = "must be a period from 0s to 3650d, with its unit, such as 30m, 24h, 7d or 1 month";
 const DEFAULT_KEEP: Duration = Duration::from_secs(24 * 3600);
 
 /// Which backups to restore, how far, and where to. It cannot be edited.

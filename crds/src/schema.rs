@@ -205,7 +205,11 @@ pub fn text_or_number(_: &mut SchemaGenerator) -> Schema {
 pub fn repository_rules() -> Value {
     json!([
         rule("(has(self.url) && self.url != '') != (has(self.volumeClaim) && self.volumeClaim != '')", LOCATION_ADVICE),
-        field_rule("url", "self.url.matches('^ *$|^ *(s3|gs|az)://[-a-zA-Z0-9_.]+(/|[[:space:]]*$)')", URL_ADVICE),
+        field_rule(
+            "url",
+            "self.url.matches('^ *$|^ *(s3://|gs://|az://([-a-z0-9]+@)?)[-a-zA-Z0-9_.]+(/|[[:space:]]*$)')",
+            URL_ADVICE
+        ),
         field_rule("endpoint", "self.endpoint.matches('^ *$|^ *https?://[^@?#]+$')", ENDPOINT_ADVICE),
     ])
 }

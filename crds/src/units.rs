@@ -58,7 +58,14 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
 }
 
 /// A period as people write one, such as `24h`, `30d`, `4 weeks` or `1y`. Months and years get their longest length.
+///
+/// `1M` and `1y6m` are refused, since months may be meant and minutes would be read.
 pub fn parse_period(text: &str) -> Option<Duration> {
+    let has = |units: &[&str]| text.split(|c: char| !c.is_ascii_alphabetic()).any(|unit| units.contains(&unit));
+    let is_clock_time_or_iso = has(&["h", "H", "s", "S", "P", "PT"]);
+    if !is_clock_time_or_iso && (has(&["M"]) || has(&["m"]) && has(&["y", "Y", "yr", "yrs", "year", "years"])) {
+        return None;
+    }
     let span: Span = text.trim().to_ascii_lowercase().parse().ok()?;
     let days = i64::from(span.get_years()) * 366 + i64::from(span.get_months()) * 31;
     let rest = span.years(0).months(0).to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
@@ -90,6 +97,16 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn an_m_that_may_mean_months_is_no_period() {
+        for text in ["1M", "1 M", "1y6m", "1Y6M", "2 years 3m"] {
+            assert_eq!(parse_period(text), None, "{text}");
+        }
+        for (text, minutes) in [("30m", 30), ("1H30M", 90), ("PT5M", 5), ("P1M", 31 * 24 * 60), ("1mo", 31 * 24 * 60)] {
+            assert_eq!(parse_period(text), Some(Duration::from_secs(60 * minutes)), "{text}");
+        }
+    }
 
     #[test]
     fn quantities_are_exact() {

@@ -167,6 +167,11 @@ fn retention_is_a_period_and_never_a_bare_m() {
 }
 
 #[test]
+fn an_azure_address_may_name_its_account() {
+    check(backup("repository", json!({"url": "az://backups@acme/shop"}))).unwrap();
+}
+
+#[test]
 fn a_refusal_names_the_field_and_quotes_no_address() {
     let repository =
         |fields: Value, field: &str| (backup("repository", fields), format!("spec.backup.repository{field} "));
@@ -179,6 +184,8 @@ fn a_refusal_names_the_field_and_quotes_no_address() {
         repository(json!({"url": "s3://key:hunter2@backups"}), ".url"),
         repository(json!({"url": "s3://backups/../shop"}), ".url"),
         repository(json!({"url": "s3://"}), ".url"),
+        repository(json!({"url": "s3://backups@acme"}), ".url"),
+        repository(json!({"url": "az://key:hunter2@acme"}), ".url"),
         repository(json!({"url": "s3://a", "endpoint": "s3.example.com"}), ".endpoint"),
         repository(json!({"url": "s3://a", "endpoint": "https://key:hunter2@example.com"}), ".endpoint"),
         repository(json!({"url": "s3://a", "credentialsSecret": "My Secret"}), ".credentialsSecret"),

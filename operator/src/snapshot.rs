@@ -62,6 +62,8 @@ pub enum Deletion {
     Alone,
     /// With its namespace, or with the CRD.
     Wholesale,
+    /// With `--cascade=orphan`, so that the instances run on.
+    Orphaning,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

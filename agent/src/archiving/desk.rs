@@ -19,13 +19,15 @@ pub struct Desk {
     pub status: watch::Sender<Option<Archive>>,
     flushes: mpsc::Sender<Flush>,
     pub(super) surveys: Arc<Notify>,
+    /// It stands in the status until a survey succeeds, however well WAL is uploaded meanwhile.
+    pub(super) survey_failure: watch::Sender<Option<String>>,
 }
 
 impl Desk {
     pub fn new() -> (Self, mpsc::Receiver<Flush>) {
         let (flushes, asked) = mpsc::channel(MOST_FLUSHES);
-        let (archived, status) = (watch::Sender::default(), watch::Sender::default());
-        (Self { archived, status, flushes, surveys: Arc::default() }, asked)
+        let (archived, status, surveys, survey_failure) = Default::default();
+        (Self { archived, status, flushes, surveys, survey_failure }, asked)
     }
 
     pub async fn flush(&self) -> Result<(), String> {
@@ -36,6 +38,19 @@ impl Desk {
 
     pub fn call_for_survey(&self) {
         self.surveys.notify_one();
+    }
+
+    /// Returns whether the survey before this one failed.
+    pub(super) fn note_survey(&self, failure: Option<String>) -> bool {
+        let before = self.survey_failure.send_replace(failure.clone());
+        self.report(|status| match failure {
+            Some(failure) => status.failure = failure,
+            None if before.as_ref() == Some(&status.failure) => {
+                (status.failure, status.archived_until_micros) = Default::default();
+            }
+            None => {}
+        });
+        before.is_some()
     }
 
     pub(super) fn report(&self, change: impl FnOnce(&mut Archive)) {

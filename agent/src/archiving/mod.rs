@@ -90,6 +90,7 @@ impl Archiver {
                 changed = async { configuration.wait_for(|it| it.latest.archive != config).await.map(drop) } => changed?,
             }
             self.desk.status.send_replace(None);
+            self.desk.survey_failure.send_replace(None);
         }
     }
 

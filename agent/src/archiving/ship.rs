@@ -64,6 +64,8 @@ impl<'a> Shipper<'a> {
     }
 
     fn report(&self, failure: Option<&str>) {
+        let unsurveyed = self.archiver.desk.survey_failure.borrow().clone();
+        let failure = failure.or(unsurveyed.as_deref());
         self.archiver.desk.report(|status| {
             // It stays as it was when the trouble began, so that a slow store costs no write of the status.
             let until = status.archived_until_micros.or(self.archived_until.map(Timestamp::as_microsecond));
@@ -94,7 +96,7 @@ impl<'a> Shipper<'a> {
         tracing::info!(from = %backlog.progress().through, "archiving WAL");
         tokio::select! {
             result = self.follow(&line, backlog, flushes) => result,
-            Err(error) = survey.keep() => Err(error),
+            error = survey.keep() => Err(error),
         }
     }
 

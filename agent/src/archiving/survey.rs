@@ -10,13 +10,14 @@ use howdah_proto::{Backups, Want};
 use howdah_quorum::Record;
 use jiff::Timestamp;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Archiver, timeline};
 use crate::{Layout, files};
 
 /// Within this time the agent notices what someone has deleted from the repository.
 const PERIOD: Duration = Duration::from_secs(3600);
+const PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Survey<'a> {
     archiver: &'a Archiver,
@@ -62,7 +63,7 @@ impl<'a> Survey<'a> {
         line.describe(self.incarnation.clone()).await?;
         let mut missing = Vec::new();
         for (timeline, history) in self.histories.iter().rev() {
-            if !history.is_empty() && line.get_history(*timeline).await?.is_some() {
+            if !history.is_empty() && unless_damaged(line.get_history(*timeline).await)?.is_some() {
                 break;
             }
             missing.push((*timeline, history));
@@ -77,23 +78,43 @@ impl<'a> Survey<'a> {
     pub async fn stored_progress(&self) -> Result<Option<Progress>> {
         let timelines: Vec<Timeline> = self.lineage.timelines().map(|(timeline, _)| timeline).collect();
         for timeline in timelines.into_iter().rev() {
-            if let Some(progress) = self.line().get_progress(timeline).await? {
+            if let Some(progress) = unless_damaged(self.line().get_progress(timeline).await)? {
                 return Ok(Some(progress));
             }
         }
         Ok(None)
     }
 
+    /// Returns when archiving should start over, which reads the Secrets again. That ends a segment, so a failure
+    /// that lasts is reported at once and returned only after a pause.
+    pub async fn keep(&self) -> anyhow::Error {
+        let Err(error) = self.repeat().await;
+        let error = error.context("cannot read what the repository holds");
+        if self.archiver.desk.note_survey(Some(format!("{error:#}"))) {
+            sleep(PAUSE).await;
+        }
+        error
+    }
+
     /// The first survey waits to be called for, since a backup is of no use before WAL is archived.
-    pub async fn keep(&self) -> Result<Infallible> {
+    async fn repeat(&self) -> Result<Infallible> {
         let desk = &self.archiver.desk;
         desk.surveys.notified().await;
         loop {
             let summary = self.repository.window(&self.incarnation.id).await?;
+            desk.note_survey(None);
             desk.report(|status| status.backups = Some(backups(summary, status.backups.as_ref())));
             let _due = timeout(PERIOD, desk.surveys.notified()).await;
             self.describe().await?;
         }
+    }
+}
+
+/// The archiver writes such an object anew.
+fn unless_damaged<T>(read: howdah_archive::Result<Option<T>>) -> Result<Option<T>> {
+    match read {
+        Err(howdah_archive::Error::Damaged { .. }) => Ok(None),
+        read => Ok(read?),
     }
 }
 

@@ -58,7 +58,7 @@ async fn plan(job: &Job, goal: &Goal, head: &str) -> Result<RestorePlan> {
         incarnation: plan.incarnation.id.to_string(),
         backup: plan.backup().id.to_string(),
         postgres_version: plan.incarnation.major.try_into()?,
-        needed_bytes: restore::needed_bytes(&plan).try_into()?,
+        needed_bytes: restore::needed_bytes(&restore::fitting(plan, 0)).try_into()?,
         caveat: None,
     })
 }

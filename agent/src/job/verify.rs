@@ -50,7 +50,6 @@ async fn drill(job: &Job) -> Result<DrillOutcome> {
     let began = Instant::now();
     let repository = job.repository().await?;
     let plan = plan_newest(&repository, &incarnation(job, &repository).await?).await?;
-    let backup = plan.backup().id.to_string();
 
     let _process = start_runner(job)?;
     let runner = Runner::connect(job.layout.runner_socket());
@@ -63,6 +62,9 @@ async fn drill(job: &Job) -> Result<DrillOutcome> {
         libraries: None,
         progress: Progress::default(),
     };
+    site.begin().await?;
+    let plan = restore::fitting(plan, site.free_bytes().await?);
+    let backup = plan.backup().id.to_string();
     let ready = restore_and_check(&site, &repository, &plan).await;
     // The volume outlives the Job for a while, and holds the data in the clear.
     let _stuck = timeout(DEADLINE, site.runner.until(|state| state.programs == 0)).await;
@@ -114,7 +116,6 @@ fn start_runner(job: &Job) -> Result<Child> {
 async fn restore_and_check(site: &Site, repository: &Repository, plan: &Plan) -> Result<Instant> {
     let line = repository.line(&plan.incarnation.id);
     let checking = Cell::new(Duration::ZERO);
-    site.begin().await?;
     let verify = async |piece: &Path| {
         let began = Instant::now();
         // Its WAL is not there yet, and replay is the better check of that.

@@ -51,7 +51,7 @@ pub async fn serve(ip: IpAddr, mut secrets: watch::Receiver<Arc<Secrets>>, servi
         let mut incoming = TcpIncoming::bind(SocketAddr::new(ip, pod::AGENT_PORT))?.with_nodelay(Some(true));
         // Renewed certificates serve new connections. The open ones carry on.
         loop {
-            let tls = secrets.borrow_and_update().grpc_server();
+            let tls = secrets.borrow_and_update().grpc_server().timeout(HANDSHAKE_DEADLINE);
             let server = Server::builder().tls_config(tls)?.http2_keepalive_interval(Some(Duration::from_secs(30)));
             tokio::select! {
                 result = server.serve_with_incoming(AgentServer::new(service.clone()), &mut incoming) => break anyhow::Ok(result?),

@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use howdah_archive::{Incarnation, IncarnationId, Origin, RestoredFrom};
 use howdah_crds::pod::AgentConfig;
-use howdah_crds::repository::{ArchiveConfig, Bootstrap, RestoreConfig};
+use howdah_crds::repository::{Bootstrap, RestoreConfig};
 use howdah_proto::ProblemKind;
 use tokio::time::sleep;
 
 use super::progress::{Progress, Stage};
-use super::{Site, explain_full, goal, is_lasting};
+use super::{Site, explain_full, fitting, goal, is_lasting};
 use crate::config::Configuration;
 use crate::postgres::{Postgres, datadir};
 use crate::problem::{self, BadSpec};
@@ -107,16 +107,12 @@ impl Postgres {
         site.begin().await?;
         match &config.bootstrap {
             Bootstrap::Initdb => self.initdb().await?,
-            Bootstrap::InitdbIfNew => {
-                if let Some(archive) = &config.archive {
-                    self.refuse_to_start_empty(archive).await?;
-                }
-                self.initdb().await?;
-            }
+            Bootstrap::InitdbIfNew => self.initdb_if_new(config).await?,
             Bootstrap::Restore(restore) => {
-                let restored = self.restore(site, restore, config.archive.as_ref()).await;
+                let restored = self.restore(site, restore, config).await;
                 if !restored.map_err(|error| blame("spec.bootstrap.restore", error))? {
-                    self.initdb().await?;
+                    // The cluster's own repository may be another.
+                    self.initdb_if_new(config).await?;
                 }
             }
             Bootstrap::Clone(source) => {
@@ -127,7 +123,8 @@ impl Postgres {
         site.clear_scratch().await
     }
 
-    async fn refuse_to_start_empty(&self, archive: &ArchiveConfig) -> Result<()> {
+    async fn initdb_if_new(&self, config: &AgentConfig) -> Result<()> {
+        let Some(archive) = &config.archive else { return self.initdb().await };
         let ask = async {
             let repository = repository::open(&archive.repository, &self.layout, &*self.control).await?;
             anyhow::Ok(repository.holds_backups().await?)
@@ -136,31 +133,28 @@ impl Postgres {
         if holds.map_err(|error| blame("spec.backup.repository", error))? {
             bail!(BadSpec(
                 "spec.bootstrap: spec.backup.repository already holds backups, so the cluster does not start empty. \
-                 Set spec.bootstrap.restore to get that data back, or spec.bootstrap to `initdb: {}` to do without it"
+                 Set spec.bootstrap to `restore: {}` to get that data back, or to `initdb: {}` to do without it"
                     .to_owned()
             ));
         }
-        Ok(())
+        self.initdb().await
     }
 
     /// Returns false if there is nothing to restore, and initdb is to run instead.
-    async fn restore(&self, site: &Site, restore: &RestoreConfig, archive: Option<&ArchiveConfig>) -> Result<bool> {
+    async fn restore(&self, site: &Site, restore: &RestoreConfig, config: &AgentConfig) -> Result<bool> {
         let repository = repository::open(&restore.repository, &self.layout, &*self.control).await?;
         if restore.initialize_if_empty && !repository.holds_backups().await? {
             return Ok(false);
         }
-        let cluster = archive.map(|archive| archive.cluster.clone());
+        let cluster = config.archive.as_ref().map(|archive| archive.cluster.clone());
         let replaced: Option<IncarnationId> = restore.succeeds.as_deref().map(str::parse).transpose()?;
         let plan = repository.plan(&goal(&restore.goal, cluster.clone())?, replaced.as_ref()).await?;
         let source = plan.incarnation.id.clone();
-        let succeeds = match replaced {
-            None if cluster.as_ref() == Some(&plan.incarnation.cluster) => {
-                Some(last_of_line(&source, &repository.incarnations().await?))
-            }
-            replaced => replaced,
-        };
+        let presumed = replaced.is_none() && cluster.as_ref() == Some(&plan.incarnation.cluster);
+        let succeeds = if presumed { Some(last_of_line(&source, &repository.incarnations().await?)) } else { replaced };
+        let plan = fitting(plan, site.free_bytes().await?.min(config.volume_bytes));
         let lsn = site.restore(&repository.line(&source), &plan).await?;
-        let origin = Origin { restored_from: Some(RestoredFrom { incarnation: source, lsn }), succeeds };
+        let origin = Origin { restored_from: Some(RestoredFrom { incarnation: source, lsn }), succeeds, presumed };
         let origin = serde_json::to_vec(&origin)?;
         self.volume.with(|layout| files::replace(&datadir::draft(layout).join(Layout::ORIGIN_FILE), origin)).await?;
         Ok(true)

@@ -75,6 +75,14 @@ pub fn needed_bytes(plan: &Plan) -> u64 {
     plan.needed_bytes.max(plan.backup().restored_bytes.saturating_add(WAL_BYTES))
 }
 
+/// The quickest way that fits into `room`, or else the one that needs the least.
+pub fn fitting(plan: Plan, room: u64) -> Plan {
+    match plan.uncombined {
+        Some(uncombined) if plan.needed_bytes.saturating_add(WAL_BYTES) > room => *uncombined,
+        _ => plan,
+    }
+}
+
 /// A volume, and the PostgreSQL that works on it.
 pub struct Site {
     pub layout: Arc<Layout>,
@@ -127,7 +135,7 @@ impl Site {
         Ok(())
     }
 
-    async fn free_bytes(&self) -> Result<u64> {
+    pub async fn free_bytes(&self) -> Result<u64> {
         free_bytes(&self.volume).await
     }
 

@@ -1,6 +1,7 @@
 //! WAL reaches the repository whole, and backups are taken of it.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, ensure};
 use howdah_archive::{Lsn, Segment};
@@ -72,6 +73,7 @@ async fn a_failover_while_the_repository_is_away_leaves_no_gap() {
     assert!(catalog.wal.run_end(catalog.manifests[0].start.lsn.segment()) > Some(last));
     assert_eq!(catalog.lineage.head().0, cluster.record().timeline.0);
     cluster.archive_where(is_restorable).await;
+    damaged_bookkeeping_is_written_anew(&mut cluster).await;
     let released =
         format!("SELECT restart_lsn >= '{}' FROM pg_replication_slots WHERE slot_name = 'howdah_archive'", last.end());
     for n in [1, 2] {
@@ -84,6 +86,19 @@ async fn a_failover_while_the_repository_is_away_leaves_no_gap() {
     let outcome = DrillOutcome::Failed { finished: started, message };
     cluster.results.lock().unwrap().drills.push(Drill { format: 1, job: "drill".to_owned(), started, outcome });
     assert_eq!(cluster.backup_keeping(BackupType::Incremental, 3600).await.kind, Some(BackupType::Full));
+}
+
+async fn damaged_bookkeeping_is_written_anew(cluster: &mut Cluster) {
+    let (primary, record) = (cluster.write().await, cluster.record());
+    let (folder, timeline) = (cluster.repository_folder().join(&record.incarnation.0), record.timeline.0);
+    cluster[primary].kill_agent();
+    for object in [format!("progress/{timeline:08X}.json"), format!("wal/{timeline:08X}.history")] {
+        fs::write(fs::canonicalize(folder.join(object)).unwrap(), "rot").unwrap();
+    }
+    cluster[primary].start_agent();
+    cluster.flush().await;
+    assert_eq!(cluster.catalog().await.progress.unwrap().timeline.0, timeline);
+    cluster.archive_where(is_restorable).await;
 }
 
 #[tokio::test]
@@ -163,15 +178,27 @@ async fn archiving_starts_and_stops_with_no_restart_and_a_gap_calls_for_a_full_b
 }
 
 #[tokio::test]
-async fn a_commit_is_archived_unasked() {
-    let cluster = Cluster::running(1, archived).await;
+async fn a_commit_is_archived_unasked_even_while_the_backups_cannot_be_read() {
+    let mut cluster = Cluster::running(1, archived).await;
+    let id = cluster.backup(BackupType::Full).await.id.unwrap();
+    let manifest = cluster.repository_folder().join(format!("first/backups/{id}.json"));
+    let set_mode = |mode| fs::set_permissions(&manifest, PermissionsExt::from_mode(mode)).unwrap();
+    cluster[0].kill_agent();
+    set_mode(0);
+    cluster[0].start_agent();
+    cluster.archive_where(|archive| archive.failure.contains("cannot read what the repository holds")).await;
     cluster.flush().await;
+    let line = cluster.line();
     cluster.write().await;
     let committed = jiff::Timestamp::now();
     eventually("the commit to be archived", async || {
-        let progress = cluster.catalog().await.progress.context("no progress")?;
+        let progress = line.progress().await?.pop().context("no progress")?;
         ensure!(progress.time > Some(committed), "{progress:?}");
         Ok(())
     })
     .await;
+    // Each new start ends a segment.
+    assert!(cluster[0].logged("archiving WAL") < 8);
+    set_mode(0o660);
+    cluster.archive_where(is_restorable).await;
 }

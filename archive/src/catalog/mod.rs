@@ -118,11 +118,17 @@ impl Catalog {
         let lost = ancestry.last().and_then(|oldest| oldest.parent.as_ref());
         let broken = ancestry.iter().map(|link| &link.id).chain(lost).find_map(|id| self.broken.get(id).cloned());
         let broken = broken.or(lost.map(|id| Error::missing(&Layout(&self.incarnation.id).manifest(id))));
-        let opens =
-            |link: &Manifest| link.recipients.is_empty() || link.recipients.iter().any(|k| self.keys.contains(k));
         (broken.map(Flaw::Broken))
             .or_else(|| self.flaw_in_wal(manifest.start, manifest.end))
-            .or_else(|| ancestry.iter().find(|link| !opens(link)).map(|link| Flaw::WrongKey(link.id.clone())))
+            .or_else(|| ancestry.iter().find(|link| !self.opens(link)).map(|link| Flaw::WrongKey(link.id.clone())))
+    }
+
+    fn opens(&self, manifest: &Manifest) -> bool {
+        manifest.recipients.is_empty() || manifest.recipients.iter().any(|key| self.keys.contains(key))
+    }
+
+    fn has_every_key(&self, manifest: &Manifest) -> bool {
+        self.recipients.iter().all(|key| manifest.recipients.contains(key))
     }
 
     /// Why this backup cannot be restored, for users.
@@ -155,10 +161,12 @@ impl Catalog {
         self.wal.run_end(first).unwrap_or(first)
     }
 
-    /// Holes beyond the progress do not count: segments are uploaded side by side.
+    /// Holes beyond the progress do not count: segments are uploaded side by side. A later backup that no key
+    /// opens stands for the WAL around it.
     pub(crate) fn reaches_end(&self, manifest: &Manifest) -> bool {
         let end = self.progress.map(|progress| progress.through.last_segment()).or(self.wal.last());
-        Some(self.reach(manifest)) >= end
+        let mut later = self.manifests.iter().rev().take_while(|later| later.end.lsn > manifest.end.lsn);
+        Some(self.reach(manifest)) >= end && later.all(|later| self.opens(later))
     }
 
     /// Unset if no backup reaches the end of the archive.
@@ -169,12 +177,14 @@ impl Catalog {
     }
 
     pub fn want(&self) -> Option<Want> {
-        if self.window().is_some() {
-            return None;
-        }
         const GAP: &str = "the archived WAL has a gap that no backup follows";
         let newest = self.newest();
         let reason = match newest.map(|id| self.manifest(id).map(|manifest| self.flaw(manifest))) {
+            _ if self.window().is_some() => {
+                // Were that key lost again, only this backup would show that WAL was written under it.
+                self.usable().next_back().filter(|newest| !self.has_every_key(newest))?;
+                "a key has been added since the last backup"
+            }
             None => "there is no backup yet",
             Some(Some(None | Some(Flaw::MissingWal(_)))) => GAP,
             Some(Some(Some(Flaw::OffLineage))) if self.usable().next().is_some() => GAP,
@@ -201,7 +211,7 @@ impl Catalog {
             Err(format!("a chain has at most {LONGEST_CHAIN} backups"))
         } else if chain.iter().any(|link| now.duration_since(link.finished) > oldest) {
             Err(format!("the last full backup is over {OLDEST_CHAIN_DAYS} days old"))
-        } else if chain.iter().any(|link| self.recipients.iter().any(|key| !link.recipients.contains(key))) {
+        } else if !chain.iter().all(|link| self.has_every_key(link)) {
             Err("a key has been added since the last full backup".to_owned())
         } else {
             Ok(parent)

@@ -65,6 +65,8 @@ pub struct Plan {
     pub stop: Stop,
     /// The most room that unpacking and combining the chain takes at once. WAL is not counted.
     pub needed_bytes: u64,
+    /// The way to the same data from the chain's full backup alone. It replays more WAL, and needs half the room.
+    pub uncombined: Option<Box<Plan>>,
 }
 
 impl Plan {

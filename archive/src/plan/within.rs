@@ -49,22 +49,46 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     /// A backup that turns out to have lost a part is passed over for an older one.
     pub async fn plan(mut self) -> Found<Plan> {
-        let Route { backup, last_segment, stop } = loop {
+        let route = loop {
             match self.route().await? {
                 Ok(route) if self.line.audit(&mut self.catalog, &route.backup.id).await? => break route,
                 Ok(_) => {}
                 Err(miss) => return Ok(Err(miss)),
             }
         };
-        let lineage = self.catalog.lineage.clone();
         // Keys can have changed between the backup and the target.
-        for segment in [backup.start.lsn.segment(), last_segment] {
-            self.line.verify_segment(lineage.name_of(segment)).await?;
+        for segment in [route.backup.start.lsn.segment(), route.last_segment] {
+            self.line.verify_segment(self.catalog.lineage.name_of(segment)).await?;
         }
+        let uncombined = match self.uncombined(&route).await {
+            Err(error) if error.is_transient() => return Err(error),
+            other => other.ok().flatten().map(|route| self.along(route).into()),
+        };
+        Ok(Ok(Plan { uncombined, ..self.along(route) }))
+    }
+
+    async fn uncombined(&self, route: &Route) -> Result<Option<Route>> {
+        let reaches =
+            |full: &&Manifest| self.catalog.flaw(full).is_none() && self.catalog.reach(full) >= route.last_segment;
+        let Some(full) = self.catalog.ancestry(&route.backup).skip(1).last().filter(reaches) else { return Ok(None) };
+        let (last_segment, stop) = match route.stop {
+            Stop::Consistent => {
+                let at = route.backup.end.lsn;
+                let next = self.scan(at.segment(), self.catalog.reach(full), Quarry::AnyRecord, at).await?.found;
+                let Some((_, last_segment)) = next else { return Ok(None) };
+                (last_segment, Stop::Lsn { at, inclusive: false })
+            }
+            stop => (route.last_segment, stop),
+        };
+        Ok(Some(Route { backup: full.clone(), last_segment, stop }))
+    }
+
+    fn along(&self, Route { backup, last_segment, stop }: Route) -> Plan {
+        let (incarnation, lineage) = (self.catalog.incarnation.clone(), self.catalog.lineage.clone());
         let chain: Vec<Manifest> = self.catalog.chain(&backup).into_iter().flatten().cloned().collect();
         let scratch = chain.iter().filter(|_| chain.len() > 1).map(|link| link.data_bytes);
         let needed_bytes = scratch.fold(backup.restored_bytes, u64::saturating_add);
-        Ok(Ok(Plan { incarnation: self.catalog.incarnation, chain, lineage, last_segment, stop, needed_bytes }))
+        Plan { incarnation, chain, lineage, last_segment, stop, needed_bytes, uncombined: None }
     }
 
     async fn route(&self) -> Found<Route> {

@@ -51,6 +51,15 @@ async fn a_target_is_reached_across_a_failover_or_refused_with_the_remedy() {
     ] {
         assert_eq!(route(goal(target)).await.as_deref(), Ok(expected));
     }
+    for (target, stop) in [
+        (Target::Latest, Stop::End),
+        (Target::Backup("at-4".into()), Stop::Lsn { at: incremental.end.lsn, inclusive: false }),
+    ] {
+        let plan = repository.plan(&goal(target), None).await.unwrap();
+        let uncombined = plan.uncombined.unwrap();
+        assert_eq!((uncombined.backup(), uncombined.stop), (&full, stop));
+        assert!(uncombined.needed_bytes < plan.needed_bytes && uncombined.last_segment >= plan.last_segment);
+    }
     assert_eq!(route(Goal { backup: Some(full.id.clone()), ..Goal::default() }).await.unwrap(), "a: at-2 to 6");
     for (target, remedy) in [
         (time(1, 59), "before the oldest backup, which ends at 2026-01-01T02:00:00Z"),
@@ -156,6 +165,28 @@ async fn a_wrong_key_is_found_by_planning() {
     fails(route(&before, Goal::default(), None).await, "02.zst is encrypted");
     assert_eq!(route(&both, Goal::default(), None).await.unwrap(), "a: at-1 to 2");
     assert!(both.line(&id("a")).catalog().await.unwrap().parent(at(3)).unwrap_err().contains("a key has been added"));
+}
+
+#[tokio::test]
+async fn a_key_that_came_and_went_ends_the_window_of_earlier_backups() {
+    let (_root, access) = folder();
+    let (plain, keyed) = (open(&access), open(&Access { keys: entries(&[("key", new_key())]), ..access.clone() }));
+    let (without, with) = (line(&plain, "a", 1, None).await, keyed.line(&id("a")));
+    archive(&without, 1, [1]).await;
+    backup(&without, 1, 1, None).await;
+    archive(&with, 1, [2]).await;
+    let catalog = with.catalog().await.unwrap();
+    assert!(catalog.window().is_some() && catalog.want().unwrap().reason.contains("a key has been added"));
+    backup(&with, 1, 2, None).await;
+    assert_eq!(with.catalog().await.unwrap().want(), None);
+
+    archive(&without, 1, [3]).await;
+    let catalog = without.catalog().await.unwrap();
+    assert!(catalog.window().is_none() && catalog.want().unwrap().reason.contains("no key"));
+    fails(route(&plain, Goal::default(), None).await, "is encrypted");
+    backup(&without, 1, 3, None).await;
+    assert_eq!(without.catalog().await.unwrap().window().unwrap().from, at(3));
+    assert_eq!(with.catalog().await.unwrap().window().unwrap().from, at(1));
 }
 
 #[tokio::test]

@@ -81,6 +81,20 @@ async fn a_fork_is_left_alone_and_nothing_goes_for_the_sake_of_a_broken_backup()
 }
 
 #[tokio::test]
+async fn a_purge_spares_what_may_be_an_idle_cluster_of_the_same_name() {
+    let (root, access) = folder();
+    let repository = open(&access);
+    populate(&repository).await;
+    let (before, original) = (files(root.path()), repository.line(&id("b")).incarnation().await.unwrap());
+    let origin = Origin { succeeds: Some(id("b")), presumed: true, restored_from: None };
+    let rehearsal = Incarnation { id: id("c"), created: at(9), origin, ..original };
+    repository.line(&id("c")).describe(rehearsal).await.unwrap();
+    line(&repository, "d", 10, Some("c")).await;
+    assert_eq!(repository.purge(&id("d")).await, Ok(vec![id("c"), id("d")]));
+    assert!(files(root.path()) == before);
+}
+
+#[tokio::test]
 async fn retention_that_is_stopped_at_any_deletion_harms_nothing_and_is_finished_later() {
     let mock = Mock::start().await;
     let (repository, now) = (open(&mock.access()), in_two_days());

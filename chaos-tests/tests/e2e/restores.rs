@@ -60,7 +60,9 @@ fn a_deleted_namespace_never_comes_back_empty_and_only_a_deleted_cluster_takes_i
             namespace.api.ensure_absent(Kind::CLAIM, "shop-1").await
         })
         .await?;
-        assert_eq!(namespace.stored().await?, []);
+        // The first incarnation might as well be alive in another Kubernetes cluster.
+        let (left, spared) = (namespace.stored().await?, format!("/{}/", first.text("/incarnation")));
+        assert!(!left.is_empty() && left.iter().all(|object| object.key.contains(&spared)), "{left:?}");
         assert_eq!(staging.query(WORDS).await?, "kept own");
         Ok(())
     });

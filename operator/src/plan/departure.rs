@@ -46,7 +46,9 @@ pub fn finalizer(snapshot: &Snapshot, view: Option<&View>) -> Option<Finalizer> 
 
 pub fn plan(view: &View, plan: &mut Plan) {
     let snapshot = view.snapshot;
-    if snapshot.deletion != Some(Deletion::Alone) || !snapshot.has_finalizer {
+    // Kubernetes takes its own finalizer off once it has orphaned them.
+    let has_orphans = snapshot.all_own(Kind::StatefulSet).any(|(_, set)| !snapshot.is_controller_of(set));
+    if snapshot.deletion != Some(Deletion::Alone) || has_orphans || !snapshot.has_finalizer {
         return;
     }
     let elapsed = snapshot.since(snapshot.status.cleanup_started.as_ref());

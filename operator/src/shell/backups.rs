@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::ListParams;
-use kube::{Api, CustomResourceExt};
+use kube::{Api, CustomResourceExt, ResourceExt};
 
 use super::observe::read;
 use super::{Context, Error, RETRY, call, execute};
@@ -50,9 +50,13 @@ async fn look_up(context: &Context, snapshot: &mut Snapshot) -> Result<(), Error
     Ok(())
 }
 
-/// Both are marked before anything in them is deleted.
-pub async fn deletion(context: &Context, namespace: &str) -> Result<Deletion, Error> {
-    let namespace = call(Api::<Namespace>::all(context.client.clone()).get_metadata(namespace)).await?;
+/// A namespace and a CRD are marked before anything in them is deleted.
+pub async fn deletion(context: &Context, cluster: &PostgresCluster) -> Result<Deletion, Error> {
+    if cluster.finalizers().iter().any(|finalizer| finalizer == "orphan") {
+        return Ok(Deletion::Orphaning);
+    }
+    let namespace = cluster.namespace().unwrap_or_default();
+    let namespace = call(Api::<Namespace>::all(context.client.clone()).get_metadata(&namespace)).await?;
     let crds = Api::<CustomResourceDefinition>::all(context.client.clone());
     let crd = call(crds.get_metadata(PostgresCluster::crd_name())).await?;
     let is_wholesale = namespace.metadata.deletion_timestamp.or(crd.metadata.deletion_timestamp).is_some();

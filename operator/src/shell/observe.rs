@@ -43,7 +43,7 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
         deletion: None,
     };
     if cluster.metadata.deletion_timestamp.is_some() {
-        snapshot.deletion = Some(backups::deletion(context, &snapshot.namespace).await?);
+        snapshot.deletion = Some(backups::deletion(context, cluster).await?);
     }
     snapshot.objects = objects(context, &snapshot).await?;
     let instances = seat::occupants(&snapshot);

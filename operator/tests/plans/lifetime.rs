@@ -105,8 +105,13 @@ fn the_finalizer_is_let_go_in_time_and_deletes_no_more_than_was_asked() {
     }
     assert_eq!(world.names(PersistentVolumeClaim).len(), 3);
 
-    let mut world = deleted("Delete", "Delete", Deletion::Wholesale);
-    assert_eq!((world.settle(), world.snapshot.has_finalizer), (vec![], false));
+    for deletion in [Deletion::Wholesale, Deletion::Orphaning, Deletion::Alone] {
+        let mut world = deleted("Delete", "Delete", deletion);
+        if deletion == Deletion::Alone {
+            world.edit(StatefulSet, "shop-2", json!({"metadata": {"ownerReferences": null}}));
+        }
+        assert_eq!((world.settle(), world.snapshot.has_finalizer), (vec![], false));
+    }
 
     let mut world = deleted("Delete", "Delete", Deletion::Alone);
     world.edit_spec(json!({"instances": 5, "onDelete": null}));

@@ -277,3 +277,37 @@ fn a_cluster_that_has_lost_every_volume_is_restored_but_a_last_copy_is_not_given
     world.expect_phase(PostgresRestore, "undo", "Succeeded", "");
     world.expect(Stalled, "False NotStalled", "");
 }
+
+#[test]
+fn a_backups_name_stands_for_the_backup_that_has_it_now() {
+    let with_backup = |status: Value| {
+        let mut world = World::backed_up();
+        world.add(PostgresBackup, "nightly", json!({"spec": {"cluster": "shop"}, "status": status}));
+        ask(&mut world, "undo", json!({"into": "copy", "target": {"restorePoint": null, "backup": "nightly"}}));
+        world.settle();
+        world
+    };
+    with_backup(json!({"phase": "Pending"})).expect_phase(PostgresRestore, "undo", "Pending", "the backup nightly");
+    with_backup(json!({"phase": "Failed"})).expect_phase(PostgresRestore, "undo", "Failed", "nightly failed");
+    let world = with_backup(json!({"phase": "Succeeded", "id": "b2"}));
+    let job = world.job_of(PostgresRestore, "undo").unwrap();
+    let Task::PlanRestore { goal, .. } = job_config(world.get(Job, &job)).task else { panic!() };
+    assert_eq!(goal.target, Target::Backup("b2".into()));
+}
+
+#[test]
+fn a_claim_that_was_taken_back_into_use_is_kept_anew() {
+    let mut world = World::backed_up();
+    let stale = json!({"metadata": {"annotations": {"howdah.dev/delete-at": "2020-01-01T00:00:00Z"}}});
+    world.edit(PersistentVolumeClaim, "shop-1", stale);
+    checked(&mut world, "undo");
+    run(&mut world, false);
+    react(&mut world, true);
+    // The restore stays at `Opening` for some passes.
+    world.answer(11).phase = Phase::Opening;
+    world.settle();
+    world.answer(11).phase = Phase::Serving;
+    run(&mut world, true);
+    world.expect_phase(PostgresRestore, "undo", "Succeeded", "");
+    assert_eq!(ordinals(&world, PersistentVolumeClaim), [1, 2, 3, 11, 12, 13]);
+}

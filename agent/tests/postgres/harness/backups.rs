@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use howdah_agent::job::{Job, JobPlane, Programs};
 use howdah_agent::{Layout, SecretData, SecretSource};
-use howdah_archive::{Access, Catalog, Repository};
+use howdah_archive::{Access, Catalog, Line, Repository};
 use howdah_crds::backup::{BackupType, PostgresBackup, PostgresBackupStatus};
 use howdah_crds::job::{Drill, JobConfig, Origin, Task};
 use howdah_crds::pod::AgentConfig;
@@ -105,9 +105,13 @@ impl Cluster {
     }
 
     /// As one who has no key reads it.
-    pub async fn catalog(&self) -> Catalog {
+    pub fn line(&self) -> Line {
         let repository = Repository::open(Access::at(howdah_archive::Location::Folder(self.repository_folder())));
-        repository.unwrap().line(&self.record().incarnation.0.parse().unwrap()).catalog().await.unwrap()
+        repository.unwrap().line(&self.record().incarnation.0.parse().unwrap())
+    }
+
+    pub async fn catalog(&self) -> Catalog {
+        self.line().catalog().await.unwrap()
     }
 
     /// A Job with a new name and empty folders, for the repository that the cluster archives to.

@@ -56,7 +56,7 @@ pub async fn are_named_and_never_give_a_database(source: &Cluster, full: &str, e
         config.archive = Some(ArchiveConfig { repository: repository_of(source), cluster: "test/db".to_owned() });
     });
     copy[0].start();
-    refuses(&copy, "Set spec.bootstrap.restore to get that data back, or spec.bootstrap to `initdb: {}`").await;
+    refuses(&copy, "Set spec.bootstrap to `restore: {}` to get that data back, or to `initdb: {}`").await;
 
     let key = copy.register.secrets.lock().unwrap().insert(KEY_SECRET.to_owned(), new_key()).unwrap();
     copy.register.config.send_replace(restoring);

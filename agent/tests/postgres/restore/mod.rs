@@ -123,7 +123,7 @@ async fn every_kind_of_target_is_reached_across_failovers() {
     let from_full = Goal { backup: Some(full.clone()), ..Goal::default() };
     let mut cases = vec![
         (goal(Target::Backup(full.clone())), &at_full),
-        (goal(Target::Backup(first_incremental)), &at_incremental),
+        (goal(Target::Backup(first_incremental.clone())), &at_incremental),
         (from_full.clone(), &last),
         (idle, &last),
     ];
@@ -133,6 +133,13 @@ async fn every_kind_of_target_is_reached_across_failovers() {
     let restore =
         async |(goal, expected): (Goal, &String)| assert_holds(&mut founder(&source, 1, goal), expected).await;
     futures::stream::iter(cases).for_each_concurrent(3, restore).await;
+
+    // A volume that has no room to combine the chain gets the same rows from its full backup.
+    let mut cramped = founder(&source, 1, goal(Target::Backup(first_incremental)));
+    cramped.register.config.send_modify(|config| config.volume_bytes = 64 << 20);
+    assert_holds(&mut cramped, &at_incremental).await;
+    assert_eq!(cramped[0].logged(&format!("backup={full}")), 1);
+    drop(cramped);
 
     a_prepared_transaction_is_kept(&source, &at_point).await;
     a_cluster_of_the_same_name_takes_the_sources_place(&source, early, &at_early).await;
@@ -175,7 +182,7 @@ async fn a_cluster_of_the_same_name_takes_the_sources_place(source: &Cluster, ti
     assert_holds(&mut heir, expected).await;
     let data = heir[0].layout.data();
     let origin: Origin = serde_json::from_slice(&fs::read(data.join("howdah-origin.json")).unwrap()).unwrap();
-    assert_eq!(origin.succeeds.unwrap().as_str(), "first");
+    assert_eq!((origin.succeeds.unwrap().as_str(), origin.presumed), ("first", true));
     let timeline = Timeline(source.record().timeline.0 + 1);
     let history = fs::read(data.join("pg_wal").join(timeline.history_name())).unwrap();
     let timelines: Vec<_> = Lineage::parse(timeline, &history).unwrap().timelines().skip(1).collect();
@@ -205,7 +212,22 @@ async fn the_oldest_major_version_restores_and_a_drill_passes_only_sound_data() 
     stock::assert_restores(&source, &format!("recovery_target_xid = {xid}\nrecovery_target_inclusive = off"), &before);
 
     assert_eq!(drills::passes(&source).await, backup);
+    an_empty_repository_elsewhere_is_no_reason_to_start_empty(&source).await;
     drills::finds_damage(&source).await;
+}
+
+async fn an_empty_repository_elsewhere_is_no_reason_to_start_empty(source: &Cluster) {
+    let mut again = founder(source, 1, Goal::default());
+    again.register.config.send_modify(|config| {
+        archived(config);
+        let own = std::mem::replace(&mut config.archive.as_mut().unwrap().repository, copies::repository_of(source));
+        let mut restore = copies::restore_config(own, Goal::default());
+        restore.initialize_if_empty = true;
+        config.bootstrap = Bootstrap::Restore(restore);
+    });
+    again[0].start();
+    assert_eq!(again.problem(0, "already holds backups").await.kind(), ProblemKind::BadSpec);
+    assert!(!again[0].layout.data().exists());
 }
 
 #[tokio::test]

@@ -31,7 +31,7 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
 pub async fn line(repository: &Repository, name: &str, born: u64, succeeds: Option<&str>) -> Line {
     let succeeds = succeeds.map(id);
     let restored_from = succeeds.clone().map(|incarnation| RestoredFrom { incarnation, lsn: Segment(born).start() });
-    let (line, origin) = (repository.line(&id(name)), Origin { restored_from, succeeds });
+    let (line, origin) = (repository.line(&id(name)), Origin { restored_from, succeeds, presumed: false });
     let cluster = "shop/orders".to_owned();
     let incarnation = Incarnation { id: id(name), cluster, system_id: SYSTEM_ID, major: 18, created: at(born), origin };
     line.describe(incarnation).await.unwrap();

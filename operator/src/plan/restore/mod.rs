@@ -6,6 +6,7 @@ pub mod set_aside;
 
 use std::collections::BTreeMap;
 
+use howdah_crds::backup::BackupPhase;
 use howdah_crds::job::Task;
 use howdah_crds::repository::{Goal, Target};
 use howdah_crds::restore::{Destination, RestorePhase, RestorePlan};
@@ -15,7 +16,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::jobs::Job;
-use super::request::Restore;
+use super::request::{Backup, Restore};
 use super::{Event, Plan, Step};
 use crate::kind::{Key, Kind};
 use crate::objects::job;
@@ -84,7 +85,7 @@ fn advance(view: &View, restore: &Restore, plan: &mut Plan) -> Result<(), Halt> 
         Destination::InPlace { incarnation: named, .. } => in_place::admit(view, named, &incarnation)?,
     }
     let Some(found) = &restore.status.plan else {
-        return check(view, restore, goal, incarnation, plan);
+        return check(view, restore, by_id(view.snapshot, goal)?, incarnation, plan);
     };
     let goal = Goal { incarnation: Some(found.incarnation.clone()), backup: Some(found.backup.clone()), ..goal };
     match destination {
@@ -99,6 +100,19 @@ fn advance(view: &View, restore: &Restore, plan: &mut Plan) -> Result<(), Halt> 
         }
     }
     Ok(())
+}
+
+/// The repository may hold the backup of an earlier PostgresBackup of the same name.
+fn by_id(snapshot: &Snapshot, goal: Goal) -> Result<Goal, Halt> {
+    let Target::Backup(name) = &goal.target else { return Ok(goal) };
+    let Some(backup) = Backup::all(&snapshot.objects).into_iter().find(|it| it.name() == name) else { return Ok(goal) };
+    match (backup.status.phase, backup.status.id) {
+        (BackupPhase::Succeeded, Some(id)) => Ok(Goal { target: Target::Backup(id), ..goal }),
+        (BackupPhase::Pending | BackupPhase::Running, _) => Err(Halt::Wait(format!("Waiting for the backup {name}."))),
+        (BackupPhase::Succeeded | BackupPhase::Failed, _) => {
+            Err(Halt::Refuse(format!("The backup {name} failed. Name another in spec.target.backup.")))
+        }
+    }
 }
 
 /// The check changes nothing, so a Job that has been deleted is simply made again.

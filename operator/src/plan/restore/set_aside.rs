@@ -55,7 +55,9 @@ pub fn plan(view: &View, plan: &mut Plan) {
             // Only the label tells a cluster that is created again.
             let incarnation = restore.filter(|it| it.stage == Stage::Opening).map_or("true", |it| &it.old_incarnation);
             if !plan.touches(&instance.claim_key()) {
-                plan.push(mark(snapshot, &instance, json!({"labels": {LABEL: incarnation}})));
+                // A claim that was taken back into use may still bear the time of an earlier restore.
+                let metadata = json!({"labels": {LABEL: incarnation}, "annotations": {DELETE_AT_ANNOTATION: null}});
+                plan.push(mark(snapshot, &instance, metadata));
             }
         } else if is_due && restore.is_none() && view.primary_phase() == Some(Phase::Serving) {
             let note = format!("Deleted the claim {}, which a restore had set aside.", instance.name);
