@@ -1389,6 +1389,13 @@ rules:
   - create
   - patch
 - apiGroups:
+  - discovery.k8s.io
+  resources:
+  - endpointslices
+  verbs:
+  - list
+  - watch
+- apiGroups:
   - ''
   resources:
   - secrets

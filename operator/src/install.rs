@@ -65,6 +65,7 @@ fn rules() -> Vec<Value> {
         // Some API servers demand the second of whoever sets blockOwnerDeletion.
         rule("howdah.dev", "postgresclusters/status postgresclusters/finalizers", "update"),
         rule("", "services", "get list watch create patch"),
+        rule("discovery.k8s.io", "endpointslices", "list watch"),
         rule("", "secrets serviceaccounts", "get list watch create patch delete"),
         // Agents update the leadership record, and only what is held can be granted.
         rule("", "configmaps", "get list watch create patch update"),

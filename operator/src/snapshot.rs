@@ -41,6 +41,8 @@ pub struct Snapshot {
     pub answers: BTreeMap<String, Answer>,
     /// By instance: Kubernetes' own last word on a pod or volume that it has not managed to make.
     pub warnings: BTreeMap<String, String>,
+    /// The addresses that `NAME-rw` leads to, if it has an EndpointSlice.
+    pub endpoints: Option<BTreeSet<String>>,
     /// The zone of each node that has one.
     pub zones: BTreeMap<String, String>,
     /// What is wrong with the nodes of the instances that do not answer.

@@ -5,14 +5,20 @@
 
 use howdah_crds::names::INSTANCE_LABEL;
 use howdah_crds::pod::EPOCH_ANNOTATION;
+use howdah_crds::status::ConditionType;
 use howdah_quorum::Epoch;
+use jiff::{SignedDuration, Timestamp};
 
-use super::{Step, drift};
-use crate::objects::{one_instance, shared};
+use super::{Event, Step, drift};
+use crate::objects::{Object, one_instance, shared};
 use crate::view::View;
 
 /// No instance has this name. An empty selector would leave the last endpoints in place.
 const NOBODY: &str = "none";
+/// The reason of `Ready` while `NAME-rw` does not lead to a primary that serves.
+pub const ROUTING: &str = "Routing";
+const NUDGE_ANNOTATION: &str = "howdah.dev/nudged";
+const PATIENCE: SignedDuration = SignedDuration::from_secs(4);
 
 pub fn step(view: &View) -> Option<Step> {
     let mut service = shared::read_write_service(view);
@@ -24,7 +30,32 @@ pub fn step(view: &View) -> Option<Step> {
         service.json["spec"]["selector"] = one_instance(view.name(), instance);
         service = service.annotated(EPOCH_ANNOTATION, epoch.to_string());
     }
-    drift::ensure(view.snapshot, &service)
+    drift::ensure(view.snapshot, &service).or_else(|| nudge(view, service))
+}
+
+/// After a restart of the API server, Kubernetes can put off a Service's endpoints for up to 1000 s. Any edit of the
+/// Service ends that wait. In an ordinary failover an edit would only cost a turn of kube-proxy, so this holds back.
+fn nudge(view: &View, service: Object) -> Option<Step> {
+    let snapshot = view.snapshot;
+    let ready = snapshot.status.condition(ConditionType::Ready).filter(|ready| ready.reason == ROUTING)?;
+    let waited = snapshot.since(Some(&ready.last_transition_time));
+    let last = snapshot.own(&service.key)?["metadata"]["annotations"][NUDGE_ANNOTATION].as_str();
+    let is_recent = |last: Timestamp| snapshot.now.duration_since(last).abs() < PATIENCE.max(waited / 4);
+    if is_followed(view) || waited < PATIENCE || last.and_then(|last| last.parse().ok()).is_some_and(is_recent) {
+        return None;
+    }
+    let note = format!("Kubernetes has not updated the endpoints of {}, and is reminded.", service.key);
+    let step = drift::ensure(snapshot, &service.annotated(NUDGE_ANNOTATION, format!("{:.0}", snapshot.now)))?;
+    Some(step.announced(Event::warning("StaleEndpoints", note)))
+}
+
+/// False only if the endpoints of `NAME-rw` are known, and lack the primary's pod.
+pub fn is_followed(view: &View) -> bool {
+    let status = view.primary().and_then(|primary| primary.pod.as_ref()?.status.as_ref());
+    let (Some(ips), Some(endpoints)) = (status.and_then(|it| it.pod_ips.as_ref()), &view.snapshot.endpoints) else {
+        return true;
+    };
+    ips.iter().any(|it| endpoints.contains(&it.ip))
 }
 
 /// The instance that `NAME-rw` names, unless it is missing or its selector is mangled.

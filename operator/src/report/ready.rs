@@ -32,8 +32,8 @@ pub(super) fn ready(view: &View) -> Finding {
     let name = &primary.name;
     let serving = |finding| {
         let service = names::read_write_service(view.name());
-        let routed = route::selected(view) == Some(name);
-        if routed { finding } else { Finding::no("Routing", format!("{service} does not lead to {name} yet.")) }
+        let routed = route::selected(view) == Some(name) && route::is_followed(view);
+        if routed { finding } else { Finding::no(route::ROUTING, format!("{service} does not lead to {name} yet.")) }
     };
     match view.primary_phase() {
         Some(Phase::Serving) => serving(Finding::yes("Serving", format!("{name} takes writes."))),

@@ -10,6 +10,7 @@ use futures::{FutureExt, Stream, StreamExt};
 use howdah_crds::PostgresCluster;
 use howdah_crds::names::{self, CLUSTER_LABEL, INSTANCE_LABEL};
 use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{DynamicObject, PartialObjectMeta};
 use kube::runtime::reflector::{ObjectRef, Store, store::Writer};
 use kube::runtime::watcher::{self, Event};
@@ -32,6 +33,7 @@ pub struct Cache {
     pub clusters: Store<PostgresCluster>,
     objects: BTreeMap<Kind, Store<DynamicObject>>,
     nodes: Store<PartialObjectMeta<Node>>,
+    slices: Store<EndpointSlice>,
 }
 
 impl Cache {
@@ -42,7 +44,11 @@ impl Cache {
             reflect(Api::<PostgresCluster>::all(client.clone()), (), all.clone(), |it| vec![ObjectRef::from_obj(it)]);
         let (nodes, node_changes) =
             reflect(Api::all(client.clone()), (), all.clone().labels(ZONE_LABEL), |_| Vec::new());
-        let mut changes = vec![cluster_changes, node_changes];
+        // A slice has the labels of its Service.
+        let (slices, slice_changes) = reflect(Api::all(client.clone()), (), all.clone().labels(CLUSTER_LABEL), |it| {
+            references(it, routed_cluster(it))
+        });
+        let mut changes = vec![cluster_changes, node_changes, slice_changes];
         let mut objects = BTreeMap::new();
         for kind in Kind::BASIC.into_iter().chain(Kind::FOR_BACKUPS) {
             let api = Api::<DynamicObject>::all_with(client.clone(), &kind.resource());
@@ -55,7 +61,7 @@ impl Cache {
             objects.insert(kind, store);
             changes.push(stream);
         }
-        (Self { clusters, objects, nodes }, stream::select_all(changes))
+        (Self { clusters, objects, nodes, slices }, stream::select_all(changes))
     }
 
     /// Waits for the first listing of the kinds that every cluster needs.
@@ -82,7 +88,7 @@ impl Cache {
                 let concerns = if is_request(kind) {
                     named_clusters(&object).any(|name| name == cluster)
                 } else {
-                    labelled_cluster(&object) == Some(cluster)
+                    labelled_cluster(&*object) == Some(cluster)
                         && (kind != Kind::Pod || object.labels().contains_key(TASK_LABEL))
                 };
                 if concerns && object.metadata.namespace.as_deref() == Some(namespace) {
@@ -108,6 +114,13 @@ impl Cache {
         here.filter_map(|object| names::ordinal(cluster, object.labels().get(INSTANCE_LABEL)?)).collect()
     }
 
+    pub fn endpoints(&self, namespace: &str, cluster: &str) -> Option<BTreeSet<String>> {
+        let mut slices = self.slices.state();
+        slices.retain(|it| it.metadata.namespace.as_deref() == Some(namespace) && routed_cluster(it) == Some(cluster));
+        let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
+        (!slices.is_empty()).then(|| endpoints.flat_map(|endpoint| endpoint.addresses.clone()).collect())
+    }
+
     pub fn turns_taken(&self) -> usize {
         let sets = self.objects.get(&Kind::StatefulSet).into_iter().flat_map(Store::state);
         sets.filter(|set| set.labels().contains_key(TURN_LABEL)).count()
@@ -128,12 +141,18 @@ fn named_clusters(request: &DynamicObject) -> impl Iterator<Item = &str> {
     ["cluster", "into"].into_iter().filter_map(|field| request.data["spec"][field].as_str())
 }
 
-fn labelled_cluster(object: &DynamicObject) -> Option<&str> {
+fn labelled_cluster(object: &impl Resource) -> Option<&str> {
     object.labels().get(CLUSTER_LABEL).map(String::as_str)
 }
 
+/// The cluster whose `NAME-rw` has this slice.
+fn routed_cluster(slice: &EndpointSlice) -> Option<&str> {
+    let service = slice.labels().get("kubernetes.io/service-name")?;
+    labelled_cluster(slice).filter(|cluster| *service == names::read_write_service(cluster))
+}
+
 fn references<'a>(
-    object: &DynamicObject,
+    object: &impl Resource,
     clusters: impl IntoIterator<Item = &'a str>,
 ) -> Vec<ObjectRef<PostgresCluster>> {
     let namespace = object.namespace().unwrap_or_default();

@@ -33,6 +33,7 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
         objects: BTreeMap::new(),
         answers: BTreeMap::new(),
         warnings: BTreeMap::new(),
+        endpoints: context.cache.endpoints(&cluster.namespace().unwrap_or_default(), &cluster.name_any()),
         zones: context.cache.zones(),
         lost_nodes: BTreeMap::new(),
         turns_taken: context.cache.turns_taken(),

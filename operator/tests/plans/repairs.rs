@@ -130,3 +130,20 @@ fn upgrading_the_operator_restarts_no_pod_even_an_unready_one() {
     assert_eq!(world.get(StatefulSet, "shop-1")["spec"]["template"]["spec"]["containers"][0]["image"], "postgres:18");
     world.expect(Stalled, "False NotStalled", "");
 }
+
+#[test]
+fn endpoints_that_do_not_follow_the_service_are_reported_and_nudged_ever_less_often() {
+    let mut world = World::healthy(3);
+    world.edit(Pod, "shop-1-0", json!({"status": {"podIPs": [{"ip": "2001:db8::1"}, {"ip": "192.0.2.1"}]}}));
+    world.snapshot.endpoints = Some(["192.0.2.2".into()].into());
+    assert_eq!(world.settle(), NOTHING);
+    world.expect(Ready, "False Routing", "shop-rw does not lead to shop-1");
+    for (seconds, is_nudged) in [(3, false), (2, true), (2, false), (3, true), (390, true), (60, false)] {
+        world.wait(seconds);
+        assert_eq!(world.settle(), ["patch Service shop-rw"][..usize::from(is_nudged)], "after {seconds} s more");
+    }
+    world.snapshot.endpoints = Some(["192.0.2.1".into()].into());
+    world.wait(3600);
+    assert_eq!(world.settle(), NOTHING);
+    world.expect(Ready, "True Serving", "");
+}

@@ -45,6 +45,7 @@ impl World {
             turns_taken: 0,
             sees_backups: true,
             names_with_volumes: [].into(),
+            endpoints: None,
             made_by: None,
             has_finalizer: false,
             deletion: None,

@@ -145,3 +145,22 @@ fn an_api_server_that_hangs_and_then_stops_interrupts_no_client() {
         Ok(())
     });
 }
+
+#[test]
+fn a_service_whose_endpoints_stand_still_is_reported_and_nudged() {
+    alone(async |test| {
+        let shop = test.shop().await?;
+        let heir = shop.record().await?.standbys()[0].instance.clone();
+        let controllers = test.lab.exec(Host::CONTROL_PLANE, "pgrep --full ^kube-controller-manager").output().await?;
+        let signal = |name: &str| test.lab.exec(Host::CONTROL_PLANE, &format!("kill -{name} {controllers}")).done();
+        signal("STOP").await?;
+        let noticed = async {
+            shop.switch_over(&heir).await?;
+            shop.wait_for_event("StaleEndpoints").await?;
+            shop.wait_for_words("Ready", &format!("shop-rw does not lead to {heir}")).await
+        };
+        noticed.await.and(signal("CONT").await)?;
+        shop.wait_healthy().await?;
+        shop.database("rw").await?.query_patiently("CREATE TEMPORARY TABLE writable ()").await.map(drop)
+    });
+}
