@@ -1,4 +1,4 @@
-//! Howdah on the lab, as a user meets it. Run these with `./dev test e2e [FILTER]`.
+//! Howdah on the lab, as a user meets it. Run these with `./dev test e2e [FILTER]` and `./dev chaos tests`.
 //!
 //! No test asserts how fast something is; `./dev bench` does that.
 
