@@ -27,9 +27,9 @@ use super::{changes, wire};
 use crate::Layout;
 use crate::archiving::Desk;
 use crate::postgres::{CHECKPOINT_DEADLINE, sql};
+use crate::secrets::Secrets;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(30);
-use crate::secrets::Secrets;
 
 /// All that the agent says of itself.
 #[derive(Clone, Debug, PartialEq)]
