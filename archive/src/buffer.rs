@@ -1,6 +1,5 @@
 //! Memory and threads for bulk data, in bounded amounts.
 
-use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -43,7 +42,7 @@ pub fn joined<T>(outcome: Result<Result<T>, JoinError>) -> Result<T> {
 
 /// A fixed number of things that take turns, so that a long transfer holds as much memory as a short one.
 pub struct Pool<T> {
-    idle: Mutex<VecDeque<T>>,
+    idle: Mutex<Vec<T>>,
     returned: Notify,
 }
 
@@ -57,14 +56,14 @@ impl<T: Default> Pool<T> {
         loop {
             let mut returned = std::pin::pin!(self.returned.notified());
             returned.as_mut().enable();
-            if let Some(item) = self.idle().pop_front() {
+            if let Some(item) = self.idle().pop() {
                 return Lease { item, pool: Arc::clone(self) };
             }
             returned.await;
         }
     }
 
-    fn idle(&self) -> MutexGuard<'_, VecDeque<T>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<T>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -76,7 +75,7 @@ pub struct Lease<T: Default> {
 
 impl<T: Default> Drop for Lease<T> {
     fn drop(&mut self) {
-        self.pool.idle().push_back(std::mem::take(&mut self.item));
+        self.pool.idle().push(std::mem::take(&mut self.item));
         self.pool.returned.notify_one();
     }
 }

@@ -8,14 +8,16 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
+use zstd::bulk::Compressor;
 
 use crate::backup::Place;
+use crate::buffer::roomy;
 use crate::document::check_format;
 use crate::keys::Keys;
 use crate::{Error, Result};
 
 pub const FORMAT: u32 = 1;
-pub const ZSTD_LEVEL: i32 = 3;
+const ZSTD_LEVEL: i32 = 3;
 const SKIPPABLE: [u8; 4] = 0x184D_2A50_u32.to_le_bytes();
 const AGE: &[u8] = b"age-encryption.org/";
 const LONGEST_LABEL: u32 = 4096;
@@ -45,17 +47,47 @@ pub const fn largest(bytes: u64) -> u64 {
     bytes + bytes / 64 + (64 << 10)
 }
 
-/// Appends an object to `output`. `frame` writes the data's zstd frame.
-pub fn seal(
-    keys: &Keys,
-    label: &Label,
-    output: &mut Vec<u8>,
-    frame: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> io::Result<Digest> {
+/// Makes objects, one at a time.
+#[derive(Default)]
+pub struct Packer {
+    /// How far back zstd looks, as a power of two, if not as far as its level does.
+    window_log: Option<u32>,
+    compressor: Option<Compressor<'static>>,
+    frame: Vec<u8>,
+}
+
+impl Packer {
+    pub fn new(window_log: Option<u32>) -> Self {
+        Self { window_log, compressor: None, frame: roomy() }
+    }
+
+    /// Turns the data in `buffer` into its object.
+    pub fn pack(&mut self, keys: &Keys, label: &Label, buffer: &mut Vec<u8>) -> Result<Digest> {
+        let packed = self.compress(buffer).and_then(|()| {
+            buffer.clear();
+            seal(keys, label, &self.frame, buffer)
+        });
+        packed.map_err(|error| Error::Local(format!("cannot compress or encrypt: {error}")))
+    }
+
+    /// In one call, zstd needs no copy of the data for its window, and is a sixth faster.
+    fn compress(&mut self, data: &[u8]) -> io::Result<()> {
+        let compressor = match &mut self.compressor {
+            Some(compressor) => compressor,
+            none => none.insert(Compressor::new(ZSTD_LEVEL)?),
+        };
+        compressor.include_checksum(true)?;
+        compressor.window_log(self.window_log.unwrap_or(0))?;
+        self.frame.clear();
+        compressor.compress_to_buffer(data, &mut self.frame).map(drop)
+    }
+}
+
+fn seal(keys: &Keys, label: &Label, frame: &[u8], output: &mut Vec<u8>) -> io::Result<Digest> {
     let frames = |output: &mut dyn Write| {
         let mut hashed = Hashed { inner: output, context: Context::new(&SHA256) };
         hashed.write_all(&skippable(&serde_json::to_vec(label)?))?;
-        frame(&mut hashed)?;
+        hashed.write_all(frame)?;
         let digest = finish(hashed.context);
         hashed.inner.write_all(&skippable(&digest)).map(|()| digest)
     };

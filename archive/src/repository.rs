@@ -9,10 +9,9 @@ use tokio::sync::Semaphore;
 
 use crate::keys::Keys;
 use crate::store::Store;
+use crate::wal::{self, Workshop};
 use crate::{Access, BackupId, Error, Incarnation, IncarnationId, Line, Result, Want, Window, layout};
 
-/// Each holds a zstd window, and a segment once it is compressed.
-const SEGMENTS_AT_ONCE: usize = 4;
 /// A backup that has run for hours is not given up over a short outage.
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -20,6 +19,7 @@ pub(crate) struct Shared {
     pub store: Store,
     pub keys: Keys,
     pub segment_turns: Semaphore,
+    pub workshop: Workshop,
 }
 
 /// It is cheap to clone.
@@ -55,7 +55,12 @@ impl Repository {
     pub fn open(access: Access) -> Result<Self> {
         crate::buffer::return_large_blocks();
         let keys = access.keys.as_ref().map(Keys::parse).transpose()?.unwrap_or_default();
-        let shared = Shared { store: Store::open(&access)?, keys, segment_turns: Semaphore::new(SEGMENTS_AT_ONCE) };
+        let shared = Shared {
+            store: Store::open(&access)?,
+            keys,
+            segment_turns: Semaphore::new(wal::TURNS),
+            workshop: Workshop::default(),
+        };
         Ok(Self { shared: Arc::new(shared), patience: PATIENCE })
     }
 

@@ -23,7 +23,7 @@ use crate::postgres::{DEADLINE, sql};
 use crate::problem::BadSpec;
 use crate::{Layout, repository};
 
-/// Each may hold a segment that does not compress, and the agent's container may have only 128 MiB.
+/// Each holds a segment, and the agent's container may have only 128 MiB.
 const PARALLEL: usize = 3;
 /// While WAL is being written, a changed Secret is noticed within this time. A flush looks at once.
 const SECRETS_PERIOD: Duration = Duration::from_secs(300);

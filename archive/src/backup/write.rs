@@ -5,14 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::task::JoinSet;
-use zstd::bulk::Compressor;
 
 use super::contents::Contents;
 use super::stream::{BLOCK_BYTES, cut_short};
 use super::{BUFFERS, Draft, PART_BYTES, Place, Tally, workers};
 use crate::buffer::{Lease, Pool, blocking, joined, roomy};
-use crate::envelope::{self, Digest, Label, ZSTD_LEVEL};
-use crate::keys::Keys;
+use crate::envelope::{Label, Packer};
 use crate::{BackupId, Error, Line, Result};
 
 impl Line {
@@ -29,7 +27,7 @@ impl Line {
         let system_id = self.incarnation().await?.system_id;
         self.begin(id).await?;
         let buffers = Pool::new(BUFFERS, roomy);
-        let workers = Pool::new(workers(), || Packer { compressor: None, frame: roomy() });
+        let workers = Pool::new(workers(), || Packer::new(None));
         let (mut place, mut contents) = (Place::default(), Contents::default());
         let (mut uploads, mut tally, mut read) = (JoinSet::new(), Tally::default(), 0);
         for index in 0.. {
@@ -81,11 +79,8 @@ impl Line {
     async fn upload(self, label: Label, mut part: Lease<Vec<u8>>, workers: Arc<Pool<Packer>>) -> Result<Tally> {
         let (object, data_bytes) = (label.object.clone(), label.bytes);
         let (shared, mut worker) = (Arc::clone(&self.shared), workers.take().await);
-        let (part, digest) = blocking(move || {
-            let digest = worker.pack(&shared.keys, &label, &mut part);
-            Ok((part, digest.map_err(|error| Error::Local(format!("cannot compress or encrypt: {error}")))?))
-        })
-        .await?;
+        let (part, digest) =
+            blocking(move || worker.pack(&shared.keys, &label, &mut part).map(|it| (part, it))).await?;
         let stored_bytes = part.len() as u64;
         // The name is this attempt's alone, so a put that is repeated does no harm.
         self.store().put(&object, Bytes::from_owner(part), self.patience).await?;
@@ -104,25 +99,4 @@ async fn fill(stream: &mut (impl AsyncRead + Unpin), mut part: Lease<Vec<u8>>) -
         part.resize(padded, 0);
     }
     Ok(part)
-}
-
-#[derive(Default)]
-struct Packer {
-    compressor: Option<Compressor<'static>>,
-    frame: Vec<u8>,
-}
-
-impl Packer {
-    /// Turns the data in `part` into its object. In one call, zstd needs no copy of the data for its window.
-    fn pack(&mut self, keys: &Keys, label: &Label, part: &mut Vec<u8>) -> std::io::Result<Digest> {
-        let compressor = match &mut self.compressor {
-            Some(compressor) => compressor,
-            none => none.insert(Compressor::new(ZSTD_LEVEL)?),
-        };
-        compressor.include_checksum(true)?;
-        self.frame.clear();
-        compressor.compress_to_buffer(part, &mut self.frame)?;
-        part.clear();
-        envelope::seal(keys, label, part, |output| output.write_all(&self.frame))
-    }
 }

@@ -1,15 +1,15 @@
-//! WAL segments on their way in and out. Only the compressed form of one is ever held in memory.
+//! WAL segments on their way in and out. On its way out, only the compressed form of one is held in memory.
 
 mod page;
 mod record;
 mod search;
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,9 +17,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use self::page::{Inspector, PAGE_BYTES};
 pub(crate) use self::search::{Quarry, Search};
-use crate::buffer::{blocking, roomy};
-use crate::envelope::{self, Label, Opened, ZSTD_LEVEL};
-use crate::keys::Keys;
+use crate::buffer::{Pool, blocking, roomy};
+use crate::envelope::{self, Label, Opened, Packer};
 use crate::line::not_there_yet;
 use crate::store::temporary_beside;
 use crate::{Error, Line, Lineage, Result, SEGMENT_BYTES, Segment, SegmentName};
@@ -28,6 +27,32 @@ use crate::{Error, Line, Lineage, Result, SEGMENT_BYTES, Segment, SegmentName};
 const CHUNK_BYTES: usize = 128 << 10;
 const CHUNKS: u64 = SEGMENT_BYTES / CHUNK_BYTES as u64;
 const SCAN_AHEAD: usize = 3;
+/// How many segments of a repository are in transfer at once.
+pub(crate) const TURNS: usize = 4;
+const PACKERS: usize = 2;
+/// What repeats in WAL lies close together. A window of 256 KiB stays in the CPU's cache, and costs at most 2% in size.
+const WINDOW_LOG: u32 = 18;
+
+struct Packing {
+    buffers: Arc<Pool<Vec<u8>>>,
+    packers: Arc<Pool<Packer>>,
+}
+
+/// Memory that passes from one upload to the next while there is a backlog, and is freed after the last.
+#[derive(Default)]
+pub(crate) struct Workshop(Mutex<Weak<Packing>>);
+
+impl Workshop {
+    fn open(&self) -> Arc<Packing> {
+        let mut shared = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let packing = shared.upgrade().unwrap_or_else(|| {
+            let packers = Pool::new(PACKERS, || Packer::new(Some(WINDOW_LOG)));
+            Arc::new(Packing { buffers: Pool::new(TURNS, roomy), packers })
+        });
+        *shared = Arc::downgrade(&packing);
+        packing
+    }
+}
 
 impl Line {
     /// Stores the file at `path`, if every page of it belongs to this segment of this incarnation.
@@ -38,9 +63,16 @@ impl Line {
         let system_id = self.incarnation().await?.system_id;
         let _turn = self.shared.segment_turns.acquire().await;
         let object = self.layout().segment(name);
-        let pack = || {
-            let (shared, object, path) = (Arc::clone(&self.shared), object.clone(), path.to_owned());
-            blocking(move || pack(&shared.keys, &object, name, system_id, &path))
+        let packing = self.shared.workshop.open();
+        let pack = async || {
+            let (shared, label, path) =
+                (Arc::clone(&self.shared), Label::new(&object, SEGMENT_BYTES, None), path.to_owned());
+            let (mut buffer, mut packer) = (packing.buffers.take().await, packing.packers.take().await);
+            blocking(move || {
+                read_segment(name, system_id, &path, &mut buffer)?;
+                packer.pack(&shared.keys, &label, &mut buffer).map(|_| Bytes::from_owner(buffer))
+            })
+            .await
         };
         if self.store().create(&object, pack().await?).await? {
             return Ok(());
@@ -129,27 +161,15 @@ impl Line {
     }
 }
 
-fn pack(keys: &Keys, object: &str, name: SegmentName, system_id: u64, path: &Path) -> Result<Bytes> {
-    let failed = |error| Error::local("read", path, &error);
-    let mut file = File::open(path).map_err(failed)?;
-    if file.metadata().map_err(failed)?.len() != SEGMENT_BYTES {
+fn read_segment(name: SegmentName, system_id: u64, path: &Path, buffer: &mut Vec<u8>) -> Result<()> {
+    buffer.clear();
+    let read = File::open(path).and_then(|file| file.take(SEGMENT_BYTES + 1).read_to_end(buffer));
+    if read.map_err(|error| Error::local("read", path, &error))? as u64 != SEGMENT_BYTES {
         return Err(Error::NotTheSegment { name, why: "its size is not 16 MiB".to_owned() });
     }
-    let (mut sealed, mut inspector) = (roomy(), Inspector::new(name, system_id));
-    let outcome = envelope::seal(keys, &Label::new(object, SEGMENT_BYTES, None), &mut sealed, |output| {
-        let mut encoder = zstd::Encoder::new(output, ZSTD_LEVEL)?;
-        encoder.include_checksum(true)?;
-        encoder.set_pledged_src_size(Some(SEGMENT_BYTES))?;
-        let mut chunk = vec![0; CHUNK_BYTES];
-        for _ in 0..CHUNKS {
-            file.read_exact(&mut chunk)?;
-            let inspected = chunk.as_chunks::<PAGE_BYTES>().0.iter().try_for_each(|page| inspector.inspect(page));
-            inspected.map_err(|why| io::Error::other(Error::NotTheSegment { name, why }))?;
-            encoder.write_all(&chunk)?;
-        }
-        encoder.finish().map(|_| ())
-    });
-    outcome.map(|_| sealed.into()).map_err(|error| error.downcast().unwrap_or_else(failed))
+    let mut inspector = Inspector::new(name, system_id);
+    let inspected = buffer.as_chunks::<PAGE_BYTES>().0.iter().try_for_each(|page| inspector.inspect(page));
+    inspected.map_err(|why| Error::NotTheSegment { name, why })
 }
 
 /// A segment as the repository has it.
