@@ -93,6 +93,15 @@ impl Lab {
         self.exec(node, &format!("pkill -STOP --parent {pid}")).done().await
     }
 
+    /// Does `work` while one of the control plane's daemons is stopped, with its connections open.
+    pub async fn while_frozen<T>(&self, daemon: &str, work: impl Future<Output = T>) -> Result<T> {
+        let pid = self.exec(Host::CONTROL_PLANE, &format!("pgrep --full ^{daemon}")).output().await?;
+        let signal = |name: &str| self.exec(Host::CONTROL_PLANE, &format!("kill -{name} {pid}")).done();
+        signal("STOP").await?;
+        let value = work.await;
+        signal("CONT").await.map(|()| value)
+    }
+
     pub async fn stop_api(&self) -> Result<()> {
         self.exec(Host::CONTROL_PLANE, "lab-host stop kube-apiserver").done().await
     }

@@ -6,7 +6,6 @@ use anyhow::{Result, ensure};
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS, Record, pod_of};
 use howdah_chaos::lab::Process;
-use howdah_chaos::topology::Host;
 use howdah_chaos::wait::until;
 use howdah_chaos::workload::{Style, Writer};
 use serde_json::json;
@@ -128,11 +127,8 @@ fn an_api_server_that_hangs_and_then_stops_interrupts_no_client() {
             anyhow::Ok(())
         };
 
-        let server = test.lab.exec(Host::CONTROL_PLANE, "pgrep --exact kube-apiserver").output().await?;
-        let signal = |name: &str| test.lab.exec(Host::CONTROL_PLANE, &format!("kill -{name} {server}")).done();
-        signal("STOP").await?;
-        let (answer, written) = tokio::join!(shop.record(), write_for(15));
-        signal("CONT").await?;
+        let (answer, written) =
+            test.lab.while_frozen("kube-apiserver", async { tokio::join!(shop.record(), write_for(15)) }).await?;
         written?;
         assert_eq!(answer.expect_err("the API server still answers").to_string(), "the API server did not answer");
 
@@ -151,15 +147,12 @@ fn a_service_whose_endpoints_stand_still_is_reported_and_nudged() {
     alone(async |test| {
         let shop = test.shop().await?;
         let heir = shop.record().await?.standbys()[0].instance.clone();
-        let controllers = test.lab.exec(Host::CONTROL_PLANE, "pgrep --full ^kube-controller-manager").output().await?;
-        let signal = |name: &str| test.lab.exec(Host::CONTROL_PLANE, &format!("kill -{name} {controllers}")).done();
-        signal("STOP").await?;
         let noticed = async {
             shop.switch_over(&heir).await?;
             shop.wait_for_event("StaleEndpoints").await?;
             shop.wait_for_words("Ready", &format!("shop-rw does not lead to {heir}")).await
         };
-        noticed.await.and(signal("CONT").await)?;
+        test.lab.while_frozen("kube-controller-manager", noticed).await??;
         shop.wait_healthy().await?;
         shop.database("rw").await?.query_patiently("CREATE TEMPORARY TABLE writable ()").await.map(drop)
     });
