@@ -1160,6 +1160,11 @@ spec:
                 x-kubernetes-validations:
                 - message: 'must be a cluster''s name: at most 40 lower-case letters, digits and hyphens, starting with a letter'
                   rule: self.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')
+              fromBackup:
+                description: The id of the backup to start from, as when a later one is damaged. Unset, it is the newest that ends before the target.
+                maxLength: 253
+                nullable: true
+                type: string
               inPlace:
                 description: 'In place of into: the cluster itself stops, and starts on new volumes, with the same Services and Secrets.'
                 nullable: true

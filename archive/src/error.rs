@@ -15,13 +15,13 @@ pub enum Error {
     #[error("{0}")]
     Refused(String),
     #[error(
-        "{object} in the repository is damaged: {why}. Put back a good copy, or restore from a backup that does not \
-         need it"
+        "{object} in the repository is damaged: {why}. Put back a good copy, or set fromBackup to a backup that does \
+         not need it"
     )]
     Damaged { object: String, why: String },
     #[error(
-        "{object} is missing from the repository. Put it back, or restore from a backup that does not need it, and \
-         check that no lifecycle rule deletes objects"
+        "{object} is missing from the repository. Put it back, or set fromBackup to a backup that does not need it, \
+         and check that no lifecycle rule deletes objects"
     )]
     Missing { object: String },
     #[error(

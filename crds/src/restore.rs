@@ -56,6 +56,11 @@ pub struct PostgresRestoreSpec {
     /// Where to stop. Unset, it is the latest commit.
     #[serde(default)]
     pub target: RestoreTarget,
+    /// The id of the backup to start from, as when a later one is damaged. Unset, it is the newest that ends before
+    /// the target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub from_backup: Option<String>,
     /// The name of a new cluster that nothing owns. It has the source's spec, with one instance and no backup.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::cluster_name")]
@@ -153,7 +158,8 @@ impl PostgresRestoreSpec {
     pub fn check(&self) -> Result<(Goal, Destination), Flaws> {
         let mut flaws = Flaws::default();
         let incarnation = id(&self.incarnation, "spec.incarnation", &mut flaws);
-        let goal = Goal { incarnation, ..self.target.goal("spec.target", &mut flaws) };
+        let backup = id(&self.from_backup, "spec.fromBackup", &mut flaws);
+        let goal = Goal { incarnation, backup, ..self.target.goal("spec.target", &mut flaws) };
         let destination = match (given(&self.into), &self.in_place) {
             (Some(name), None) => {
                 if !is_cluster_name(name) {

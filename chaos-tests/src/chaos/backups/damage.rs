@@ -25,6 +25,7 @@ pub enum Victim {
 }
 
 pub async fn play(stage: &Stage, harm: Harm, victim: Victim, rng: &mut StdRng) -> Result<String> {
+    let earlier = stage.back_up(BackupType::Incremental).await?;
     let (cluster, lab, backup) = (&stage.cluster, stage.cluster.lab(), stage.back_up(BackupType::Full).await?);
     let (id, folder) = (backup.status.text("/id"), cluster.folder_of(&backup.status));
     let key = match victim {
@@ -48,7 +49,11 @@ pub async fn play(stage: &Stage, harm: Harm, victim: Victim, rng: &mut StdRng) -
     };
     let restore = match stage.restore(json!(null), Moment::now()..Moment::NEVER).await? {
         Verdict::Succeeded(rows) => format!("found another way to all {rows} rows"),
-        Verdict::Failed(message) => format!("failed with {message:?}"),
+        Verdict::Failed(message) if victim == Victim::Wal => format!("failed with {message:?}"),
+        Verdict::Failed(message) => {
+            let remedy = stage.restore_with(json!({"fromBackup": earlier.status["id"]}), Moment::now()..Moment::NEVER);
+            format!("failed with {message:?}, and from an earlier backup has all {} rows", remedy.await?.success()?)
+        }
     };
 
     // It must not build on what is harmed.

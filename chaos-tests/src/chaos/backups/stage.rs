@@ -90,8 +90,12 @@ impl Stage {
     /// Restores to a target that lies within `stop`. It is an error if that succeeds with the wrong rows, or fails
     /// without a reason. It succeeds with the number of the client's rows.
     pub async fn restore(&self, target: Value, stop: Range<Moment>) -> Result<Verdict<usize>> {
+        self.restore_with(json!({"target": target}), stop).await
+    }
+
+    pub async fn restore_with(&self, mut spec: Value, stop: Range<Moment>) -> Result<Verdict<usize>> {
         let copy = self.cluster.namespace.cluster(&self.new_name("copy"));
-        let spec = json!({"cluster": self.cluster.name, "into": copy.name, "target": target});
+        (spec["cluster"], spec["into"]) = (json!(self.cluster.name), json!(copy.name));
         let verdict = match self.cluster.namespace.restore(&copy.name, spec).await? {
             Verdict::Succeeded(_) => Verdict::Succeeded(self.check(&copy, stop).await?),
             failed => Verdict::Failed(failed.failure(&[])?),

@@ -247,7 +247,7 @@ impl Run<'_> {
             return steps.into_iter().for_each(|step| plan.push([step]));
         }
         let Some(restore) = self.wanted() else { return plan.restore = None };
-        let why = self.current.failure.as_deref().unwrap_or(CALLED_OFF);
-        plan.run(fail(restore, &format!("{why} The cluster starts again on its old volumes."), snapshot.now));
+        let why = self.current.failure.as_deref().unwrap_or(CALLED_OFF).trim_end_matches('.');
+        plan.run(fail(restore, &format!("{why}. The cluster starts again on its old volumes."), snapshot.now));
     }
 }

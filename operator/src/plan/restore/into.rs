@@ -95,7 +95,8 @@ pub(super) fn follow(view: &View, restore: &Restore) -> Option<Step> {
     if snapshot.status.established || snapshot.status.is(ConditionType::Ready) {
         succeed(restore, &format!("The cluster {name} is Ready."), snapshot.now)
     } else if let Some(problem) = view.founding_failure() {
-        fail(restore, &format!("{problem} The cluster {name} is left for you to correct or delete."), snapshot.now)
+        let problem = problem.trim_end_matches('.');
+        fail(restore, &format!("{problem}. The cluster {name} is left for you to correct or delete."), snapshot.now)
     } else {
         let message = format!("Restoring into the cluster {name}. {}", progress(snapshot));
         restore.request.enter(RestorePhase::Restoring, message.trim_end())
