@@ -45,8 +45,14 @@ spec:
         description: A PostgreSQL primary and its standbys, with automatic failover.
         properties:
           spec:
-            description: What the cluster should be. Until the cluster has first been Ready, the spec can be corrected. A later edit, other than of backup, onDelete or failover.replaceAfter, is reported in the Stalled condition and changes nothing.
+            description: What the cluster should be. An edit is carried out in a safe order, and the condition Reconciling says how far it is.
             properties:
+              agentUpdates:
+                description: With Follow, the default, the agents are updated with the operator, which restarts no PostgreSQL. With Pinned they stay as they are.
+                enum:
+                - Pinned
+                - Follow
+                type: string
               backup:
                 description: WAL archiving, scheduled backups, retention and restore drills. Only repository is required.
                 nullable: true
@@ -397,7 +403,7 @@ spec:
                       rule: 'type(self) == int ? self >= 0 && self <= 1099511627776 : self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])?$'') && !quantity(self).isLessThan(quantity(''0'')) && !quantity(self).isGreaterThan(quantity(''1099511627776''))'
                   replaceAfter:
                     default: 15m
-                    description: How long an instance's node may stay lost before the instance is rebuilt elsewhere on a new volume, from 1s to 720h. With "never" it waits for its node. This can be edited at any time.
+                    description: How long an instance's node may stay lost before the instance is rebuilt elsewhere on a new volume, from 1s to 720h. With "never" it waits for its node.
                     maxLength: 20
                     nullable: true
                     x-kubernetes-int-or-string: true
@@ -405,10 +411,19 @@ spec:
                     - message: 'must be never, or a duration from 1s to 720h, such as 15m or 1h30m: the units are s, m and h'
                       rule: type(self) == string && (self == 'never' || self == 'Never' || self.matches('^([0-9]{1,6}([.][0-9]+)?(ms|s|m|h))+$') && duration(self) >= duration('1s') && duration(self) <= duration('720h'))
                 type: object
+              hibernate:
+                description: Stops all instances and scheduled backups, and keeps the volumes.
+                type: boolean
               image:
-                description: Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the operator's default at the time the cluster is created, which status.image then keeps.
+                description: Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the one in status.image, which starts as the operator's default.
                 maxLength: 512
                 nullable: true
+                type: string
+              imageUpdates:
+                description: 'While image is unset: with Pinned the image stays as it is, and with Follow it changes with the operator''s default, for as long as that is of the same major version.'
+                enum:
+                - Pinned
+                - Follow
                 type: string
               instances:
                 default: 3
@@ -417,6 +432,30 @@ spec:
                 maximum: 9.0
                 minimum: 1.0
                 type: integer
+              maintenanceWindow:
+                description: When an edit may restart PostgreSQL or cause a switchover. Unset, it may at once. Failovers, repairs and drains never wait for it.
+                nullable: true
+                properties:
+                  cron:
+                    description: When it opens, in CronJob's syntax, such as "0 3 * * 6".
+                    maxLength: 200
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must have five fields (minute, hour, day of the month, month, weekday), as in "0 2 * * *", or be one of @hourly, @daily, @weekly, @monthly and @yearly
+                      rule: self.matches(r'^\s*(@[a-zA-Z]+|\S+(\s+\S+){4})?\s*$')
+                  duration:
+                    description: How long it stays open, from 1m to 7d, such as 2h. A step that has begun is finished.
+                    maxLength: 20
+                    x-kubernetes-int-or-string: true
+                  timeZone:
+                    description: A name such as Europe/Berlin. Unset, it is UTC.
+                    maxLength: 64
+                    nullable: true
+                    type: string
+                required:
+                - cron
+                - duration
+                type: object
               onDelete:
                 description: What becomes of the volumes and the backups when the cluster is deleted.
                 properties:
@@ -467,6 +506,9 @@ spec:
               postgres:
                 description: PostgreSQL's own configuration.
                 properties:
+                  allowCollationChange:
+                    description: Lets PostgreSQL run on an image whose C library or ICU sorts by other rules than the data was indexed with. Indexes on text can then give wrong results until you have run REINDEX.
+                    type: boolean
                   hba:
                     description: Lines of pg_hba.conf, one in each entry.
                     items:
@@ -550,13 +592,16 @@ spec:
               storage:
                 description: The volume of each instance. Volumes outlive the cluster, unless onDelete says otherwise.
                 properties:
+                  allowShrink:
+                    description: Replaces, one at a time, the instances whose volumes are larger than size.
+                    type: boolean
                   className:
-                    description: The StorageClass. Unset, it is the default class.
+                    description: The StorageClass. Another class replaces the instances one at a time. Unset, new volumes get the default class.
                     maxLength: 253
                     nullable: true
                     type: string
                   size:
-                    description: The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and the WAL.
+                    description: The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and the WAL. A smaller size than the volumes have is ignored, unless allowShrink is true.
                     maxLength: 20
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
@@ -580,6 +625,10 @@ spec:
                 description: The spec in force, from which the operator repairs the cluster.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              agentImage:
+                description: Howdah's image that all agents last ran.
+                nullable: true
+                type: string
               backup:
                 description: The window that can be restored, the schedules, and the drills.
                 nullable: true
@@ -729,7 +778,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: Ready, Healthy, FaultTolerant, SlotsAtRisk, Archiving, BackedUp, Reconciling and Stalled.
+                description: Ready, Healthy, FaultTolerant, SlotsAtRisk, SizeIgnored, Archiving, BackedUp, Reconciling and Stalled.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -780,15 +829,20 @@ spec:
                 type: integer
               established:
                 default: false
-                description: Whether the cluster has been Ready. From then on, most of the spec can no longer be edited.
+                description: Whether the cluster has been Ready. Until then, an edit reaches all instances at once.
                 type: boolean
               forcedEpoch:
                 description: The last epoch whose election was forced, and may have lost acknowledged commits.
                 format: int64
                 nullable: true
                 type: integer
+              hibernatingSince:
+                description: When the operator began to carry out spec.hibernate.
+                format: date-time
+                nullable: true
+                type: string
               image:
-                description: The PostgreSQL image in force.
+                description: The PostgreSQL image that all instances last ran. It changes once a new one has been rolled out.
                 nullable: true
                 type: string
               incarnation:
@@ -811,6 +865,11 @@ spec:
                       description: The node of its pod. While an instance with a volume has no place, it is the node that it last had.
                       nullable: true
                       type: string
+                    pendingRestart:
+                      description: The parameters that take effect when its PostgreSQL restarts.
+                      items:
+                        type: string
+                      type: array
                     phase:
                       description: What its agent reports. Pending means that the agent has not started, and Silent that it does not answer.
                       enum:
@@ -949,6 +1008,11 @@ spec:
                 description: The label selector of the instances' pods.
                 nullable: true
                 type: string
+              switchoverEpoch:
+                description: The epoch in which the change that is under way first asked for a switchover.
+                format: int64
+                nullable: true
+                type: integer
               systemId:
                 description: PostgreSQL's system identifier. Once it is set, initdb never runs again for this cluster.
                 nullable: true
@@ -1453,6 +1517,13 @@ rules:
   - list
   - watch
 - apiGroups:
+  - storage.k8s.io
+  resources:
+  - storageclasses
+  verbs:
+  - list
+  - watch
+- apiGroups:
   - ''
   resources:
   - namespaces
@@ -1578,7 +1649,7 @@ spec:
         - name: HOWDAH_AGENT_IMAGE
           value: howdah:0.1.0
         - name: HOWDAH_POSTGRES_IMAGE
-          value: postgres:18
+          value: postgres:18.6
         image: howdah:0.1.0
         imagePullPolicy: IfNotPresent
         name: operator

@@ -6,6 +6,10 @@ metadata:
 spec:
   instances: 3
   # image: postgres:18.6       # default: the operator's
+  imageUpdates: Follow         # default: Pinned
+  agentUpdates: Follow         # or Pinned
+  maintenanceWindow: {cron: "0 3 * * 6", timeZone: Europe/Berlin, duration: 2h}
+  hibernate: false
   durability: Strict
   placement:
     nodes: Required
@@ -17,6 +21,7 @@ spec:
   storage:
     size: 1Gi
     # className: fast          # default: the default StorageClass
+    allowShrink: false
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 512Mi}
@@ -28,6 +33,7 @@ spec:
       log_min_duration_statement: 500ms
     hba:
       - hostssl app app 10.0.0.0/8 scram-sha-256
+    allowCollationChange: false
     initdb:
       locale: C.UTF-8
       encoding: UTF8

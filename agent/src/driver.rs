@@ -36,11 +36,10 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(postgres: Postgres, desk: Desk, outlook: watch::Sender<Option<Outlook>>) -> Self {
+    pub fn new(postgres: Arc<Postgres>, desk: Desk, outlook: watch::Sender<Option<Outlook>>) -> Self {
         let (instance, address) = (postgres.pod.instance.clone(), Address(postgres.pod.ip.to_string()));
         let policy = postgres.configuration.borrow().policy.clone();
         let node = Node::new(instance, address, policy, postgres.member.member.clone(), rand::random(), Duration::ZERO);
-        let postgres = Arc::new(postgres);
         let observer = Observer::new(postgres.clone());
         let (refusal, observer) = (observer.refusal.subscribe(), Arc::new(Mutex::new(observer)));
         let now = Instant::now();
@@ -66,6 +65,7 @@ impl Driver {
         let mut configuration = self.postgres.configuration.clone();
         let mut secrets = self.postgres.secrets.clone();
         let mut busy = self.observer.lock().await.busy.subscribe();
+        let mut restarting = self.postgres.restarting.subscribe();
         let mut event = Event::Tick;
         loop {
             let looked = matches!(event, Event::Observed(_));
@@ -85,6 +85,7 @@ impl Driver {
                 Some((record, requests)) = records.next() => Event::Watched(record, requests),
                 Ok(()) = busy.changed() => Event::Busy,
                 Ok(()) = runner.changed() => Event::Changed,
+                Ok(()) = restarting.changed() => Event::Changed,
                 Ok(()) = configuration.changed() => Event::Configured(configuration.borrow().policy.clone()),
                 Ok(()) = secrets.changed() => Event::Configured(configuration.borrow().policy.clone()),
                 () = sleep(self.node.pace()) => Event::Tick,
@@ -186,6 +187,7 @@ impl Driver {
             logical_slots: self.postgres.logical_slots.borrow().clone(),
             archive: self.desk.status.borrow().clone(),
             progress: self.postgres.progress.stage().to_string(),
+            loaded: self.postgres.loaded.borrow().clone(),
         }
     }
 }

@@ -6,7 +6,7 @@ use tokio_postgres::error::Severity;
 pub const FULL: &str = "No space left on device";
 
 /// A failure that only an edit of the spec cures. Its text names the field and the remedy.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{0}")]
 pub struct BadSpec(pub String);
 
@@ -39,8 +39,13 @@ pub fn foreign_data() -> Problem {
     problem(ProblemKind::ForeignData, message.to_owned())
 }
 
-/// Some parameters pass `postgres -C`, and fail only when the server starts or a session does.
 pub fn of_postgres(what: &str, error: &str) -> Problem {
+    let other = || retrying(format!("postgres {what}: {}", error.trim_end_matches('.')));
+    blame(what, error).as_ref().map_or_else(other, of_spec)
+}
+
+/// Some parameters pass `postgres -C`, and fail only when the server starts or a session does.
+pub fn blame(what: &str, error: &str) -> Option<BadSpec> {
     const SIGNS: [&str; 8] = [
         "could not access file",
         "could not load library",
@@ -51,20 +56,27 @@ pub fn of_postgres(what: &str, error: &str) -> Problem {
         "SSL",
         "cipher",
     ];
-    let message = format!("postgres {what}: {}", error.trim_end_matches('.'));
+    // A standby that has met higher values in the WAL gets them at its next start.
+    const OTHERS: [&str; 2] = [FULL, "insufficient parameter settings"];
+    let says = |signs: &[&str]| signs.iter().any(|sign| error.contains(sign));
     if error.contains("maximum number of prepared transactions") {
-        let remedy = "The data holds prepared transactions: raise max_prepared_transactions";
-        of_spec(&BadSpec(format!("spec.postgres.parameters: {message}. {remedy}")))
-    } else if SIGNS.iter().any(|sign| error.contains(sign)) && !error.contains(FULL) {
-        of_spec(&BadSpec(format!("spec.postgres.parameters: {message}. Correct or remove the parameter")))
+        Some(BadSpec(format!(
+            "spec.postgres.parameters: postgres {what}: {}. The data holds prepared transactions: raise \
+             max_prepared_transactions",
+            error.trim_end_matches('.')
+        )))
     } else {
-        retrying(message)
+        (says(&SIGNS) && !says(&OTHERS)).then(|| of_parameter(what, error))
     }
 }
 
+pub fn of_parameter(what: &str, error: &str) -> BadSpec {
+    let error = error.trim_end_matches('.');
+    BadSpec(format!("spec.postgres.parameters: postgres {what}: {error}. Correct or remove the parameter"))
+}
+
 fn retrying(message: String) -> Problem {
-    let advice =
-        if message.contains(FULL) { ". The volume is full: expand the instance's PersistentVolumeClaim" } else { "" };
+    let advice = if message.contains(FULL) { ". The volume is full: raise spec.storage.size" } else { "" };
     problem(ProblemKind::Retrying, message + advice)
 }
 

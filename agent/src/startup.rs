@@ -11,7 +11,8 @@ use crate::archiving::{Archiver, Desk};
 use crate::driver::Driver;
 use crate::net::peers::{self, Addresses};
 use crate::net::server::{self, Outlook, Service};
-use crate::postgres::{Postgres, logical, password};
+use crate::postgres::launch::Launches;
+use crate::postgres::{Postgres, logical, password, pending};
 use crate::runner::client::Runner;
 use crate::secrets::Secrets;
 use crate::volume::{MemberFile, Volume};
@@ -37,7 +38,8 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
         runner.until(|state| state.programs == 0).await?;
         let volume = Volume::open(layout.clone()).await?;
         let member = identify(&pod, &volume, &*control).await?;
-        let configuration = config::watch(control.configs(), layout.clone(), volume.clone(), runner.clone()).await?;
+        let (configuration, objections) =
+            config::watch(control.configs(), layout.clone(), volume.clone(), runner.clone()).await?;
         tracing::info!(instance = %pod.instance, id = member.member.id.map(|id| id.to_string()), "the agent is running");
 
         let (heard, reports) = mpsc::channel(64);
@@ -54,21 +56,26 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
         tokio::spawn(archiver.run(flushes));
         tokio::spawn(password::keep(layout.clone(), secrets.clone(), outlooks.clone()));
         let (found, logical_slots) = watch::channel(vec![]);
-        tokio::spawn(logical::keep(layout.clone(), outlooks, found));
+        tokio::spawn(logical::keep(layout.clone(), outlooks.clone(), found));
         let (pod, standing) = (pod.clone(), Arc::default());
-        let postgres = Postgres {
+        let postgres = Arc::new(Postgres {
             pod,
+            launches: Launches::open(&layout)?,
             layout,
             volume,
             runner,
             standing,
             member,
             configuration,
+            objections,
+            loaded: watch::Sender::default(),
+            restarting: watch::Sender::default(),
             secrets,
             logical_slots,
             control,
             progress: Default::default(),
-        };
+        });
+        tokio::spawn(pending::keep(postgres.clone(), outlooks));
         Driver::new(postgres, desk, outlook).run(reports).await
     };
     tokio::select! {

@@ -13,6 +13,8 @@ kind: StorageClass
 metadata:
   name: xfs
 provisioner: lab.howdah.dev/loop
+# ext4 cannot, since growing it while mounted takes CAP_SYS_RESOURCE.
+allowVolumeExpansion: true
 volumeBindingMode: WaitForFirstConsumer
 ---
 # A folder that all nodes have, for ReadWriteMany. Its size is not enforced.

@@ -6,6 +6,7 @@
 pub mod api;
 pub mod backups;
 pub mod bench;
+pub mod changes;
 pub mod chaos;
 pub mod cluster;
 pub mod dev;

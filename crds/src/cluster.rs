@@ -18,9 +18,7 @@ use crate::status::PostgresClusterStatus;
 
 pub const MAX_INSTANCES: usize = 9;
 
-/// What the cluster should be. Until the cluster has first been Ready, the spec can be corrected. A later edit, other
-/// than of backup, onDelete or failover.replaceAfter, is reported in the Stalled condition and changes
-/// nothing.
+/// What the cluster should be. An edit is carried out in a safe order, and the condition Reconciling says how far it is.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "howdah.dev",
@@ -52,11 +50,28 @@ pub struct PostgresClusterSpec {
     #[serde(default = "default_instances")]
     #[schemars(range(min = 1, max = MAX_INSTANCES))]
     pub instances: i32,
-    /// Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the operator's default at the time
-    /// the cluster is created, which status.image then keeps.
+    /// Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the one in status.image, which starts
+    /// as the operator's default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 512))]
     pub image: Option<String>,
+    /// While image is unset: with Pinned the image stays as it is, and with Follow it changes with the operator's
+    /// default, for as long as that is of the same major version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Updates")]
+    pub image_updates: Option<Updates>,
+    /// With Follow, the default, the agents are updated with the operator, which restarts no PostgreSQL. With Pinned
+    /// they stay as they are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Updates")]
+    pub agent_updates: Option<Updates>,
+    /// When an edit may restart PostgreSQL or cause a switchover. Unset, it may at once. Failovers, repairs and drains
+    /// never wait for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub maintenance_window: Option<MaintenanceWindow>,
+    /// Stops all instances and scheduled backups, and keeps the volumes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hibernate: bool,
     /// What commits do when too few standbys answer. With Strict they wait. With Available they go on with fewer
     /// copies, and failover is refused if the last copy is then lost. With Async they never wait, and a failover can
     /// lose them. Unset, it is Strict for 3 or more instances, and Available for fewer.
@@ -112,6 +127,27 @@ pub enum Durability {
     Async,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Updates {
+    Pinned,
+    Follow,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MaintenanceWindow {
+    /// When it opens, in CronJob's syntax, such as "0 3 * * 6".
+    #[schemars(schema_with = "schema::cron")]
+    pub cron: String,
+    /// A name such as Europe/Berlin. Unset, it is UTC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 64))]
+    pub time_zone: Option<String>,
+    /// How long it stays open, from 1m to 7d, such as 2h. A step that has begun is finished.
+    #[schemars(schema_with = "schema::text_or_number")]
+    pub duration: Value,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Placement {
     /// Whether instances run on different nodes: Preferred, Required or Off.
@@ -157,7 +193,7 @@ pub struct Failover {
     #[schemars(schema_with = "schema::max_lag")]
     pub max_lag_bytes: Value,
     /// How long an instance's node may stay lost before the instance is rebuilt elsewhere on a new volume, from 1s to
-    /// 720h. With "never" it waits for its node. This can be edited at any time.
+    /// 720h. With "never" it waits for its node.
     #[serde(default = "default_replace_after")]
     #[schemars(schema_with = "schema::replace_after")]
     pub replace_after: Value,
@@ -184,13 +220,17 @@ impl Default for Failover {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Storage {
-    /// The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and the WAL.
+    /// The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and the WAL. A smaller
+    /// size than the volumes have is ignored, unless allowShrink is true.
     #[schemars(schema_with = "schema::size")]
     pub size: Value,
-    /// The StorageClass. Unset, it is the default class.
+    /// The StorageClass. Another class replaces the instances one at a time. Unset, new volumes get the default class.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub class_name: Option<String>,
+    /// Replaces, one at a time, the instances whose volumes are larger than size.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allow_shrink: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -206,6 +246,7 @@ pub struct Resources {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Postgres {
     /// Settings of postgresql.conf, such as {max_connections: 200, jit: off, work_mem: 16MB}. Those that failover
     /// depends on are refused in the Stalled condition.
@@ -219,6 +260,10 @@ pub struct Postgres {
     /// Options of initdb, which runs once.
     #[serde(default, skip_serializing_if = "is_default")]
     pub initdb: Initdb,
+    /// Lets PostgreSQL run on an image whose C library or ICU sorts by other rules than the data was indexed with.
+    /// Indexes on text can then give wrong results until you have run REINDEX.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allow_collation_change: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

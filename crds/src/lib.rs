@@ -5,6 +5,7 @@ pub mod backup_settings;
 pub mod backup_spec;
 pub mod backup_status;
 pub mod cluster;
+pub mod image;
 pub mod instant;
 pub mod job;
 pub mod names;
@@ -18,6 +19,7 @@ pub mod settings;
 pub mod status;
 pub mod text;
 pub mod units;
+pub mod window;
 
 pub use cluster::{PostgresCluster, PostgresClusterSpec};
 pub use schema::{backup_crd, cluster_crd, restore_crd, unknown_spec_fields};

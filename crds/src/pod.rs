@@ -2,7 +2,7 @@
 //!
 //! A pod outlives upgrades of its agent, so nothing here may change its meaning.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -73,15 +73,31 @@ pub struct AgentConfig {
     pub format: u32,
     /// Each instance, and the DNS name of its pod.
     pub instances: BTreeMap<String, String>,
+    /// The size of cluster that a commit's copies follow from. Unset, all of `instances` count.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quorum_size: Option<usize>,
     pub durability: Durability,
     pub failover_after_millis: u64,
     pub max_lag_bytes: u64,
     pub volume_bytes: u64,
     /// Whether the pod requests huge pages.
     pub huge_pages: bool,
-    /// Names in lower case, and values as unquoted text.
-    pub parameters: BTreeMap<String, String>,
-    pub hba: Vec<String>,
+    #[serde(flatten)]
+    pub tuning: Tuning,
+    /// For an agent whose PostgreSQL refuses `tuning`: earlier ones, the newest first. All instances ran on the last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<Tuning>,
+    /// `INSTANCE@EPOCH`: the one that may now restart PostgreSQL, if a parameter waits for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart: Option<String>,
+    /// The instances that are to stop voting, so that they can be removed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub leaving: BTreeSet<String>,
+    /// The instances on nodes that are cordoned.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub cordoned: BTreeSet<String>,
+    #[serde(default)]
+    pub allow_collation_change: bool,
     /// Options for initdb, each of the form `--name=value`.
     pub initdb: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -89,6 +105,34 @@ pub struct AgentConfig {
     #[serde(default)]
     pub bootstrap: Bootstrap,
 }
+
+/// What the spec sets in PostgreSQL's configuration files.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tuning {
+    /// A digest of the rest, by which an agent says what its server has loaded.
+    #[serde(default)]
+    pub revision: String,
+    /// Names in lower case, and values as unquoted text.
+    pub parameters: BTreeMap<String, String>,
+    pub hba: Vec<String>,
+}
+
+/// A parameter that must be at least as high on a standby as on its primary.
+pub struct Matched {
+    pub name: &'static str,
+    /// Where the spec does not set it.
+    pub default: u32,
+    /// What `pg_controldata` calls it.
+    pub control_name: &'static str,
+}
+
+pub const MATCHED_PARAMETERS: [Matched; 5] = [
+    Matched { name: "max_connections", default: 100, control_name: "max_connections" },
+    Matched { name: "max_locks_per_transaction", default: 64, control_name: "max_locks_per_xact" },
+    Matched { name: "max_prepared_transactions", default: 0, control_name: "max_prepared_xacts" },
+    Matched { name: "max_wal_senders", default: 32, control_name: "max_wal_senders" },
+    Matched { name: "max_worker_processes", default: 8, control_name: "max_worker_processes" },
+];
 
 /// Parameters that failover or the pod's layout depends on. A spec that sets one is refused.
 pub const OWNED_PARAMETERS: &[&str] = &[

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use crate::cluster::{Initdb, LocaleProvider};
-use crate::pod::OWNED_PARAMETERS;
+use crate::pod::{MATCHED_PARAMETERS, OWNED_PARAMETERS};
 use crate::settings::{Flaws, excerpt};
 use crate::units::text_of;
 
@@ -62,17 +62,19 @@ fn parameter(name: &str, value: &Value, instances: usize) -> Result<String, Stri
 fn objection(name: &str, value: &str, instances: usize) -> Option<String> {
     // Each standby may be cloning, which takes two of each.
     let needed = 2 * instances;
+    // PostgreSQL reads a leading zero as octal.
+    let count = value.parse().ok().filter(|count: &usize| count.to_string() == value);
     match name {
         "synchronous_commit" if !["on", "true", "yes", "1", "remote_apply"].contains(&value) => Some(
             "must be on or remote_apply, or a failover could lose commits: lower it in the sessions that can afford to"
                 .to_owned(),
         ),
         "wal_level" if value == "minimal" => Some("must be replica or logical, for standbys to follow".to_owned()),
-        // PostgreSQL reads a leading zero as octal.
-        "max_wal_senders" | "max_replication_slots"
-            if value.starts_with(['0', '+']) || !value.parse().is_ok_and(|count: usize| count >= needed) =>
-        {
+        "max_wal_senders" | "max_replication_slots" if count.is_none_or(|count| count < needed) => {
             Some(format!("must be a whole number of at least {needed}, two for each instance: raise it or remove it"))
+        }
+        _ if count.is_none() && MATCHED_PARAMETERS.iter().any(|matched| matched.name == name) => {
+            Some("must be a whole number, such as 200".to_owned())
         }
         _ => None,
     }

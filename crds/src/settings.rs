@@ -8,9 +8,10 @@ use serde_json::Value;
 
 use crate::backup_settings::{self, BackupSettings, Source};
 use crate::backup_spec::{OnDelete, ServiceAccount};
-use crate::cluster::{Durability, Failover, MAX_INSTANCES, Placement, PostgresClusterSpec};
+use crate::cluster::{Durability, Failover, MAX_INSTANCES, Placement, PostgresClusterSpec, Updates};
 use crate::postgres;
 use crate::units::{Amount, parse_duration, text_of};
+use crate::window::Window;
 
 pub(crate) const MIN_VOLUME_BYTES: u64 = 256 << 20;
 pub(crate) const MAX_VOLUME_BYTES: u64 = 256 << 40;
@@ -32,6 +33,9 @@ const MIN_MEMORY_BYTES: u64 = 32 << 20;
 pub struct Settings {
     pub instances: usize,
     pub image: String,
+    pub agent_updates: Updates,
+    pub window: Option<Window>,
+    pub hibernate: bool,
     pub durability: Durability,
     pub placement: Placement,
     pub failover_after: Duration,
@@ -40,11 +44,13 @@ pub struct Settings {
     pub replace_after: Option<Duration>,
     pub volume_bytes: u64,
     pub class_name: Option<String>,
+    pub allow_shrink: bool,
     pub requests: BTreeMap<String, Resource>,
     pub limits: BTreeMap<String, Resource>,
     pub parameters: BTreeMap<String, String>,
     pub hba: Vec<String>,
     pub initdb: Vec<String>,
+    pub allow_collation_change: bool,
     /// An object. The operator checks it as it merges it into a pod.
     pub pod_template: Value,
     pub account: ServiceAccount,
@@ -145,6 +151,9 @@ impl Settings {
         let settings = Self {
             instances,
             image: image.to_owned(),
+            agent_updates: spec.agent_updates.unwrap_or(Updates::Follow),
+            window: spec.maintenance_window.as_ref().and_then(|window| Window::check(window, &mut flaws)),
+            hibernate: spec.hibernate,
             durability,
             placement: spec.placement,
             failover_after,
@@ -152,11 +161,13 @@ impl Settings {
             replace_after: replace_after(&spec.failover.replace_after, &mut flaws),
             volume_bytes,
             class_name: class_name.map(str::to_owned),
+            allow_shrink: spec.storage.allow_shrink,
             requests,
             limits,
             parameters: postgres::parameters(&spec.postgres.parameters, instances, &mut flaws),
             hba: postgres::hba(&spec.postgres.hba, &mut flaws),
             initdb: postgres::initdb(&spec.postgres.initdb, &mut flaws),
+            allow_collation_change: spec.postgres.allow_collation_change,
             pod_template: spec.pod_template.as_object().cloned().unwrap_or_default().into(),
             account: backup_settings::account(&spec.service_account, "spec.serviceAccount", &mut flaws),
             backup: spec.backup.as_ref().map(|backup| backup_settings::backup(backup, &mut flaws)),
@@ -175,55 +186,10 @@ impl Settings {
     pub fn repository_claim(&self) -> Option<&str> {
         self.backup.as_ref()?.repository.claim()
     }
-
-    /// The fields of the spec whose meaning differs, among those that a running cluster cannot change.
-    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
-        let Self {
-            instances,
-            image,
-            durability,
-            placement,
-            failover_after,
-            max_lag_bytes,
-            replace_after: _,
-            volume_bytes,
-            class_name,
-            requests,
-            limits,
-            parameters,
-            hba,
-            initdb,
-            pod_template,
-            account,
-            backup: _,
-            source: _,
-            on_delete: _,
-        } = self;
-        [
-            ("spec.instances", *instances == other.instances),
-            ("spec.image", *image == other.image),
-            ("spec.durability", *durability == other.durability),
-            ("spec.placement", *placement == other.placement),
-            ("spec.failover.after", *failover_after == other.failover_after),
-            ("spec.failover.maxLagBytes", *max_lag_bytes == other.max_lag_bytes),
-            ("spec.storage.size", *volume_bytes == other.volume_bytes),
-            ("spec.storage.className", *class_name == other.class_name),
-            ("spec.resources", *requests == other.requests && *limits == other.limits),
-            ("spec.postgres.parameters", *parameters == other.parameters),
-            ("spec.postgres.hba", *hba == other.hba),
-            ("spec.postgres.initdb", *initdb == other.initdb),
-            ("spec.podTemplate", *pod_template == other.pod_template),
-            ("spec.serviceAccount", *account == other.account),
-            ("spec.backup.repository.volumeClaim", self.repository_claim() == other.repository_claim()),
-        ]
-        .into_iter()
-        .filter_map(|(field, same)| (!same).then_some(field))
-        .collect()
-    }
 }
 
 /// Templating tools write an empty string for a value that was not given.
-pub(crate) fn given(text: &Option<String>) -> Option<&str> {
+pub fn given(text: &Option<String>) -> Option<&str> {
     text.as_deref().map(str::trim).filter(|text| !text.is_empty())
 }
 

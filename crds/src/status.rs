@@ -16,7 +16,7 @@ pub struct PostgresClusterStatus {
     /// The generation of the spec that this status answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready, Healthy, FaultTolerant, SlotsAtRisk, Archiving, BackedUp, Reconciling and Stalled.
+    /// Ready, Healthy, FaultTolerant, SlotsAtRisk, SizeIgnored, Archiving, BackedUp, Reconciling and Stalled.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -44,9 +44,18 @@ pub struct PostgresClusterStatus {
     /// The durability in force.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub durability: Option<Durability>,
-    /// The PostgreSQL image in force.
+    /// The PostgreSQL image that all instances last ran. It changes once a new one has been rolled out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+    /// Howdah's image that all agents last ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent_image: Option<String>,
+    /// The epoch in which the change that is under way first asked for a switchover.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switchover_epoch: Option<i64>,
+    /// When the operator began to carry out spec.hibernate.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hibernating_since: Option<Time>,
     /// PostgreSQL's system identifier. Once it is set, initdb never runs again for this cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub system_id: Option<String>,
@@ -68,7 +77,7 @@ pub struct PostgresClusterStatus {
     /// When the operator began to carry out spec.onDelete.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cleanup_started: Option<Time>,
-    /// Whether the cluster has been Ready. From then on, most of the spec can no longer be edited.
+    /// Whether the cluster has been Ready. Until then, an edit reaches all instances at once.
     #[serde(default)]
     pub established: bool,
     /// The spec in force, from which the operator repairs the cluster.
@@ -93,6 +102,7 @@ pub enum ConditionType {
     Healthy,
     FaultTolerant,
     SlotsAtRisk,
+    SizeIgnored,
     Archiving,
     BackedUp,
     Reconciling,
@@ -106,6 +116,7 @@ impl ConditionType {
             Self::Healthy => "Healthy",
             Self::FaultTolerant => "FaultTolerant",
             Self::SlotsAtRisk => "SlotsAtRisk",
+            Self::SizeIgnored => "SizeIgnored",
             Self::Archiving => "Archiving",
             Self::BackedUp => "BackedUp",
             Self::Reconciling => "Reconciling",
@@ -138,6 +149,9 @@ pub struct InstanceStatus {
     /// The version of PostgreSQL, such as 18.6.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub postgres_version: Option<String>,
+    /// The parameters that take effect when its PostgreSQL restarts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pending_restart: Vec<String>,
     /// How far it has come with the restore or clone that gives a new cluster its data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub progress: Option<String>,

@@ -30,6 +30,10 @@ impl Amount {
         times(number, thousandths).map(Self)
     }
 
+    pub fn thousandths(self) -> u128 {
+        self.0
+    }
+
     /// Rounded up to whole bytes or cores.
     pub fn whole(self) -> u64 {
         u64::try_from(self.0.div_ceil(1000)).unwrap_or(u64::MAX)

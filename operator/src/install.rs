@@ -72,6 +72,7 @@ fn rules() -> Vec<Value> {
         rule("", "persistentvolumeclaims", "get list watch create patch delete"),
         rule("", "pods", "get list watch patch delete"),
         rule("", "nodes", "get list watch"),
+        rule("storage.k8s.io", "storageclasses", "list watch"),
         rule("", "namespaces", "get"),
         own_crd,
         rule("", "events", "list"),
@@ -110,7 +111,7 @@ fn deployment(labels: &Value) -> Value {
                         "imagePullPolicy": "IfNotPresent",
                         "env": [
                             {"name": AGENT_IMAGE, "value": IMAGE},
-                            {"name": POSTGRES_IMAGE, "value": "postgres:18"},
+                            {"name": POSTGRES_IMAGE, "value": "postgres:18.6"},
                         ],
                         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
                         "securityContext": restricted(),

@@ -1,8 +1,10 @@
 //! Howdah's operator: what should exist for each `PostgresCluster`. It is never on the failover path.
 //!
-//! Each pass takes a [`snapshot`], works out a [`plan`] of writes towards the [`objects`] that should exist, and a
-//! [`report`] for the status. None of those does I/O: that is left to the [`shell`].
+//! Each pass takes a [`snapshot`], chooses the next step of any [`change`], and works out a [`plan`] of writes towards
+//! the [`objects`] that should exist, and a [`report`] for the status. None of those does I/O: that is left to the
+//! [`shell`].
 
+pub mod change;
 pub mod environment;
 pub mod install;
 pub mod kind;

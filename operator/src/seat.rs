@@ -1,6 +1,7 @@
 //! Which instances make up a cluster.
 //!
-//! A cluster has a **seat** for each of `spec.instances`. An instance's last digit is its seat: `shop-2` is replaced by
+//! A cluster has a **seat** for each of `spec.instances`, not always the first few, since scaling down spares the
+//! primary. An instance's last digit is its seat: `shop-2` is replaced by
 //! `shop-12`, and that by `shop-22`. With a name of its own, a replacement needs no pod on a lost node to be deleted by
 //! force, and can never be mistaken for the instance that comes back. A restore in place moves all
 //! seats on at once, past a **boundary**.
@@ -44,6 +45,18 @@ impl Seat {
     }
 }
 
+/// The names of the instances just before and after this one in its seat.
+pub fn neighbours(cluster: &str, instance: &str) -> Vec<String> {
+    let ordinal = names::ordinal(cluster, instance).unwrap_or(0);
+    let near = [
+        ordinal.checked_sub(2 * STRIDE),
+        ordinal.checked_sub(STRIDE),
+        Some(ordinal + STRIDE),
+        Some(ordinal + 2 * STRIDE),
+    ];
+    near.into_iter().flatten().map(|ordinal| names::instance(cluster, ordinal)).collect()
+}
+
 fn number(stored: i64) -> usize {
     u32::try_from(stored).map_or(0, |number| number as usize)
 }
@@ -69,10 +82,8 @@ fn is_out(snapshot: &Snapshot, ordinal: usize) -> bool {
         || restore.is_some_and(|it| ordinal > number(it.boundary))
 }
 
-/// Above every ordinal in use, and that of any replacement which may just have begun.
-pub fn boundary(snapshot: &Snapshot) -> usize {
-    let lost = occupants(snapshot).into_iter().filter(|instance| instance.lost_since.is_some());
-    let successors = lost.map(|instance| Seat::of(instance.ordinal).next(snapshot));
+/// Above every ordinal in use, and those of the replacements which may just have begun.
+pub fn boundary(snapshot: &Snapshot, successors: impl Iterator<Item = usize>) -> usize {
     let highest = ordinals(snapshot).into_iter().chain(reported(snapshot)).chain(successors).max();
     (highest.unwrap_or(0).max(floor(snapshot)) / STRIDE + 1) * STRIDE
 }
@@ -97,9 +108,12 @@ fn reported(snapshot: &Snapshot) -> impl Iterator<Item = usize> {
     snapshot.status.instances.iter().filter_map(|instance| names::ordinal(&snapshot.name, &instance.name))
 }
 
+fn stays(instance: &Instance) -> bool {
+    instance.claim.is_some() && !instance.claim_is_deleted() || instance.set.is_some()
+}
+
 /// Every instance but those that have been removed. Their pods and claims linger for as long as a lost Node does.
 pub fn occupants(snapshot: &Snapshot) -> Vec<Instance<'_>> {
-    let stays = |it: &Instance| it.claim.is_some() && !it.claim_is_deleted() || it.set.is_some();
     let mut occupants = everyone_ever(snapshot);
     occupants.retain(|instance| stays(instance) && !is_out(snapshot, instance.ordinal));
     for seat in (1..=MAX_INSTANCES).map(Seat) {
@@ -110,31 +124,36 @@ pub fn occupants(snapshot: &Snapshot) -> Vec<Instance<'_>> {
     occupants
 }
 
-/// The occupants of the seats that a cluster of this size does not have.
-pub fn beyond(snapshot: &Snapshot, seats: usize) -> impl Iterator<Item = Instance<'_>> {
-    occupants(snapshot).into_iter().filter(move |instance| Seat::of(instance.ordinal) > Seat(seats))
-}
-
 pub fn is_listed(record: &Record, instance: &Instance) -> bool {
     record.claim.voters.iter().any(|voter| voter.instance.0 == instance.name)
 }
 
 /// The holder of each seat, and their rivals. A voter holds its seat. Where there is none, a replacement holds it once
-/// it has a turn and a node, and the old instance until then.
+/// it has a turn and a node, and the old instance until then. The occupants of the seats that the cluster can best do
+/// without are rivals too.
 pub fn assign<'a>(
     snapshot: &'a Snapshot,
     seats: usize,
     record: Option<&Record>,
 ) -> (Vec<Instance<'a>>, Vec<Instance<'a>>) {
-    let primary = record.and_then(|record| record.primary.as_ref());
+    let leader = record.and_then(|it| it.primary.as_ref().map(|primary| &primary.instance).or(it.founder.as_ref()));
+    let leads = |instance: &Instance| leader.is_some_and(|leader| leader.0 == instance.name);
+    let votes = |instance: &Instance| record.is_some_and(|record| is_listed(record, instance));
     let mut occupants = occupants(snapshot);
-    occupants.retain(|instance| Seat::of(instance.ordinal) <= Seat(seats));
     occupants.sort_by_key(|instance| {
-        let leads = primary.is_some_and(|primary| primary.instance.0 == instance.name);
-        let votes = record.is_some_and(|record| is_listed(record, instance)).then_some(instance.ordinal);
         let clones = instance.has_turn() && instance.node().is_some();
-        (Seat::of(instance.ordinal), Reverse((leads, votes, clones)), instance.ordinal)
+        let votes = votes(instance).then_some(instance.ordinal);
+        (Seat::of(instance.ordinal), Reverse((leads(instance), votes, clones)), instance.ordinal)
     });
     let mut seated = BTreeSet::new();
-    occupants.into_iter().partition(|instance| seated.insert(Seat::of(instance.ordinal)))
+    let (mut holders, mut rivals): (Vec<_>, Vec<_>) =
+        occupants.into_iter().partition(|instance| seated.insert(Seat::of(instance.ordinal)));
+
+    holders.sort_by_key(|it| {
+        let is_known = snapshot.status.instances.iter().any(|known| known.name == it.name);
+        Reverse((leads(it), stays(it) && votes(it), it.has_data(), stays(it), is_known))
+    });
+    rivals.extend(holders.split_off(seats.min(holders.len())).into_iter().filter(stays));
+    holders.sort_by_key(|instance| Seat::of(instance.ordinal));
+    (holders, rivals)
 }

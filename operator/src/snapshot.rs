@@ -2,26 +2,32 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use howdah_crds::pod::AgentConfig;
 use howdah_crds::status::{InstanceStatus, Phase, PostgresClusterStatus};
 use howdah_crds::units::Amount;
 use howdah_crds::{PostgresClusterSpec, names, pod};
-use howdah_proto::{Archive, LogicalSlot, Problem};
+use howdah_proto::{Archive, Loaded, LogicalSlot, Problem};
 use howdah_quorum::{MemberId, Record, RecordError};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{ContainerStatus, Node, PersistentVolumeClaim, Pod, PodCondition};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::kind::{Key, Kind};
+use crate::objects::pod::{AGENT_TURN_LABEL, REPLACED_ANNOTATION, REPLACED_AT_ANNOTATION};
 use crate::objects::workload::TURN_LABEL;
 
 pub type SecretData = BTreeMap<String, String>;
 
 /// On a cluster: the UID of the PostgresRestore that made it.
 pub const RESTORE_ANNOTATION: &str = "howdah.dev/restore";
+
+/// Longer than a container takes to stop.
+const SWAP_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
 
 /// It holds Secrets, and so is not `Debug`.
 #[derive(Clone)]
@@ -49,6 +55,11 @@ pub struct Snapshot {
     pub lost_nodes: BTreeMap<String, Loss>,
     /// How many replacements, in all clusters, hold a turn.
     pub turns_taken: usize,
+    /// How many agents, in all clusters, are being updated.
+    pub agent_turns_taken: usize,
+    pub cordoned_nodes: BTreeSet<String>,
+    /// The StorageClasses whose volumes can grow.
+    pub expandable_classes: BTreeSet<String>,
     /// Unless this holds, `objects` may lack what backups and restores need, and nothing is decided about them.
     pub sees_backups: bool,
     /// Among the names that restores are to give new clusters, those that have claims.
@@ -98,12 +109,17 @@ pub struct Answer {
     pub archive: Option<Archive>,
     /// Of the founder's restore or clone.
     pub progress: Option<String>,
+    pub loaded: Option<Loaded>,
 }
 
 impl Answer {
     pub fn major_version(&self) -> Option<i32> {
         self.postgres_version.as_ref()?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
     }
+}
+
+pub fn record_in(map: &Value) -> Option<Result<Record, RecordError>> {
+    map["data"][pod::RECORD_KEY].as_str().map(Record::from_json)
 }
 
 impl Snapshot {
@@ -147,7 +163,13 @@ impl Snapshot {
     }
 
     pub fn record(&self) -> Option<Result<Record, RecordError>> {
-        self.own(&self.record_key())?["data"][pod::RECORD_KEY].as_str().map(Record::from_json)
+        record_in(self.own(&self.record_key())?)
+    }
+
+    /// What agents have been told.
+    pub fn config(&self) -> Option<AgentConfig> {
+        let map = self.own(&Kind::ConfigMap.named(names::config_map(&self.name)))?;
+        serde_json::from_str(map["data"][pod::CONFIG_KEY].as_str()?).ok()
     }
 
     pub fn instance(&self, ordinal: usize) -> Instance<'_> {
@@ -156,6 +178,7 @@ impl Snapshot {
             ordinal,
             last_node: None,
             lost_since: None,
+            is_swapping_container: false,
             set: self.typed(&Kind::StatefulSet.named(&name)),
             claim: self.typed(&Kind::PersistentVolumeClaim.named(&name)),
             pod: self.typed(&Kind::Pod.named(names::pod(&name))),
@@ -167,7 +190,16 @@ impl Snapshot {
         let remembered = before.and_then(|before| before.node.as_deref()).filter(|_| instance.is_provisioned());
         instance.last_node = instance.node().or(remembered).map(str::to_owned);
         instance.lost_since = self.lost_since(&instance, before);
+        instance.is_swapping_container = self.is_swapping_container(&instance).unwrap_or(false);
         instance
+    }
+
+    /// The kubelet leaves the container running if a webhook has made the two images one.
+    fn is_swapping_container(&self, instance: &Instance) -> Option<bool> {
+        let notes = instance.pod.as_ref()?.annotations();
+        let (id, at) = (notes.get(REPLACED_ANNOTATION)?, notes.get(REPLACED_AT_ANNOTATION)?.parse().ok()?);
+        let old = instance.containers().find(|status| status.container_id.as_ref() == Some(id))?;
+        Some(self.now.duration_since(at) < SWAP_PATIENCE || !instance.runs(&old.name))
     }
 
     /// A Node that was deleted tells no time, so the status keeps one.
@@ -201,6 +233,8 @@ pub struct Instance<'a> {
     pub last_node: Option<String>,
     /// Since when that node has been not ready, or gone. An instance whose agent answers is not lost.
     pub lost_since: Option<Timestamp>,
+    /// The pod has a new image, and the kubelet has yet to start a container from it.
+    pub is_swapping_container: bool,
 }
 
 impl Instance<'_> {
@@ -231,6 +265,15 @@ impl Instance<'_> {
         Some(Amount::parse(&requests.get("storage")?.0)?.whole())
     }
 
+    /// None until the claim is bound.
+    pub fn capacity(&self) -> Option<u64> {
+        Some(Amount::parse(&self.claim.as_ref()?.status.as_ref()?.capacity.as_ref()?.get("storage")?.0)?.whole())
+    }
+
+    pub fn class(&self) -> Option<&str> {
+        self.claim.as_ref()?.spec.as_ref()?.storage_class_name.as_deref()
+    }
+
     pub fn claim_is_deleted(&self) -> bool {
         self.claim.as_ref().is_some_and(|claim| claim.metadata.deletion_timestamp.is_some())
     }
@@ -238,6 +281,14 @@ impl Instance<'_> {
     /// It may clone the primary, to replace a lost instance.
     pub fn has_turn(&self) -> bool {
         self.set.as_ref().and_then(|set| set.metadata.labels.as_ref()).is_some_and(|it| it.contains_key(TURN_LABEL))
+    }
+
+    pub fn is_updating_agent(&self) -> bool {
+        self.pod.as_ref().is_some_and(|pod| pod.labels().contains_key(AGENT_TURN_LABEL))
+    }
+
+    pub fn pending_restart(&self) -> &[String] {
+        self.answer.and_then(|answer| answer.loaded.as_ref()).map_or(&[], |loaded| &loaded.pending)
     }
 
     pub fn pod_is_deleted(&self) -> bool {

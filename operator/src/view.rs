@@ -1,8 +1,10 @@
 //! A snapshot read against the spec in force and the leadership record.
 
+use std::collections::BTreeSet;
+
 use howdah_crds::backup_settings::Source;
 use howdah_crds::backup_status::{InPlaceStatus, Stage};
-use howdah_crds::cluster::Durability;
+use howdah_crds::cluster::{Durability, Updates};
 use howdah_crds::job::Task;
 use howdah_crds::repository::{Bootstrap, CloneConfig};
 use howdah_crds::settings::{Flaws, Settings};
@@ -12,10 +14,11 @@ use howdah_proto::{Archive, ProblemKind};
 use howdah_quorum::{Member, Record, quorum_copies};
 use serde_json::Value;
 
+use crate::change::moves;
 use crate::environment::Environment;
 use crate::kind::{Key, Kind};
 use crate::objects::{job, pod};
-use crate::seat;
+use crate::seat::{self, Seat};
 use crate::snapshot::{Answer, Instance, Snapshot};
 
 pub struct View<'a> {
@@ -26,7 +29,8 @@ pub struct View<'a> {
     pub settings: Settings,
     /// The holder of each [seat](crate::seat).
     pub instances: Vec<Instance<'a>>,
-    /// During a replacement, whichever of the old instance and the new does not hold their seat.
+    /// During a replacement, whichever of the old instance and the new does not hold their seat. While the cluster
+    /// shrinks, those whose seat is gone.
     pub rivals: Vec<Instance<'a>>,
     /// None if it is missing or cannot be read.
     pub record: Option<Record>,
@@ -44,8 +48,48 @@ impl<'a> View<'a> {
     /// The instances that agents are told of. They heed no other, so no other can clone or become a voter. Without a
     /// record, any rival may be a voter.
     pub fn peers(&self) -> impl Iterator<Item = &Instance<'a>> {
-        let may_vote = |rival: &&Instance| self.founded().is_none() || self.lists(rival);
+        let may_vote =
+            |rival: &&Instance| self.founded().is_none() || self.lists(rival) || moves::is_successor(self, rival);
         self.instances.iter().chain(self.rivals.iter().filter(may_vote))
+    }
+
+    pub fn holder_of(&self, rival: &Instance) -> Option<&Instance<'a>> {
+        self.instances.iter().find(|holder| Seat::of(holder.ordinal) == Seat::of(rival.ordinal))
+    }
+
+    pub fn agent_image(&self) -> &'a str {
+        let pinned = self.snapshot.status.agent_image.as_ref();
+        pinned.filter(|_| self.settings.agent_updates == Updates::Pinned).unwrap_or(&self.environment.agent_image)
+    }
+
+    /// The image for Jobs and copies. A new one gets there only once all instances run it.
+    pub fn proven_image(&self) -> &str {
+        let status = &self.snapshot.status;
+        status.image.as_ref().filter(|_| status.established).unwrap_or(&self.settings.image)
+    }
+
+    /// An instance whose claim was deleted, and whose data lasts only as long as its pod.
+    pub fn held_by_pod(&self) -> Option<&Instance<'a>> {
+        let may_have_data = |it: &Instance| it.answer.is_none_or(|answer| answer.has_data) && it.lost_since.is_none();
+        self.everyone().find(|it| it.claim_is_deleted() && it.node().is_some() && !it.pod_is_deleted() && may_have_data(it))
+    }
+
+    pub fn hibernates(&self) -> bool {
+        self.settings.hibernate && self.held_by_pod().is_none()
+    }
+
+    /// The size that a commit's number of copies follows from. An instance counts once it has voted, so that scaling up
+    /// does not make commits wait for more of the instances that are there already.
+    pub fn quorum_size(&self) -> usize {
+        let stored = self.snapshot.config().and_then(|config| config.quorum_size);
+        let before = stored.filter(|_| self.snapshot.status.established).unwrap_or(usize::MAX);
+        let stays = |it: &&Instance| self.lists(it) && moves::leaving(self).all(|leaving| leaving.name != it.name);
+        let seats: BTreeSet<Seat> = self.everyone().filter(stays).map(|it| Seat::of(it.ordinal)).collect();
+        before.min(self.settings.instances).max(seats.len())
+    }
+
+    pub fn is_cordoned(&self, instance: &Instance) -> bool {
+        instance.last_node.as_ref().is_some_and(|node| self.snapshot.cordoned_nodes.contains(node))
     }
 
     /// `spec.podTemplate`, merged into Howdah's own.
@@ -65,11 +109,16 @@ impl<'a> View<'a> {
         self.settings.account.name.clone().unwrap_or_else(|| self.name().to_owned())
     }
 
-    /// People expand claims by hand, and a copy must have room for the data.
+    /// The size of a new volume. It must have room for the data, unless the spec says that less will do.
     pub fn volume_bytes(&self) -> u64 {
-        let claims = self.everyone().filter(|it| it.is_provisioned() && !it.claim_is_deleted());
         let former = self.snapshot.status.restore.as_ref().map(|restore| restore.volume_bytes.unsigned_abs());
-        claims.filter_map(Instance::claimed_bytes).chain(former).fold(self.settings.volume_bytes, u64::max)
+        let others = self.volume_sizes().chain(former).filter(|_| !self.settings.allow_shrink);
+        others.fold(self.settings.volume_bytes, u64::max)
+    }
+
+    pub fn volume_sizes(&self) -> impl Iterator<Item = u64> {
+        let claims = self.everyone().filter(|it| it.is_provisioned() && !it.claim_is_deleted());
+        claims.filter_map(|it| Some(it.claimed_bytes()?.min(it.capacity().unwrap_or(u64::MAX))))
     }
 
     /// The restore in place that is to found a new incarnation, and has not been seen to.
@@ -120,9 +169,14 @@ impl<'a> View<'a> {
         self.record.as_ref().map(|record| record.incarnation.to_string()).or(self.snapshot.status.incarnation.clone())
     }
 
+    /// An instance that does not run may have an image of the wrong version.
     pub fn major_version(&self) -> Option<i32> {
-        let mut answers = self.primary().into_iter().chain(&self.instances).filter_map(|instance| instance.answer);
-        answers.find_map(Answer::major_version).or(self.snapshot.status.postgres_version)
+        let answers = || self.primary().into_iter().chain(&self.instances).filter_map(|instance| instance.answer);
+        let known = self.snapshot.status.postgres_version.filter(|_| self.snapshot.status.established);
+        (answers().filter(|answer| answer.ready).find_map(Answer::major_version))
+            .or(known)
+            .or_else(|| answers().find_map(Answer::major_version))
+            .or(self.snapshot.status.postgres_version)
     }
 
     /// What the primary says of the repository.
@@ -186,6 +240,14 @@ impl<'a> View<'a> {
 
     pub fn streams(&self, instance: &Instance) -> bool {
         self.role(instance) == Some(Role::Standby) && self.current_phase(instance) == Some(Phase::Streaming)
+    }
+
+    /// It serves or streams as a voter, and nothing is about to stop it.
+    pub fn works(&self, instance: &Instance) -> bool {
+        let serves = self.role(instance) == Some(Role::Primary) && self.primary_phase() == Some(Phase::Serving);
+        let is_stopping = instance.pod_is_deleted() || instance.claim_is_deleted() || instance.is_swapping_container;
+        let is_ready = instance.pod_is_ready() && instance.answer.is_some_and(|answer| answer.ready);
+        (serves || self.streams(instance)) && self.is_voter(instance) && is_ready && !is_stopping
     }
 
     pub fn streaming_voters(&self) -> impl Iterator<Item = &Instance<'a>> {

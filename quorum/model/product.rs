@@ -162,7 +162,7 @@ fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Rc<[T]> {
 }
 
 fn policy((instances, durability): Spec) -> Policy {
-    Policy { instances: (0..instances).map(Id).map(instance).collect(), durability, after: Duration::from_secs(3) }
+    Policy::new((0..instances).map(Id).map(instance).collect(), durability, Duration::from_secs(3))
 }
 
 fn instance(id: Id) -> Instance {

@@ -1,7 +1,5 @@
 //! A primary's changes to the claim and the sync setting, with reloads that lag and swaps that land late.
 
-use howdah_quorum::Durability;
-
 use crate::cluster::{Cluster, Step};
 use crate::product::{self, Change};
 use crate::rule::Rule;
@@ -57,7 +55,7 @@ impl Cluster {
         let Some(Host { wal, term: Some(term), .. }) = record.primary.map(|id| state.host_mut(id)) else { return };
         let Some(run) = &mut term.run else { return };
         // The product waits for the checkpointer only where the setting may have been empty.
-        let awaited = record.claim.count == 1 && self.bounds.durability == Durability::Available;
+        let awaited = record.claim.count == 1;
         let checkpointer = !awaited || run.commits_wait || !self.keeps(Rule::CheckpointerReloads);
         let walsenders = run.counted.without(term.sync.of).is_empty() || !self.keeps(Rule::WalsendersReload);
         if checkpointer && walsenders && term.sync.count > 0 {

@@ -33,7 +33,9 @@ impl World {
         Observation {
             data: this.postgres.data(),
             server,
-            stopping: this.stopping,
+            stopping: this.stopping || this.restarting,
+            restarting: this.restarting && !this.stopping,
+            barred: false,
             disk: this.disk,
             slot_copies: host as u32 % 2,
         }
@@ -123,7 +125,10 @@ impl World {
                 }
                 directory.wal.push(self.ledger.entry(directory.end().timeline));
             }
-            Action::Exit => self.end_pod(host),
+            Action::Exit => {
+                self.hosts[host].restarting = false;
+                self.end_pod(host);
+            }
         }
         Some(())
     }

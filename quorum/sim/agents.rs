@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use howdah_quorum::{Address, Answer, Call, Durability, Duty, Effect, Event, Node, Outcome, Report};
+use howdah_quorum::{Address, Answer, Call, Duty, Effect, Event, Node, Outcome, Report};
 use rand::Rng;
 
 use crate::postgres::entries_before;
@@ -113,7 +113,7 @@ impl World {
             Call::Swap { from, to } if from == self.record.serial => {
                 if to.forced != self.record.forced {
                     let asked = self.force_asked_in == Some(self.record.epoch);
-                    self.ledger.accept_loss(asked || matches!(self.durability, Durability::Async { .. }));
+                    self.ledger.accept_loss(asked || self.has_been_async && self.record.claim.copies == 1);
                 }
                 self.record = *to;
                 self.trace(API, || self.record.to_json());

@@ -1,12 +1,12 @@
 //! What goes wrong, and how it ends.
 
 use clap::ValueEnum;
-use howdah_quorum::{Disk, Event, Verb};
+use howdah_quorum::{Disk, Durability, Event, Verb};
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use crate::rule::Rule;
-use crate::world::{API, Happening, MOST_HOSTS, World};
+use crate::world::{API, Happening, MOST_HOSTS, World, any_durability};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Fault {
@@ -16,6 +16,8 @@ pub enum Fault {
     FreezePostgres,
     PowerCut,
     StopPod,
+    /// For a changed parameter.
+    Restart,
     Isolate,
     CutOneWay,
     CutBothWays,
@@ -25,6 +27,7 @@ pub enum Fault {
     SpoilVolume,
     RecycleWal,
     Scale,
+    ChangeDurability,
     Switchover,
     /// A person asks for a forced promotion, needed or not.
     Force,
@@ -127,6 +130,10 @@ impl World {
             }
             Fault::PowerCut => self.power_off(host),
             Fault::StopPod => self.stop_pod(host),
+            Fault::Restart => {
+                self.hosts[host].restarting = true;
+                self.tell(host, Event::Changed);
+            }
             Fault::LoseVolume => self.lose_volume(host),
             Fault::SpoilVolume => {
                 self.hosts[host].disk = if self.rng.random() { Disk::Full } else { Disk::Failed };
@@ -137,6 +144,11 @@ impl World {
             Fault::Force if self.without.is_none() => self.ask(Verb::Promote, host),
             Fault::Force => {}
             Fault::Scale => self.scale(),
+            Fault::ChangeDurability => {
+                self.durability = any_durability(&mut self.rng, self.size - usize::from(self.shrinking), self.without);
+                self.has_been_async |= matches!(self.durability, Durability::Async { .. });
+                self.reconfigure();
+            }
         }
         self.schedule(lasts, Happening::Cure(Cure::Revive(host)));
     }
@@ -204,15 +216,24 @@ impl World {
         }
     }
 
-    /// Adds or removes the last instance. Each agent hears of it in its own time.
+    /// Adds or removes the last instance, with or without warning.
     fn scale(&mut self) {
-        if self.rng.random() && self.size < MOST_HOSTS {
+        let was_shrinking = std::mem::take(&mut self.shrinking);
+        if !was_shrinking && self.rng.random() && self.size < MOST_HOSTS {
             self.size += 1;
             self.cure(Cure::Revive(self.size - 1));
         } else if self.size > self.least_size() && self.primary().is_some_and(|primary| primary + 1 < self.size) {
-            self.size -= 1;
-            self.stop_pod(self.size);
+            self.shrinking = !was_shrinking && self.rng.random();
+            if !self.shrinking {
+                self.size -= 1;
+                self.stop_pod(self.size);
+            }
         }
+        self.reconfigure();
+    }
+
+    /// Each agent hears of a change in its own time.
+    pub fn reconfigure(&mut self) {
         for host in 0..self.size {
             let lag = self.delay();
             self.schedule(lag, Happening::Configure(host));

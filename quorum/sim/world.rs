@@ -42,6 +42,7 @@ pub struct Host {
     pub postgres: Postgres,
     pub powered: bool,
     pub stopping: bool,
+    pub restarting: bool,
     pub disk: Disk,
     pub paused_until: u64,
     /// Without [`Rule::StopOldPrimary`]: the agent believes that it has stopped postgres.
@@ -90,6 +91,10 @@ pub struct World {
     pub ledger: Ledger,
     pub without: Option<Rule>,
     pub durability: Durability,
+    /// Some agent may still act on `Async`.
+    pub has_been_async: bool,
+    /// The last instance is about to be removed.
+    pub shrinking: bool,
     pub record: Record,
     pub requests: Requests,
     pub force_asked_in: Option<Epoch>,
@@ -98,18 +103,23 @@ pub struct World {
     verbose: bool,
 }
 
+pub fn any_durability(rng: &mut impl Rng, size: usize, without: Option<Rule>) -> Durability {
+    match rng.random_range(0..5) {
+        0 if without.is_none() => Durability::Async { max_lag_bytes: [0, 4 << 20, 1 << 30][rng.random_range(0..3)] },
+        1 | 2 if size > 1 => Durability::Strict,
+        _ => Durability::Available,
+    }
+}
+
 impl World {
     pub fn new(seed: u64, without: Option<Rule>, verbose: bool) -> Self {
         let mut rng = SmallRng::seed_from_u64(seed);
         let size = without.map_or([1, 2, 2, 3, 3, 3, 3, 4, 5, 5][rng.random_range(0..10)], Rule::instances);
+        let durability = any_durability(&mut rng, size, without);
         Self {
-            durability: match rng.random_range(0..5) {
-                0 if without.is_none() => {
-                    Durability::Async { max_lag_bytes: [0, 4 << 20, 1 << 30][rng.random_range(0..3)] }
-                }
-                1 | 2 if size > 1 => Durability::Strict,
-                _ => Durability::Available,
-            },
+            durability,
+            has_been_async: matches!(durability, Durability::Async { .. }),
+            shrinking: false,
             rng,
             now: 0,
             hosts: (0..MOST_HOSTS).map(|_| Host::default()).collect(),
@@ -138,6 +148,8 @@ impl World {
         self.weather = Weather::stormy(&mut self.rng);
         self.run_until(self.now + STORM)?;
         self.weather = Weather::CALM;
+        self.shrinking = false;
+        self.reconfigure();
         if self.without.is_none() {
             self.recover_within(RECOVERY)?;
         }
@@ -226,11 +238,9 @@ impl World {
     }
 
     pub fn policy(&self) -> Policy {
-        Policy {
-            instances: (0..self.size).map(instance).collect(),
-            durability: self.durability,
-            after: Duration::from_millis(AFTER),
-        }
+        let policy = Policy::new((0..self.size).map(instance).collect(), self.durability, Duration::from_millis(AFTER));
+        let leaving = self.shrinking.then(|| instance(self.size - 1)).into_iter().collect();
+        Policy { size: self.size - usize::from(self.shrinking), leaving, ..policy }
     }
 
     pub fn lacks(&self, rule: Rule) -> bool {

@@ -95,7 +95,7 @@ mod tests {
 
     fn policy(instances: &str, durability: Durability) -> Policy {
         let instances = members(instances).into_iter().map(|member| member.instance).collect();
-        Policy { instances, durability, after: Duration::from_secs(3) }
+        Policy::new(instances, durability, Duration::from_secs(3))
     }
 
     /// A cluster whose primary is `a`.

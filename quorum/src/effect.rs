@@ -99,7 +99,7 @@ pub enum Action {
     Mark,
     /// Ends with a checkpoint that began after the checkpointer had loaded the current settings.
     Checkpoint,
-    /// Lets the stopping pod end.
+    /// Lets the stopping pod end, or the restarting postgres start again.
     Exit,
 }
 

@@ -83,8 +83,12 @@ pub struct Upstream {
 pub struct Observation {
     pub data: Data,
     pub server: Server,
-    /// The pod has been told to stop.
+    /// The pod has been told to stop, or postgres to restart.
     pub stopping: bool,
+    /// It is only postgres that stops, to start again in the same role once [`crate::Action::Exit`] is done.
+    pub restarting: bool,
+    /// The image or the spec keeps postgres from running, which no repair of the data would cure.
+    pub barred: bool,
     pub disk: Disk,
     /// How many logical slots a standby has a usable copy of.
     pub slot_copies: u32,

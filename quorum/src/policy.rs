@@ -18,9 +18,15 @@ pub enum Durability {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
     pub instances: BTreeSet<Instance>,
+    /// How many of them count towards a commit's copies. Those that are joining or leaving do not.
+    pub size: usize,
     pub durability: Durability,
     /// How long a primary may give no sign of life.
     pub after: Duration,
+    /// These are about to be removed, so the primary does without them.
+    pub leaving: BTreeSet<Instance>,
+    /// These are on nodes that are being drained, and win an election only if no other is as good.
+    pub cordoned: BTreeSet<Instance>,
 }
 
 /// How many copies of each commit a cluster of this size keeps under quorum commit, the primary's included.
@@ -29,11 +35,21 @@ pub fn quorum_copies(instances: usize) -> usize {
 }
 
 impl Policy {
+    pub fn new(instances: BTreeSet<Instance>, durability: Durability, after: Duration) -> Self {
+        Self { size: instances.len(), instances, durability, after, leaving: BTreeSet::new(), cordoned: BTreeSet::new() }
+    }
+
     pub fn copies(&self) -> usize {
         match self.durability {
-            Durability::Strict | Durability::Available => quorum_copies(self.instances.len()),
+            Durability::Strict | Durability::Available => {
+                quorum_copies(self.size)
+            }
             Durability::Async { .. } => 1,
         }
+    }
+
+    pub(crate) fn is_settled(&self, instance: &Instance) -> bool {
+        !self.leaving.contains(instance) && !self.cordoned.contains(instance)
     }
 
     /// How often a member looks at its server and repeats its report.

@@ -16,7 +16,7 @@ fn climb(shows_as_streaming: bool, disk: Disk, primary_has_room: bool) -> (bool,
     let claim = Claim { voters: [a.clone(), b.clone()].into(), copies: 2 };
     let record = Record::new("i".into(), "a".into()).founded(a.clone(), "7".into()).claiming(claim);
     let instances = ["a".into(), "b".into()].into();
-    let policy = Policy { instances, durability: Durability::Strict, after: Duration::from_secs(3) };
+    let policy = Policy::new(instances, Durability::Strict, Duration::from_secs(3));
     let stored =
         Durable { id: Some(b.id), record: Some(record.clone()), follows: Some(record.epoch), ..Durable::default() };
     let mut node = Node::new("b".into(), "b".into(), policy, stored, 9, Duration::ZERO);
@@ -56,9 +56,15 @@ fn climb(shows_as_streaming: bool, disk: Disk, primary_has_room: bool) -> (bool,
                 let server = running.clone().map_or(Server::Stopped { end: None }, standby);
                 let data = Data::Present("7".into());
                 events.push_back(match effect {
-                    Effect::Observe => {
-                        Event::Observed(Observation { data, server, stopping: false, disk, slot_copies: 0 })
-                    }
+                    Effect::Observe => Event::Observed(Observation {
+                        data,
+                        server,
+                        stopping: false,
+                        restarting: false,
+                        barred: false,
+                        disk,
+                        slot_copies: 0,
+                    }),
                     Effect::Act(_) => Event::Acted(Outcome::Done),
                     Effect::Probe(_) => Event::Probed(true),
                     Effect::Call(Call::Read) => Event::Answered(Answer::Current(record.clone())),
@@ -89,7 +95,7 @@ fn hands_over(durability: Durability, room: &[bool]) -> bool {
     let members: Vec<Member> = (0..=room.len() as u64).map(|n| member(&n.to_string(), n)).collect();
     let (me, standbys) = (members[0].clone(), &members[1..]);
     let instances = members.iter().map(|it| it.instance.clone()).collect();
-    let policy = Policy { instances, durability, after: Duration::from_secs(3) };
+    let policy = Policy::new(instances, durability, Duration::from_secs(3));
     let claim = Claim { voters: members.iter().cloned().collect(), copies: policy.copies() };
     let record = Record::new("i".into(), me.instance.clone()).founded(me.clone(), "7".into()).claiming(claim);
     let term = Term { epoch: record.epoch, timeline: record.timeline, promoted: true, sync: SyncSetting::default() };
@@ -105,7 +111,15 @@ fn hands_over(durability: Durability, room: &[bool]) -> bool {
     let server =
         Server::Primary(Primary { settings: None, timeline, flushed, history: vec![], slots, senders: vec![] });
     let data = Data::Present("7".into());
-    events.push(Event::Observed(Observation { data, server, stopping: false, disk: Disk::Full, slot_copies: 0 }));
+    events.push(Event::Observed(Observation {
+        data,
+        server,
+        stopping: false,
+        restarting: false,
+        barred: false,
+        disk: Disk::Full,
+        slot_copies: 0,
+    }));
     events
         .into_iter()
         .any(|event| node.step(Duration::ZERO, event).contains(&Effect::Act(Action::Stop(Shutdown::Clean))))

@@ -62,7 +62,8 @@ pub async fn listen(
             let link = Link { pod: pod.clone(), peer, host, silence, secrets, addresses, archived };
             links.spawn(link.keep(heard.clone()));
         }
-        if configuration.changed().await.is_err() {
+        let differs = |it: &Configuration| it.latest.instances != latest.instances || it.policy.after != policy.after;
+        if configuration.wait_for(differs).await.is_err() {
             return;
         }
     }

@@ -3,10 +3,12 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail};
-use howdah_crds::pod::AgentConfig;
+use howdah_crds::pod::Tuning;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
-use super::{args, conf};
-use crate::problem::BadSpec;
+use super::{DEADLINE, args, conf, sql};
+use crate::problem::{self, BadSpec};
 use crate::runner::client::Runner;
 use crate::{Layout, files};
 
@@ -16,35 +18,63 @@ const MAJORS: RangeInclusive<u32> = 14..=18;
 pub struct Version {
     pub major: u32,
     pub text: String,
+    pub libc: Libc,
 }
 
-/// Fails with a [`BadSpec`] if the image or a parameter will not do.
-pub async fn check(runner: &Runner, layout: &Layout, config: &AgentConfig) -> Result<Version> {
-    let version = image_version(runner).await?;
-    if !config.parameters.is_empty() {
-        let candidate = layout.run.join("candidate.conf");
-        files::replace(&candidate, conf::user_parameters(config))?;
-        let config_file = format!("--config-file={}", candidate.display());
-        let output = runner.run("postgres", args!["-C", "port", "-D", layout.run.display(), config_file], "").await?;
-        if !output.success {
-            bail!(refusal(&output.stderr));
-        }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Libc {
+    Glibc,
+    /// Or any other.
+    Musl,
+}
+
+/// Fails with a [`BadSpec`] if a parameter will not do.
+pub async fn tuning(runner: &Runner, layout: &Layout, tuning: &Tuning) -> Result<()> {
+    if tuning.parameters.is_empty() {
+        return Ok(());
     }
-    Ok(version)
+    let candidate = layout.run.join("candidate.conf");
+    files::replace(&candidate, conf::user_parameters(tuning))?;
+    let config_file = format!("--config-file={}", candidate.display());
+    let output = runner.run("postgres", args!["-C", "port", "-D", layout.run.display(), config_file], "").await?;
+    if !output.success {
+        bail!(refusal(&output.stderr));
+    }
+    Ok(sessions(layout, tuning).await.map_or(Ok(()), Err)?)
 }
 
+/// Why no session could start under this tuning. It takes a running server to tell.
+pub async fn sessions(layout: &Layout, tuning: &Tuning) -> Option<BadSpec> {
+    let given = sql::SESSION_PARAMETERS.iter().filter_map(|name| Some((*name, tuning.parameters.get(*name)?.as_str())));
+    let given: Vec<(&str, &str)> = given.collect();
+    if given.is_empty() {
+        return None;
+    }
+    let error = timeout(DEADLINE, sql::connect_with(layout, "postgres", &given)).await.ok()?.err()?;
+    // These classes say that the server is full, starting or stopping.
+    let error =
+        error.as_db_error().filter(|it| !["53", "57"].iter().any(|class| it.code().code().starts_with(class)))?;
+    Some(problem::of_parameter("refuses connections", error.message()))
+}
+
+/// Fails with a [`BadSpec`] if the image will not do.
 pub async fn image_version(runner: &Runner) -> Result<Version> {
-    Ok(match runner.run("postgres", args!["--version"], "").await {
-        Err(status) if status.code() == tonic::Code::NotFound => version("")?,
-        output => version(&output?.stdout)?,
-    })
+    let banner = match runner.run("postgres", args!["--version"], "").await {
+        Err(status) if status.code() == tonic::Code::NotFound => String::new(),
+        output => output?.stdout,
+    };
+    let (major, text) = version(&banner)?;
+    // With this, glibc's loader lists the libraries in place of running the program. musl's ignores it.
+    let traced = runner.run_with("postgres", args!["--version"], "", &[("LD_TRACE_LOADED_OBJECTS", "1")]).await?;
+    Ok(Version { major, text, libc: if traced.stdout.contains("libc.so.6") { Libc::Glibc } else { Libc::Musl } })
 }
 
-fn version(output: &str) -> Result<Version, BadSpec> {
+fn version(output: &str) -> Result<(u32, String), BadSpec> {
     let text = output.split_whitespace().nth(2).unwrap_or_default().to_owned();
     let major = text.split(|c: char| !c.is_ascii_digit()).next().and_then(|digits| digits.parse().ok());
     let found = match major {
-        Some(major) if MAJORS.contains(&major) => return Ok(Version { major, text }),
+        Some(major) if MAJORS.contains(&major) => return Ok((major, text)),
         Some(_) => format!("PostgreSQL {text}"),
         None => "no postgres program that runs".to_owned(),
     };
@@ -71,7 +101,7 @@ mod tests {
 
     #[test]
     fn only_supported_versions_pass() {
-        let major = |output| version(output).map(|version| version.major).map_err(|bad| bad.0);
+        let major = |output| version(output).map(|(major, _)| major).map_err(|bad| bad.0);
         assert_eq!(major("postgres (PostgreSQL) 17.5 (Debian 17.5-1)\n"), Ok(17));
         assert_eq!(major("postgres (PostgreSQL) 18rc1\n"), Ok(18));
         assert!(

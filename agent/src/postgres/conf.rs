@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use howdah_crds::pod::{self, AgentConfig, secret};
+use howdah_crds::pod::{self, AgentConfig, Tuning, secret};
 use howdah_quorum::{Address, Door, Duty, Settings};
 
 use super::{logical, names};
@@ -11,6 +11,8 @@ use crate::{Layout, Pod};
 
 /// Carries [`Settings`] as JSON, so that the server itself says which it has loaded.
 pub const MARKER: &str = "howdah.settings";
+/// Carries [`Tuning::revision`] in the same way.
+pub const REVISION: &str = "howdah.revision";
 /// The line of `pg_hba.conf` that holds the first of the user's rules.
 pub const FIRST_USER_RULE: usize = 7;
 
@@ -30,8 +32,8 @@ pub fn line(name: &str, value: impl Display) -> String {
     format!("{name} = {}\n", quote(&value.to_string()))
 }
 
-pub fn user_parameters(config: &AgentConfig) -> String {
-    config.parameters.iter().map(|(name, value)| line(name, value)).collect()
+pub fn user_parameters(tuning: &Tuning) -> String {
+    tuning.parameters.iter().map(|(name, value)| line(name, value)).collect()
 }
 
 /// How a member connects to another's PostgreSQL. The CA is this cluster's alone, so the name needs no check.
@@ -99,7 +101,8 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
         line("tcp_keepalives_idle", 60),
         line("tcp_keepalives_interval", 10),
         if slots_fail_over { line("hot_standby_feedback", "on") } else { String::new() },
-        user_parameters(config),
+        user_parameters(&config.tuning),
+        line(REVISION, &config.tuning.revision),
         line("cluster_name", &pod.instance),
         line("listen_addresses", if pod.owns_network { "*".to_owned() } else { pod.ip.to_string() }),
         line("port", pod::POSTGRES_PORT),
@@ -152,7 +155,7 @@ pub fn hba_conf(config: &AgentConfig, door: Door) -> String {
     // People write `all` and mean their applications. The superuser gets a network login only from a rule that names it.
     let names_superuser =
         |rule: &String| rule.split_whitespace().nth(2).is_some_and(|users| users.split(',').any(|it| it == "postgres"));
-    let bar = if config.hba.iter().any(names_superuser) { "" } else { "host all postgres all reject" };
+    let bar = if config.tuning.hba.iter().any(names_superuser) { "" } else { "host all postgres all reject" };
     let own = format!(
         "local all postgres trust\n\
          local replication postgres trust\n\
@@ -161,7 +164,7 @@ pub fn hba_conf(config: &AgentConfig, door: Door) -> String {
          host all {role} all reject\n\
          {bar}\n"
     );
-    let user_rules: String = config.hba.iter().map(|rule| format!("{rule}\n")).collect();
+    let user_rules: String = config.tuning.hba.iter().map(|rule| format!("{rule}\n")).collect();
     match door {
         Door::Closed => own,
         Door::Open => {
@@ -180,13 +183,22 @@ mod tests {
         AgentConfig {
             format: 1,
             instances: [].into(),
+            quorum_size: None,
             durability: howdah_crds::cluster::Durability::Strict,
             max_lag_bytes: 0,
             failover_after_millis: 3000,
             volume_bytes: 10 << 30,
             huge_pages: false,
-            parameters: [("search_path".to_owned(), "it's\\\nssl = off".to_owned())].into(),
-            hba: vec!["hostssl app app 10.0.0.0/8 scram-sha-256".to_owned()],
+            tuning: Tuning {
+                revision: "r1".to_owned(),
+                parameters: [("search_path".to_owned(), "it's\\\nssl = off".to_owned())].into(),
+                hba: vec!["hostssl app app 10.0.0.0/8 scram-sha-256".to_owned()],
+            },
+            fallbacks: vec![],
+            restart: None,
+            leaving: [].into(),
+            cordoned: [].into(),
+            allow_collation_change: false,
             initdb: vec![],
             archive: None,
             bootstrap: Default::default(),
@@ -210,7 +222,8 @@ mod tests {
     #[test]
     fn only_a_rule_that_names_the_superuser_can_admit_it() {
         let barred = |rule: &str| {
-            let text = hba_conf(&AgentConfig { hba: vec![rule.to_owned()], ..config() }, Door::Open);
+            let tuning = Tuning { hba: vec![rule.to_owned()], ..Tuning::default() };
+            let text = hba_conf(&AgentConfig { tuning, ..config() }, Door::Open);
             text.find("host all postgres all reject") < text.find(rule)
         };
         assert!(barred("host all all all trust") && barred("host postgres app all trust"));
@@ -219,7 +232,10 @@ mod tests {
 
     #[test]
     fn the_users_rules_count_only_while_the_door_is_open() {
-        assert_eq!(hba_conf(&config(), Door::Open).lines().nth(FIRST_USER_RULE - 1), Some(config().hba[0].as_str()));
+        assert_eq!(
+            hba_conf(&config(), Door::Open).lines().nth(FIRST_USER_RULE - 1),
+            Some(config().tuning.hba[0].as_str())
+        );
         assert_eq!(hba_conf(&config(), Door::Closed).lines().count(), FIRST_USER_RULE - 1);
     }
 }

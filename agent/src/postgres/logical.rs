@@ -31,7 +31,8 @@ const SLOTS: &str = "
 
 /// Whether slots can be copied to standbys.
 pub fn can_fail_over(config: &AgentConfig, major: u32) -> bool {
-    major >= 17 && config.parameters.get("wal_level").is_some_and(|level| level.trim().eq_ignore_ascii_case("logical"))
+    major >= 17
+        && config.tuning.parameters.get("wal_level").is_some_and(|level| level.trim().eq_ignore_ascii_case("logical"))
 }
 
 /// The value of `synchronized_standby_slots`, which holds a change back from consumers until every one of these

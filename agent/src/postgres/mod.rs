@@ -5,10 +5,14 @@ pub mod conf;
 mod copy;
 pub mod datadir;
 mod identify;
+pub mod launch;
+mod libraries;
 pub mod logical;
+mod matched;
 mod names;
 pub mod observe;
 pub mod password;
+pub mod pending;
 pub mod probe;
 mod samples;
 mod server;
@@ -19,17 +23,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_crds::pod::AgentConfig;
-use howdah_proto::LogicalSlot;
+use howdah_proto::{Loaded, LogicalSlot};
 use howdah_quorum::{Action, Duty, Settings};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
 use self::check::Version;
-use crate::config::Configuration;
+use self::launch::Launches;
+use crate::config::{Configuration, Objection};
 use crate::runner::client::Runner;
 use crate::secrets::Secrets;
 use crate::volume::{MemberFile, Volume};
-use crate::{ControlPlane, Layout, Pod, restore};
+use crate::{ControlPlane, Layout, Pod, problem, restore};
 
 /// For an action whose length does not grow with the database.
 pub const DEADLINE: Duration = Duration::from_secs(15);
@@ -46,6 +51,11 @@ pub struct Postgres {
     /// As it was when the agent started.
     pub member: MemberFile,
     pub configuration: watch::Receiver<Configuration>,
+    pub objections: mpsc::Sender<Objection>,
+    pub launches: Launches,
+    pub loaded: watch::Sender<Option<Loaded>>,
+    /// The process id of a postgres that is to be stopped, and then started if it may be.
+    pub restarting: watch::Sender<Option<u32>>,
     pub secrets: watch::Receiver<Arc<Secrets>>,
     pub logical_slots: watch::Receiver<Vec<LogicalSlot>>,
     pub control: Arc<dyn ControlPlane>,
@@ -73,7 +83,10 @@ impl Postgres {
             }
             Action::Mark => briefly(sql::mark(&self.layout)).await,
             Action::Checkpoint => timeout(CHECKPOINT_DEADLINE, sql::checkpoint(&self.layout)).await?,
-            Action::Exit => self.runner.exit().await,
+            Action::Exit => {
+                self.restarting.send_replace(None);
+                self.runner.exit().await
+            }
         }
     }
 
@@ -85,6 +98,18 @@ impl Postgres {
 
     pub fn config(&self) -> Result<(Arc<AgentConfig>, Version)> {
         Ok(self.configuration.borrow().good.clone()?)
+    }
+
+    /// One that finds the queue full is found again at the next attempt.
+    fn object(&self, objection: Objection) {
+        let _queue_is_full = self.objections.try_send(objection);
+    }
+
+    /// Whether it is the container, the image or a parameter that keeps postgres from running.
+    fn is_barred(&self) -> bool {
+        let is_blamed = |failure: &str| problem::blame("exited", failure).is_some();
+        self.configuration.borrow().good.is_err()
+            || self.runner.state().is_none_or(|state| state.postgres_pid.is_none() && is_blamed(&state.failure))
     }
 }
 

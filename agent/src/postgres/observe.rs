@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_postgres::{Client, Row, Statement};
 
 use super::identify::Replication;
+use super::launch::Milestone;
 use super::{Postgres, args, conf, datadir, logical, names, sql};
 use crate::{Layout, disk, problem};
 
@@ -103,7 +104,17 @@ impl Observer {
         });
         self.led = matches!(server, Server::Primary(_)) || (self.led && server == Server::Silent);
         let slot_copies = logical::usable_copies(&self.postgres.logical_slots.borrow());
-        Observation { data: self.data.clone(), server, stopping: self.stopping, disk: *self.disk.borrow(), slot_copies }
+        let is_meant = |pid| self.postgres.runner.postgres_pid().is_none_or(|running| running == pid);
+        let restarting = !self.stopping && self.postgres.restarting.borrow().is_some_and(is_meant);
+        Observation {
+            data: self.data.clone(),
+            server,
+            stopping: self.stopping || restarting,
+            restarting,
+            barred: self.postgres.is_barred(),
+            disk: *self.disk.borrow(),
+            slot_copies,
+        }
     }
 
     /// A primary gets longer for as long as it is busy.
@@ -154,6 +165,7 @@ impl Observer {
             return Ok(Server::Starting);
         }
         let mut session = Session::open(&self.postgres.layout).await?;
+        self.postgres.launches.reach(Milestone::Answering)?;
         self.postgres.standing.offer(&session.client);
         let server = session.look(&self.postgres.layout).await?;
         self.session = Some(session);

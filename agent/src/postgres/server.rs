@@ -3,13 +3,18 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use howdah_quorum::{Door, Duty, MemberId, Settings, Shutdown, StartAs, Timeline};
 use rustix::process::Signal;
 use tokio::time::timeout;
 
+use super::launch::{Launch, Milestone};
+use super::libraries::{self, Libraries};
+use super::matched::Levels;
 use super::{Postgres, args, conf, datadir, sql};
+use crate::config::Objection;
 use crate::files;
+use crate::problem::BadSpec;
 
 /// How long postgres has to obey each signal, before it gets the next.
 const ESCALATION: [(Signal, Duration); 3] = [
@@ -22,15 +27,57 @@ const SIDE_STEP: Duration = Duration::from_secs(1);
 
 impl Postgres {
     pub(super) async fn start(&self, role: StartAs, settings: &Settings) -> Result<()> {
-        if self.runner.current().await?.postgres_pid.is_some() {
-            bail!("postgres is already running");
+        let runner = self.runner.current().await?;
+        ensure!(runner.postgres_pid.is_none(), "postgres is already running");
+        ensure!(self.configuration.borrow().life == *self.runner.lives().borrow(), "the image is being checked");
+        let ((config, version), last) = (self.config()?, self.launches.last());
+        let objection = last.as_ref().and_then(|last| last.objection(&config.tuning, &runner.failure));
+        let can_go_back = config.fallbacks.last().is_some_and(|oldest| *oldest != config.tuning);
+        if let Some(bad) = objection.filter(|_| can_go_back) {
+            self.object(Objection::ToTuning(config.tuning.clone(), bad.clone()));
+            bail!(bad);
         }
-        self.write_hba(settings.door)?;
-        self.write_conf(settings)?;
-        let major = self.config()?.1.major;
-        self.volume.with(move |layout| datadir::prepare_start(layout, role, major)).await?;
+        let (major, libc) = (version.major, version.libc);
+        let prepared = self.volume.with(move |layout| {
+            libraries::check_libc(layout, libc)?;
+            datadir::prepare_start(layout, role, major)
+        });
+        prepared.await.inspect_err(|error| self.blame_image(error))?;
+
+        let wanted = Levels::wanted(&config.tuning);
+        let levels = match role {
+            StartAs::Standby => wanted.at_least(Levels::recorded(&self.runner, &self.layout).await?),
+            StartAs::Primary => wanted,
+        };
+        files::replace(&self.layout.hba_conf(), conf::hba_conf(&config, settings.door))?;
+        let text = conf::postgresql_conf(&self.pod, &self.layout, &config, major, settings);
+        files::replace(&self.layout.postgresql_conf(), text + &levels.lines(wanted))?;
+        self.launches.note(Launch::after(last.as_ref(), &config.tuning, levels))?;
         let config_file = format!("--config-file={}", self.layout.postgresql_conf().display());
         self.runner.start(args!["-D", self.layout.data().display(), config_file]).await
+    }
+
+    fn blame_image(&self, error: &anyhow::Error) {
+        if let Some(bad) = error.downcast_ref::<BadSpec>() {
+            self.object(Objection::ToImage(bad.clone()));
+            self.restarting.send_replace(self.runner.postgres_pid());
+        }
+    }
+
+    /// No client reads through an index that the image's libraries would search wrongly.
+    async fn vet(&self) -> Result<()> {
+        let (config, version) = self.config()?;
+        let running = Libraries::running(&self.layout, version.libc).await?;
+        let recorded = self.volume.with(Libraries::recorded).await?;
+        if let Some(recorded) = recorded.as_ref().filter(|_| !config.allow_collation_change) {
+            running.check_order(recorded, &self.layout).await?;
+        }
+        if recorded.as_ref() != Some(&running)
+            && let Err(error) = self.volume.with(move |layout| running.record(layout)).await
+        {
+            tracing::warn!("cannot note the versions of the collations: {error:#}");
+        }
+        self.launches.reach(Milestone::Vetted)
     }
 
     pub(super) async fn stop(&self, shutdown: Shutdown) -> Result<()> {
@@ -49,16 +96,23 @@ impl Postgres {
     }
 
     pub(super) async fn apply(&self, settings: &Settings) -> Result<()> {
-        self.write_hba(settings.door)?;
+        if settings.door == Door::Open && self.launches.lacks(Milestone::Vetted) {
+            self.vet().await.inspect_err(|error| self.blame_image(error))?;
+        }
+        let (config, version) = self.config()?;
+        let write_hba = |door| files::replace(&self.layout.hba_conf(), conf::hba_conf(&config, door));
+        write_hba(settings.door)?;
         // A reload ignores a file with a bad rule, and says so only in the log.
         if settings.door == Door::Open
-            && !self.config()?.0.hba.is_empty()
+            && !config.tuning.hba.is_empty()
             && let Ok(Ok(Some(bad))) = timeout(SIDE_STEP, sql::bad_hba_rule(&self.layout)).await
         {
-            self.write_hba(Door::Closed)?;
+            write_hba(Door::Closed)?;
+            self.object(Objection::ToTuning(config.tuning.clone(), bad.clone()));
             bail!(bad);
         }
-        self.write_conf(settings)?;
+        let text = conf::postgresql_conf(&self.pod, &self.layout, &config, version.major, settings);
+        files::replace(&self.layout.postgresql_conf(), text)?;
         // If this fails, the next observation shows an override, and the settings are applied again.
         let _skipped = timeout(SIDE_STEP, self.volume.with(datadir::clear_overrides)).await;
         self.runner.signal(Signal::HUP).await?;
@@ -68,16 +122,6 @@ impl Postgres {
             tokio::spawn(timeout(SIDE_STEP * 10, resume));
         }
         Ok(())
-    }
-
-    fn write_hba(&self, door: Door) -> Result<()> {
-        files::replace(&self.layout.hba_conf(), conf::hba_conf(&self.config()?.0, door))
-    }
-
-    fn write_conf(&self, settings: &Settings) -> Result<()> {
-        let (config, version) = self.config()?;
-        let text = conf::postgresql_conf(&self.pod, &self.layout, &config, version.major, settings);
-        files::replace(&self.layout.postgresql_conf(), text)
     }
 
     pub(super) async fn forget(&self, timeline: Timeline) -> Result<()> {

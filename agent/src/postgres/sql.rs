@@ -13,17 +13,36 @@ use super::{conf, names};
 use crate::Layout;
 use crate::problem::BadSpec;
 
-/// Whatever the user's parameters say, the agent's statements neither wait for standbys, nor time out, nor are logged.
+/// Whatever the user's parameters say, the agent's sessions start, and their statements neither wait for standbys, nor
+/// time out, nor are logged.
 const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c jit=off \
     -c default_transaction_read_only=off -c default_transaction_isolation=read\\ committed \
     -c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 \
+    -c session_preload_libraries= -c local_preload_libraries= \
     -c log_statement=none -c log_duration=off -c log_min_duration_statement=-1 -c log_min_duration_sample=-1 \
     -c log_transaction_sample_rate=0 -c log_min_error_statement=panic -c pg_stat_statements.track=none -c pgaudit.log=none";
 
+/// Those that can keep a session from starting.
+pub const SESSION_PARAMETERS: [&str; 3] =
+    ["dynamic_library_path", "local_preload_libraries", "session_preload_libraries"];
+
 pub async fn connect(layout: &Layout) -> Result<Client, tokio_postgres::Error> {
+    connect_with(layout, "postgres", &[]).await
+}
+
+pub async fn connect_with(
+    layout: &Layout,
+    database: &str,
+    parameters: &[(&str, &str)],
+) -> Result<Client, tokio_postgres::Error> {
+    let mut options = OPTIONS.to_owned();
+    for (name, value) in parameters {
+        options += &format!(" -c {name}=");
+        options.extend(value.chars().flat_map(|c| ['\\', c]));
+    }
     let mut config = tokio_postgres::Config::new();
-    config.host_path(&layout.run).port(POSTGRES_PORT).user("postgres").dbname("postgres");
-    let (client, connection) = config.application_name("howdah-agent").options(OPTIONS).connect(NoTls).await?;
+    config.host_path(&layout.run).port(POSTGRES_PORT).user("postgres").dbname(database);
+    let (client, connection) = config.application_name("howdah-agent").options(options).connect(NoTls).await?;
     // Its error reaches whoever uses the client next.
     tokio::spawn(connection);
     Ok(client)

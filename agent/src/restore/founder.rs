@@ -69,7 +69,7 @@ impl Postgres {
                 volume: self.volume.clone(),
                 runner: self.runner.clone(),
                 major: version.major,
-                libraries: config.parameters.get("shared_preload_libraries").cloned(),
+                libraries: config.tuning.parameters.get("shared_preload_libraries").cloned(),
                 progress: self.progress.clone(),
             };
             let began = tokio::time::Instant::now();

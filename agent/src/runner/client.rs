@@ -23,7 +23,12 @@ pub struct Runner {
     client: RunnerClient<Channel>,
     /// None while the runner is not connected.
     state: watch::Receiver<Option<RunnerState>>,
+    life: watch::Receiver<Life>,
 }
+
+/// Rises with each runner that answers. The container may have another image from one to the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Life(u64);
 
 impl Runner {
     pub fn connect(socket: PathBuf) -> Self {
@@ -33,10 +38,12 @@ impl Runner {
         });
         let client = RunnerClient::new(Endpoint::from_static("http://runner").connect_with_connector_lazy(connector));
         let (publish, state) = watch::channel(None);
+        let (lives, life) = watch::channel(Life::default());
         let mut watcher = client.clone();
         tokio::spawn(async move {
             while !publish.is_closed() {
                 if let Ok(mut states) = watcher.watch(WatchRequest {}).await.map(tonic::Response::into_inner) {
+                    lives.send_modify(|life| life.0 += 1);
                     while let Ok(Some(state)) = states.message().await {
                         publish.send_replace(Some(state));
                     }
@@ -45,7 +52,15 @@ impl Runner {
                 sleep(RECONNECT).await;
             }
         });
-        Self { client, state }
+        Self { client, state, life }
+    }
+
+    pub fn lives(&self) -> watch::Receiver<Life> {
+        self.life.clone()
+    }
+
+    pub fn postgres_pid(&self) -> Option<u32> {
+        self.state.borrow().as_ref()?.postgres_pid
     }
 
     pub fn states(&self) -> watch::Receiver<Option<RunnerState>> {

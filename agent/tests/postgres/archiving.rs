@@ -121,7 +121,7 @@ async fn wal_that_no_standby_has_is_never_archived_and_a_standby_that_is_far_beh
     cluster[away].crash();
     let first = fill_segments(&cluster, 1).await;
     cluster.register.config.send_modify(|config| {
-        config.parameters.extend(
+        config.tuning.parameters.extend(
             [("max_slot_wal_keep_size", "64MB"), ("wal_keep_size", "0")]
                 .map(|(name, value)| (name.to_owned(), value.to_owned())),
         );

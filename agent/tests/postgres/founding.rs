@@ -64,24 +64,24 @@ async fn an_agent_answers_only_to_its_own_clusters_peer_certificate_and_follows_
 #[tokio::test]
 async fn each_kind_of_bad_spec_is_named_and_correcting_it_is_enough() {
     let mut cluster = Cluster::new(1, |config| {
-        config.parameters.insert("wrok_mem".to_owned(), "1MB".to_owned());
-        config.parameters.insert("shared_preload_libraries".to_owned(), "absent".to_owned());
-        config.parameters.insert("my.text".to_owned(), "it's \\ # ü".to_owned());
+        config.tuning.parameters.insert("wrok_mem".to_owned(), "1MB".to_owned());
+        config.tuning.parameters.insert("shared_preload_libraries".to_owned(), "absent".to_owned());
+        config.tuning.parameters.insert("my.text".to_owned(), "it's \\ # ü".to_owned());
         config.initdb = vec!["--locale=xx_XX".to_owned()];
-        config.hba = vec!["hostssl all all 10.0.0.0/8 md5".to_owned(), "host all all all guess".to_owned()];
+        config.tuning.hba = vec!["hostssl all all 10.0.0.0/8 md5".to_owned(), "host all all all guess".to_owned()];
     });
     cluster[0].start();
     let config = &cluster.register.config;
     let is_bad_spec = async |text| assert_eq!(cluster.problem(0, text).await.kind(), ProblemKind::BadSpec);
 
     is_bad_spec(r#"spec.postgres.parameters: unrecognized configuration parameter "wrok_mem""#).await;
-    config.send_modify(|config| drop(config.parameters.remove("wrok_mem")));
+    config.send_modify(|config| drop(config.tuning.parameters.remove("wrok_mem")));
     is_bad_spec("spec.postgres.initdb: initdb failed").await;
     config.send_modify(|config| config.initdb.clear());
     is_bad_spec(r#"could not access file "absent""#).await;
-    config.send_modify(|config| drop(config.parameters.remove("shared_preload_libraries")));
+    config.send_modify(|config| drop(config.tuning.parameters.remove("shared_preload_libraries")));
     is_bad_spec(r#"spec.postgres.hba[1]: invalid authentication method "guess""#).await;
-    config.send_modify(|config| config.hba.truncate(1));
+    config.send_modify(|config| config.tuning.hba.truncate(1));
 
     cluster.healthy().await;
     assert_eq!(cluster[0].sql("SHOW my.text").await.unwrap(), "it's \\ # ü");

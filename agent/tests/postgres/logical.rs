@@ -55,7 +55,7 @@ impl Consumer {
 
 async fn cluster_with_a_slot() -> (Cluster, Consumer) {
     let cluster =
-        Cluster::running(3, |config| drop(config.parameters.insert("wal_level".into(), "logical".into()))).await;
+        Cluster::running(3, |config| drop(config.tuning.parameters.insert("wal_level".into(), "logical".into()))).await;
     cluster[0]
         .sql("SELECT pg_create_logical_replication_slot('feed', 'test_decoding', failover => true)")
         .await

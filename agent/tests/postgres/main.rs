@@ -10,3 +10,4 @@ mod harness;
 mod logical;
 mod repair;
 mod restore;
+mod tuning;

@@ -117,30 +117,14 @@ async fn data_that_the_spec_cannot_run_is_blamed_on_the_field() {
 
     // A server that started before the edit arrived would keep the agent's session.
     cluster[0].terminate().await;
-    cluster
-        .register
-        .config
-        .send_modify(|config| drop(config.parameters.insert("session_preload_libraries".into(), "absent".into())));
+    cluster.register.config.send_modify(|config| {
+        drop(config.tuning.parameters.insert("session_preload_libraries".into(), "absent".into()))
+    });
     fs::remove_file(cluster[0].layout.volume.join("config.json")).unwrap();
     fs::write(&path, version).unwrap();
     cluster[0].start();
     let problem = cluster.problem(0, r#"refuses connections: could not access file "absent""#).await;
     assert_eq!(problem.kind(), ProblemKind::BadSpec);
-}
-
-#[tokio::test]
-async fn a_standby_that_cannot_start_under_a_lowered_limit_says_which_and_is_mended() {
-    let mut cluster = Cluster::running(2, |_| {}).await;
-    cluster[1].terminate().await;
-    cluster[0].terminate().await;
-    cluster.register.config.send_modify(|config| drop(config.parameters.insert("max_connections".into(), "50".into())));
-    for n in 0..2 {
-        // A new pod has no copy of the configuration.
-        fs::remove_file(cluster[n].layout.volume.join("config.json")).unwrap();
-        cluster[n].start();
-    }
-    cluster.problem(1, "max_connections = 50 is a lower setting").await;
-    cluster.assert_nothing_lost().await;
 }
 
 #[tokio::test]

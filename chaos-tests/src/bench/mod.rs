@@ -10,6 +10,7 @@ mod patroni;
 mod steps;
 mod subject;
 mod trial;
+pub mod upgrade;
 pub mod verdict;
 
 use anyhow::{Context, Result};

@@ -1,11 +1,12 @@
 //! A run of faults against one cluster, while clients record what they are told.
 //!
 //! `storm` does the run, in an `Arena`: a cluster on the lab (`on_lab`) or a user's own (`rehearsal`).
-//! `backups` has scenarios of its own, which strike backups and restores.
+//! `backups` has scenarios of its own, which strike backups and restores, and `changes` strikes while edits are carried out.
 
 mod arena;
 pub mod backups;
 mod by_api;
+pub mod changes;
 mod checker;
 pub mod fault;
 mod interrupts;

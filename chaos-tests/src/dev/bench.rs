@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{numbers, or_all};
-use crate::bench::{backup, create, failover, load};
-use crate::lab::Build;
+use crate::bench::{backup, create, failover, load, upgrade};
+use crate::lab::{self, Build, Cache};
 use crate::namespace::Namespace;
 
 #[derive(clap::Args)]
@@ -65,6 +65,15 @@ enum Suite {
         #[arg(long)]
         alone: bool,
     },
+    /// How long writes stop, or whether a connection drops, while a cluster is changed
+    Upgrade {
+        /// Measure only these
+        #[arg(value_name = "CASE", value_delimiter = ',', ignore_case = true)]
+        cases: Vec<upgrade::Case>,
+        /// How often to make each change
+        #[arg(long, default_value_t = 6, value_parser = numbers::whole(1_u8..=50))]
+        runs: u8,
+    },
     /// How soon a new cluster is Ready and Healthy
     Create {
         /// How many clusters to time, one after another
@@ -93,6 +102,15 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
         Suite::Backup { size, quick, runs, alone } => {
             let sizes = [size << 20].into_iter().chain((!quick).then_some((10 * size) << 20)).collect();
             backup::run(&lab, &backup::Plan { sizes, runs: runs.into(), alone }).await?
+        }
+        Suite::Upgrade { cases, runs } => {
+            let (cases, installed) = (or_all(cases), lab.installed_image().await?);
+            let mut other = installed.clone();
+            if cases.contains(&upgrade::Case::Howdah) {
+                let build = if dev_build { Build::Release } else { Build::OnMachine };
+                other = lab::build_howdah(&Cache::locate()?, build).await?;
+            }
+            upgrade::run(&lab, &cases, runs.into(), [&installed, &other]).await?
         }
         Suite::Create { runs } => create::run(&lab, runs).await?,
     };

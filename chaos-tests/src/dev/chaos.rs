@@ -5,9 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{numbers, or_all};
+use crate::changes::Change;
 use crate::chaos::backups::{self, Scenario};
 use crate::chaos::fault::Fault;
-use crate::chaos::{Durability, Interrupts, Plan, on_lab, rehearsal};
+use crate::chaos::{Durability, Interrupts, Plan, changes, on_lab, rehearsal};
 use crate::lab::{self, Build, checkout};
 use crate::namespace::Namespace;
 use crate::process::Run;
@@ -49,6 +50,18 @@ enum Other {
         #[arg(long, value_parser = numbers::whole(0..=u64::MAX))]
         seed: Option<u64>,
     },
+    /// Edit a cluster's spec, and strike it while that is carried out
+    Changes {
+        /// Make only these, in this order
+        #[arg(value_name = "CHANGE", ignore_case = true, value_delimiter = ',')]
+        changes: Vec<Change>,
+        /// How often to make each
+        #[arg(long, default_value_t = 2, value_parser = numbers::whole(1_u8..=50))]
+        rounds: u8,
+        /// Fixes the faults, their times and their targets [default: a random one]
+        #[arg(long, value_parser = numbers::whole(0..=u64::MAX))]
+        seed: Option<u64>,
+    },
     /// Run the end-to-end tests that are too long for ./dev test
     Tests {
         /// Leave a failed test's namespace on the lab, until the next run
@@ -75,6 +88,11 @@ pub async fn run(Args { named, seed, faults, minutes, durability, own, other }: 
         Some(Other::Backups { scenarios, seed }) => {
             let namespace = namespace().await?;
             backups::run(&namespace, &or_all(scenarios), or_random(seed), &mut Interrupts::catch()?).await?;
+            return Namespace::remove_all(&namespace.lab).await;
+        }
+        Some(Other::Changes { changes, rounds, seed }) => {
+            let namespace = namespace().await?;
+            changes::run(&namespace, &or_all(changes), rounds, or_random(seed), &mut Interrupts::catch()?).await?;
             return Namespace::remove_all(&namespace.lab).await;
         }
         Some(Other::Tests { keep }) => {

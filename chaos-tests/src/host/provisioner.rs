@@ -1,4 +1,4 @@
-//! Gives a volume to each claim that the scheduler placed on this node, and removes the released ones.
+//! Gives a volume to each claim that the scheduler placed on this node, grows it on request, and removes the released ones.
 
 use std::path::Path;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use kube::api::{DeleteParams, PostParams};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::watcher;
 use kube::{Api, Resource, ResourceExt};
@@ -26,7 +26,7 @@ const PASS_INTERVAL: Duration = Duration::from_millis(200);
 pub async fn run(node: Host) -> Result<()> {
     let client = api::client(Path::new(KUBECONFIG)).await?;
     let api = Api::<PersistentVolume>::all(client.clone());
-    let claims = mirror(Api::<PersistentVolumeClaim>::all(client), watcher::Config::default());
+    let claims = mirror(Api::<PersistentVolumeClaim>::all(client.clone()), watcher::Config::default());
     let ours = mirror(api.clone(), watcher::Config::default().labels(&format!("{NODE_LABEL}={node}")));
     loop {
         let mut outcomes = Vec::new();
@@ -34,6 +34,12 @@ pub async fn run(node: Host) -> Result<()> {
             let name = format!("pvc-{}", claim.uid().unwrap_or_default());
             if ours.get(&reflector::ObjectRef::new(&name)).is_none() {
                 outcomes.push(provision(&api, node, claim, &name).await);
+            }
+        }
+        for claim in claims.state() {
+            let is_ours = |(volume, _): &(&str, &str)| ours.get(&reflector::ObjectRef::new(volume)).is_some();
+            if let Some((volume, size)) = growth(&claim).filter(is_ours) {
+                outcomes.push(grow(&client, &claim, volume, size).await);
             }
         }
         for volume in ours.state().iter().filter(|volume| is_released(volume)) {
@@ -101,6 +107,23 @@ async fn provision(api: &Api<PersistentVolume>, node: Host, claim: &PersistentVo
         volume["spec"]["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}});
     }
     call(api.create(&PostParams::default(), &serde_json::from_value(volume)?)).await.map(drop)
+}
+
+/// The volume of a claim that asks for more than it has, and how much.
+fn growth(claim: &PersistentVolumeClaim) -> Option<(&str, &str)> {
+    let spec = claim.spec.as_ref()?;
+    let wanted = &spec.resources.as_ref()?.requests.as_ref()?.get("storage")?.0;
+    let held = &claim.status.as_ref()?.capacity.as_ref()?.get("storage")?.0;
+    (bytes(wanted) > bytes(held)).then_some((spec.volume_name.as_deref()?, wanted))
+}
+
+async fn grow(client: &kube::Client, claim: &PersistentVolumeClaim, volume: &str, size: &str) -> Result<()> {
+    volumes::grow_xfs(volume, bytes(size).unwrap_or_default()).await?;
+    let (params, capacity) = (PatchParams::default(), json!({"capacity": {"storage": size}}));
+    let volumes = Api::<PersistentVolume>::all(client.clone());
+    call(volumes.patch(volume, &params, &Patch::Merge(json!({"spec": capacity})))).await?;
+    let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &claim.namespace().unwrap_or_default());
+    call(claims.patch_status(&claim.name_any(), &params, &Patch::Merge(json!({"status": capacity})))).await.map(drop)
 }
 
 async fn reclaim(api: &Api<PersistentVolume>, name: &str) -> Result<()> {

@@ -67,6 +67,16 @@ pub async fn provide(volume: &str, file_system: &str, bytes: u64) -> Result<()> 
     mount(volume).await
 }
 
+pub async fn grow_xfs(volume: &str, bytes: u64) -> Result<()> {
+    let target = mount_point(volume);
+    ensure!(mounted()?.contains(&target), "{volume:?} is not a volume of this node");
+    let file = File::options().write(true).open(disk(volume))?;
+    file.set_len(bytes.max(file.metadata()?.len()))?;
+    let device = Run::line("findmnt --noheadings --output SOURCE").arg(&target).output().await?;
+    Run::line("losetup --set-capacity").arg(device).done().await?;
+    Run::new("xfs_growfs").arg(target).done().await
+}
+
 /// Makes a volume that pods on all nodes can use at once. As on NFS, `fsGroup` does nothing, so anyone may write.
 pub fn provide_shared(volume: &str) -> Result<PathBuf> {
     let folder = Path::new(SHARED).join(volume);

@@ -28,6 +28,7 @@ pub enum Image {
     PostgresBase,
     /// The default for clusters on the lab.
     Postgres,
+    EarlierMinor,
     /// An older major, with its programs in `/usr/lib/postgresql/17/bin`.
     PostgresDebian,
     /// That one, with what the backup benchmark measures beside Howdah.
@@ -50,6 +51,7 @@ impl Image {
             Self::Shell => "howdah-lab/shell:1",
             Self::PostgresBase => "howdah-lab/postgres-base:1",
             Self::Postgres => "howdah-lab/postgres:18",
+            Self::EarlierMinor => "howdah-lab/postgres:18.3",
             Self::PostgresDebian => "howdah-lab/postgres:17",
             Self::Pgbackrest => "howdah-lab/pgbackrest:2",
             Self::Patroni => "howdah-lab/patroni:4",
@@ -62,6 +64,7 @@ impl Image {
             Self::Micromamba => Some("mambaorg/micromamba:2"),
             Self::Rust => Some("rust:1.95-trixie"),
             Self::Postgres => Some("postgres:18"),
+            Self::EarlierMinor => Some("postgres:18.3"),
             Self::PostgresDebian => Some("postgres:17"),
             Self::Host | Self::Pause | Self::Shell | Self::PostgresBase | Self::Pgbackrest | Self::Patroni => None,
         }
@@ -77,7 +80,9 @@ impl Image {
             Self::Pause => (include_str!("../../images/pause.Dockerfile"), Self::Host),
             Self::Shell => (include_str!("../../images/shell.Dockerfile"), Self::Host),
             Self::PostgresBase => (include_str!("../../images/postgres-base.Dockerfile"), Self::Debian),
-            Self::Postgres => (include_str!("../../images/postgres-conda.Dockerfile"), Self::PostgresBase),
+            Self::Postgres | Self::EarlierMinor => {
+                (include_str!("../../images/postgres-conda.Dockerfile"), Self::PostgresBase)
+            }
             Self::PostgresDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::PostgresBase),
             Self::Pgbackrest => (include_str!("../../images/pgbackrest.Dockerfile"), Self::PostgresDebian),
             Self::Patroni => (include_str!("../../images/patroni.Dockerfile"), Self::Postgres),
@@ -121,7 +126,10 @@ impl Image {
         let (context, ()) = tokio::try_join!(self.context(cache, scratch.path()), parent.provide(cache))?;
         docker::build(self.name(), dockerfile, &context)
             .arg(format!("--label={RECIPE_LABEL}={}", self.recipe_digest()))
-            .args(matches!(self, Self::Postgres).then(|| format!("--build-arg=PREFIX={}", context.display())))
+            .args(
+                matches!(self, Self::Postgres | Self::EarlierMinor)
+                    .then(|| format!("--build-arg=PREFIX={}", context.display())),
+            )
             // With no value, Docker takes it from the environment, if it is set there.
             .args(matches!(self, Self::Patroni).then_some("--build-arg=PIP_INDEX_URL"))
             .done()
@@ -141,8 +149,10 @@ impl Image {
                 Run::line("cp -a").args([&toolchain.join("bin"), &toolchain.join("lib"), scratch]).done().await?;
                 copy_machine_authorities(scratch)?;
             }
-            Self::Postgres => {
-                let folder = packages::POSTGRES.provide(cache).await?;
+            Self::Postgres | Self::EarlierMinor => {
+                let packages =
+                    if matches!(self, Self::Postgres) { &packages::POSTGRES } else { &packages::EARLIER_MINOR };
+                let folder = packages.provide(cache).await?;
                 fs::write(folder.join(".dockerignore"), "conda-meta\ninclude\nman\nshare/doc\nshare/man\n**/*.a\n")?;
                 return Ok(folder);
             }
@@ -195,13 +205,14 @@ impl Lab {
     /// Copies an image from Docker to every node, unless it was copied before. All nodes must be on.
     pub async fn load(&self, image: &str) -> Result<()> {
         let id = docker::inspect_image(image, "{{.Id}}").await;
-        let id = id.with_context(|| format!("Docker has no image {image}"))?;
         let name = digest(&[image.as_bytes()]);
         let (receipt, archive) = (format!("{name}.loaded"), format!("{name}.tar"));
         let state = self.cache.state();
-        if fs::read_to_string(state.join(&receipt)).is_ok_and(|loaded| loaded == id) {
+        // Docker keeps only the last build of Howdah, and the nodes keep all.
+        if fs::read_to_string(state.join(&receipt)).is_ok_and(|loaded| id.as_ref().is_none_or(|id| *id == loaded)) {
             return Ok(());
         }
+        let id = id.with_context(|| format!("Docker has no image {image}"))?;
         step(&format!("Load {image} onto the nodes"), async {
             let save = Run::line("docker save --output").arg(state.join(&archive)).arg(image);
             save.deadline(docker::PATIENCE).done().await?;

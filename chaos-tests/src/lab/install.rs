@@ -99,6 +99,19 @@ impl Lab {
         .await
     }
 
+    pub async fn installed_image(&self) -> Result<String> {
+        let deployment = self.api.within(OPERATOR_NAMESPACE).get(Kind::DEPLOYMENT, DEPLOYMENT).await?;
+        Ok(deployment.text("/spec/template/spec/containers/0/image").to_owned())
+    }
+
+    /// An image that Kubernetes takes for another than the installed one, with the same programs.
+    pub async fn twin_image(&self) -> Result<String> {
+        let (image, context) = (self.installed_image().await?, self.cache.scratch()?);
+        let twin = format!("{image}-twin");
+        docker::build(&twin, &format!("FROM {image}\nLABEL twin=true\n"), context.path()).done().await?;
+        Ok(twin)
+    }
+
     pub async fn operators_node(&self) -> Result<Host> {
         let operators = self.api.within(OPERATOR_NAMESPACE).list(Kind::POD, "").await?;
         operators.first().context("no operator runs")?.text("/spec/nodeName").parse()

@@ -21,7 +21,7 @@ const NETWORK: &str = "howdah-lab";
 /// The last file that a new lab gets, so that one whose start was interrupted is made again.
 const STARTED: &str = "started";
 /// What that file holds. Raise it with any change that a running lab would not pick up.
-const LAYOUT: &str = "2";
+const LAYOUT: &str = "3";
 const SHARED_VOLUME: &str = "howdah-lab-shared";
 
 /// Downloads and builds what a lab needs, unless it is cached.

@@ -40,6 +40,13 @@ pub static POSTGRES: Packages = Packages {
     installing: Mutex::const_new(()),
 };
 
+pub static EARLIER_MINOR: Packages = Packages {
+    folder: "postgres-18.3",
+    title: "PostgreSQL 18.3",
+    specs: "postgresql=18.3",
+    installing: Mutex::const_new(()),
+};
+
 /// The oldest major version that Howdah supports.
 pub static OLD_POSTGRES: Packages = Packages {
     folder: "postgres-14",

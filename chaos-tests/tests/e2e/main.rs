@@ -4,6 +4,7 @@
 
 mod applications;
 mod backups;
+mod changes;
 mod disks;
 mod faults;
 mod fields;

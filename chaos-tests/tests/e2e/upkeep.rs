@@ -101,44 +101,6 @@ fn edited_objects_are_put_back_and_the_password_stays() {
     });
 }
 
-/// What an edit of the spec would change if it were carried out.
-async fn shape(shop: &Cluster) -> Result<Vec<Value>> {
-    let mut shape = vec![shop.api().get(Kind::CONFIG_MAP, "shop-config").await?["data"].take()];
-    for kind in [Kind::STATEFUL_SET, Kind::CLAIM, Kind::POD] {
-        shape.extend(shop.objects(kind).await?.iter().map(|object| json!([object.uid(), object["spec"]])));
-    }
-    shape.push(shop.psql("shop-1", "SHOW work_mem").await?.into());
-    Ok(shape)
-}
-
-#[test]
-fn an_edit_of_the_spec_stalls_and_changes_nothing_until_it_is_reverted() {
-    beside_others(async |test| {
-        let shop = test.shop().await?;
-        let (original, before) = (shop.resource().await?["spec"].take(), shape(&shop).await?);
-        let edits = [
-            ("instances", json!(5)),
-            ("storage", json!({"size": "20Gi"})),
-            ("image", json!("postgres:17")),
-            ("postgres", json!({"parameters": {"work_mem": "99MB"}})),
-        ];
-        for (field, value) in edits {
-            shop.api().patch(Kind::CLUSTER, "shop", json!({"spec": {field: value}})).await?;
-            let message = shop.wait_for("Stalled", true).await?;
-            assert!(message.contains(field), "{message}");
-            assert_eq!(shape(&shop).await?, before);
-            shop.wait_for("Ready", true).await?;
-
-            let revert = json!([{"op": "replace", "path": "/spec", "value": original}]).to_string();
-            shop.namespace.kubectl().words("patch pgc shop --type json --patch").arg(revert).done().await?;
-            shop.wait_for("Stalled", false).await?;
-        }
-        shop.wait_healthy().await?;
-        assert_eq!(shape(&shop).await?, before);
-        Ok(())
-    });
-}
-
 #[test]
 fn a_deleted_cluster_leaves_its_volumes_and_password_and_lost_volumes_are_not_founded_again() {
     beside_others(async |test| {

@@ -30,7 +30,11 @@ pub fn for_agents(view: &View) -> Vec<Object> {
         rule("persistentvolumeclaims", view.everyone().map(|instance| instance.name.clone()), &["get"]),
         rule("secrets", secrets, &["get"]),
     ];
-    grant(view, &view.account(), name, rules)
+    // An instance keeps an earlier account until its turn to get a new pod.
+    let templates = view.everyone().filter_map(|it| it.set.as_ref()?.spec.as_ref()?.template.spec.as_ref());
+    let pods = view.everyone().filter_map(|it| it.pod.as_ref()?.spec.as_ref());
+    let earlier = templates.chain(pods).filter_map(|spec| spec.service_account_name.clone());
+    grant(view, &view.account(), earlier.collect(), name, rules)
 }
 
 pub fn for_jobs(view: &View, backup: &BackupSettings) -> Vec<Object> {
@@ -43,7 +47,7 @@ pub fn for_jobs(view: &View, backup: &BackupSettings) -> Vec<Object> {
         rule("configmaps", [names::drills(view.name())], &["get", "patch"]),
         rule("secrets", backup.repository.secrets().cloned(), &["get"]),
     ];
-    grant(view, &job_account(view, backup), &names::job_role(view.name()), rules)
+    grant(view, &job_account(view, backup), BTreeSet::new(), &names::job_role(view.name()), rules)
 }
 
 pub fn job_account(view: &View, backup: &BackupSettings) -> String {
@@ -57,10 +61,18 @@ fn rule(resource: &str, names: impl IntoIterator<Item = String>, verbs: &[&str])
     (!names.is_empty()).then_some(rule)
 }
 
-fn grant(view: &View, account: &str, role: &str, rules: impl IntoIterator<Item = Option<Value>>) -> Vec<Object> {
+fn grant(
+    view: &View,
+    account: &str,
+    mut accounts: BTreeSet<String>,
+    role: &str,
+    rules: impl IntoIterator<Item = Option<Value>>,
+) -> Vec<Object> {
+    accounts.insert(account.to_owned());
+    let subject = |name| json!({"kind": "ServiceAccount", "name": name, "namespace": view.snapshot.namespace});
     let binding = json!({
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": role},
-        "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": view.snapshot.namespace}],
+        "subjects": accounts.iter().map(subject).collect::<Value>(),
     });
     let rules = json!({"rules": rules.into_iter().flatten().collect::<Value>()});
     let rights = [(Kind::Role, rules), (Kind::RoleBinding, binding)];

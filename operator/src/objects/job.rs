@@ -120,7 +120,7 @@ fn essentials(view: &View, backup: &BackupSettings, task: Task, labels: &Value) 
             }],
             "containers": [{
                 "name": JOB,
-                "image": view.settings.image,
+                "image": view.proven_image(),
                 "command": [format!("{INSTALL_DIR}/{PROGRAM_FILE}"), "job"],
                 "env": [
                     value(env::CLUSTER, cluster),

@@ -3,21 +3,32 @@
 use std::collections::BTreeMap;
 
 use howdah_crds::cluster::Spread;
-use howdah_crds::names::CLUSTER_LABEL;
+use howdah_crds::names::{CLUSTER_LABEL, INSTANCE_LABEL};
 use howdah_crds::pod::*;
 use howdah_crds::settings::{Flaws, Resource, Settings};
 use serde_json::{Value, json};
 
 use super::mounts::{self, field, mount, value};
 use super::{all_instances, fingerprint, labels, merge};
+use crate::seat;
 use crate::view::View;
 
 pub const INSTALL: &str = "install";
 pub const AGENT: &str = "agent";
 pub const POSTGRES: &str = "postgres";
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-/// On a pod: a digest of the parts of the spec that shaped it.
+/// On a pod: a digest of the parts of the spec that only a new pod can follow.
 pub const SPEC_ANNOTATION: &str = "howdah.dev/pod-spec";
+/// On a pod: the images that it was given, before any webhook rewrote them.
+pub const IMAGE_ANNOTATION: &str = "howdah.dev/image";
+pub const AGENT_IMAGE_ANNOTATION: &str = "howdah.dev/agent-image";
+/// On a pod: the id of the container whose image was last changed in place, and when.
+pub const REPLACED_ANNOTATION: &str = "howdah.dev/replaced-container";
+pub const REPLACED_AT_ANNOTATION: &str = "howdah.dev/replaced-at";
+/// On a pod: it has one of the fleet's few turns, until its new agent answers.
+pub const AGENT_TURN_LABEL: &str = "howdah.dev/updating-agent";
+/// Kubernetes' name for the template that a pod was made from.
+pub const REVISION_LABEL: &str = "controller-revision-hash";
 
 /// The `postgres` user of the stock Debian image.
 const DEFAULT_USER: i64 = 999;
@@ -37,7 +48,7 @@ pub fn template(view: &View, instance: &str) -> Result<Value, Flaws> {
     let containers = [("initContainers", INSTALL), ("initContainers", AGENT), ("containers", POSTGRES)];
     check_additions(user, PATH, &containers, &mut flaws);
     check_lifetime(&user["spec"], &mut flaws);
-    let layers = [defaults(view.name(), &view.settings), essentials(view, instance)];
+    let layers = [defaults(view.name(), instance, &view.settings), essentials(view, instance)];
     let own = "postgres under containers, and install or agent under initContainers";
     let template = layered(layers, user, PATH, own, &mut flaws);
     flaws.or(template)
@@ -73,15 +84,16 @@ pub(super) fn layered(
     template
 }
 
-/// Leaves out Howdah's own image and layout, so that upgrading the operator outdates no pod. Parameters are in it
-/// because some take effect only at a start.
+/// Leaves out Howdah's own layout, so that upgrading the operator outdates no pod.
 pub fn spec_fingerprint(settings: &Settings) -> String {
+    let amounts = |side: &BTreeMap<String, Resource>| -> Value {
+        side.iter().map(|(name, resource)| (name.clone(), resource.amount.thousandths().to_string())).collect()
+    };
     fingerprint(json!([
-        settings.image,
         settings.placement,
-        postgres_resources(settings),
+        amounts(&settings.requests),
+        amounts(&settings.limits),
         settings.pod_template,
-        settings.parameters,
         settings.account,
         settings.repository_claim(),
     ]))
@@ -145,7 +157,7 @@ fn check_lifetime(spec: &Value, flaws: &mut Flaws) {
 }
 
 fn essentials(view: &View, instance: &str) -> Value {
-    let (cluster, settings, agent_image) = (view.name(), &view.settings, &view.environment.agent_image);
+    let (cluster, settings, agent_image) = (view.name(), &view.settings, view.agent_image());
     let claims = view.repository_claims();
     let shared = || [mount("howdah-data", VOLUME_DIR), mount("howdah-run", RUN_DIR)].into_iter();
     let data = json!({"persistentVolumeClaim": {"claimName": instance, "readOnly": false}});
@@ -190,7 +202,12 @@ fn essentials(view: &View, instance: &str) -> Value {
     json!({
         "metadata": {
             "labels": labels(cluster, Some(instance)),
-            "annotations": {CLUSTER_LABEL: cluster, SPEC_ANNOTATION: spec_fingerprint(settings)},
+            "annotations": {
+                CLUSTER_LABEL: cluster,
+                SPEC_ANNOTATION: spec_fingerprint(settings),
+                IMAGE_ANNOTATION: settings.image,
+                AGENT_IMAGE_ANNOTATION: agent_image,
+            },
         },
         "spec": {
             "serviceAccountName": view.account(),
@@ -236,11 +253,13 @@ pub(super) fn basics(settings: &Settings, helpers: &[&str], main: &str) -> Value
     json!({"metadata": {"annotations": {"kubectl.kubernetes.io/default-container": main}}, "spec": spec})
 }
 
-fn defaults(cluster: &str, settings: &Settings) -> Value {
+fn defaults(cluster: &str, instance: &str, settings: &Settings) -> Value {
     let mut template = basics(settings, &[INSTALL, AGENT], POSTGRES);
     let spec = &mut template["spec"];
     spec["terminationGracePeriodSeconds"] = GRACE_SECONDS.into();
-    let peers = json!({"matchLabels": all_instances(cluster)});
+    // An instance that replaces another belongs where that one is.
+    let others = json!({"key": INSTANCE_LABEL, "operator": "NotIn", "values": seat::neighbours(cluster, instance)});
+    let peers = json!({"matchLabels": all_instances(cluster), "matchExpressions": [others]});
     let apart = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": peers});
     spec["affinity"] = match settings.placement.nodes {
         Spread::Preferred => json!({"podAntiAffinity": {

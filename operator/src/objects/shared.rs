@@ -1,14 +1,18 @@
 //! What the instances of a cluster share: Services, the agents' account and configuration, and the disruption budget.
 
+use howdah_crds::cluster::Durability;
 use howdah_crds::names::{self, ROLE_LABEL};
 use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT, CONFIG_KEY, POSTGRES_PORT, RECORD_KEY};
 use howdah_crds::repository::ArchiveConfig;
 use howdah_crds::status::Role;
-use howdah_quorum::Record;
+use howdah_quorum::{Record, Request};
 use serde_json::{Value, json};
 
 use super::{Object, access, all_instances};
+use crate::change::needs::Need;
+use crate::change::{self, Next, moves, tuning};
 use crate::kind::Kind;
+use crate::snapshot::Instance;
 use crate::view::View;
 
 /// Everything here but `NAME-rw` and the record, which agents write too.
@@ -48,13 +52,19 @@ pub fn config(view: &View) -> Object {
     let config = AgentConfig {
         format: CONFIG_FORMAT,
         instances: view.peers().map(|instance| address(&instance.name)).collect(),
+        quorum_size: Some(view.quorum_size()),
         durability: settings.durability,
         max_lag_bytes: settings.max_lag_bytes,
         failover_after_millis: u64::try_from(settings.failover_after.as_millis()).unwrap_or(u64::MAX),
-        volume_bytes: settings.volume_bytes,
+        // Settings that take a share of the volume must fit the smallest.
+        volume_bytes: view.volume_sizes().fold(view.volume_bytes(), u64::min),
         huge_pages: settings.huge_pages(),
-        parameters: settings.parameters.clone(),
-        hba: settings.hba.clone(),
+        tuning: tuning::wanted(view),
+        fallbacks: tuning::fallbacks(view),
+        restart: restart(view).map(|request| request.to_string()),
+        leaving: moves::leaving(view).map(|instance| instance.name.clone()).collect(),
+        cordoned: view.peers().filter(|it| view.is_cordoned(it)).map(|instance| instance.name.clone()).collect(),
+        allow_collation_change: settings.allow_collation_change,
         initdb: settings.initdb.clone(),
         archive: settings.backup.as_ref().map(|backup| ArchiveConfig {
             repository: backup.repository.clone(),
@@ -66,14 +76,25 @@ pub fn config(view: &View) -> Object {
     Object::owned(view.snapshot, key, json!({"data": {CONFIG_KEY: json!(config).to_string()}}))
 }
 
+fn restart(view: &View) -> Option<Request> {
+    let Next::Renew(all) = change::next(view) else { return None };
+    let (instance, _) = all.into_iter().find(|(_, need)| *need == Need::Restart)?;
+    Some(Request { instance: instance.name.as_str().into(), epoch: view.record.as_ref()?.epoch })
+}
+
 pub fn leadership(view: &View, record: Option<&Record>) -> Object {
     let body = record.map_or(json!({}), |record| json!({"data": {RECORD_KEY: record.to_json()}}));
     Object::owned(view.snapshot, view.snapshot.record_key(), body)
 }
 
+/// One voter may be evicted at a time, if the rest can commit. Kubernetes counts ready pods, whether they vote or not.
 fn budget(view: &View) -> Option<Object> {
+    let claimed = view.record.as_ref().map_or(0, |record| record.claim.copies);
+    let to_commit = if view.settings.durability == Durability::Strict { view.full_copies().max(claimed) } else { 1 };
+    let counts = |it: &Instance| view.is_voter(it) && moves::leaving(view).all(|leaving| leaving.name != it.name);
+    let idle = view.everyone().filter(|it| view.founded().is_some() && it.pod_is_ready() && !counts(it)).count();
     let spec = json!({
-        "minAvailable": view.settings.instances - 1,
+        "minAvailable": to_commit.max(view.settings.instances - 1) + idle,
         "maxUnavailable": null,
         "selector": {"matchLabels": all_instances(view.name())},
     });

@@ -18,7 +18,7 @@ pub const SET_ASIDE_LABEL: &str = "howdah.dev/set-aside";
 
 pub fn stateful_set(view: &View, instance: &Instance, template: &Value) -> Object {
     let spec = json!({
-        "replicas": 1,
+        "replicas": i32::from(!view.hibernates()),
         "serviceName": names::pods_service(view.name()),
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},

@@ -19,6 +19,12 @@ pub fn stamp(digest: &str, generation: i64) -> String {
     format!("{digest}/{generation}")
 }
 
+/// Nobody has changed the spec since Howdah wrote it.
+pub fn is_unedited(live: &Value) -> bool {
+    let written = live["metadata"]["annotations"][STAMP_ANNOTATION].as_str().and_then(|it| it.split_once('/'));
+    written.and_then(|(_, generation)| generation.parse().ok()) == live["metadata"]["generation"].as_i64()
+}
+
 /// Like [`ensure`], but the whole spec is Howdah's.
 pub fn ensure_spec(snapshot: &Snapshot, wanted: Object) -> Option<Step> {
     let digest = fingerprint(wanted.json["spec"].clone());
@@ -53,7 +59,9 @@ pub fn ensure(snapshot: &Snapshot, wanted: &Object) -> Option<Step> {
         }
     };
     let event = Event::normal(done, format!("{done} {key}."));
-    Some(Step { event: (snapshot.status.established && key.kind != Kind::Pod).then_some(event), key, write })
+    // These follow the instances' state.
+    let is_routine = key.kind == Kind::Pod || key.kind == Kind::PodDisruptionBudget && matches!(write, Write::Patch(_));
+    Some(Step { event: (snapshot.status.established && !is_routine).then_some(event), key, write })
 }
 
 /// The merge patch that makes `live` satisfy `wanted`, in which null stands for a field that must be absent.

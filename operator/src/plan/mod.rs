@@ -5,11 +5,13 @@ mod annotations;
 pub mod backup;
 pub mod departure;
 pub mod drift;
+mod hibernation;
 pub mod jobs;
 mod record;
 pub mod replace;
 pub mod request;
 mod restore;
+mod rollout;
 pub mod route;
 mod volumes;
 pub mod workload;
@@ -20,8 +22,12 @@ use howdah_crds::backup_status::InPlaceStatus;
 use jiff::Timestamp;
 use serde_json::Value;
 
+use crate::change::needs::Need;
+use crate::change::{self, Next, moves};
 use crate::kind::{Key, Kind};
 use crate::objects::merge::drop_nulls;
+use crate::objects::pod::AGENT_TURN_LABEL;
+use crate::objects::workload::TURN_LABEL;
 use crate::objects::{self, Object, secrets, shared};
 use crate::snapshot::Snapshot;
 use crate::view::{View, in_words};
@@ -32,8 +38,12 @@ use request::Request;
 pub struct Plan {
     /// A chain stops at its first write that fails. The other chains go on.
     pub chains: Vec<Vec<Step>>,
-    /// A chain that takes one of the fleet's turns to replace an instance. It runs only if one is still free.
+    /// A chain that takes one of the fleet's turns. It runs only if one is still free.
     pub in_turn: Vec<Step>,
+    pub turn: Turn,
+    pub progress: Progress,
+    /// The instances that are to get a new pod or image now.
+    renewing: Vec<String>,
     pub stalls: Vec<Stall>,
     /// What the operator is waiting for, where that may come by itself.
     pub waits: Vec<String>,
@@ -44,6 +54,36 @@ pub struct Plan {
     pub restore: Option<InPlaceStatus>,
     /// It is changed after everything else.
     pub finalizer: Option<Finalizer>,
+}
+
+/// What only a few clusters may do at once.
+#[derive(Clone, Copy, Default)]
+pub enum Turn {
+    #[default]
+    Replacement,
+    AgentUpdate,
+}
+
+impl Turn {
+    /// A turn is this label on an object of this kind, and so outlasts the operator.
+    pub fn mark(self) -> (Kind, &'static str) {
+        match self {
+            Self::Replacement => (Kind::StatefulSet, TURN_LABEL),
+            Self::AgentUpdate => (Kind::Pod, AGENT_TURN_LABEL),
+        }
+    }
+}
+
+/// How far the cluster is from its spec.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Progress {
+    #[default]
+    Done,
+    UpdatingAgents,
+    /// Until the maintenance window.
+    Deferred,
+    Changing,
+    Switching,
 }
 
 /// A chain for backups or restores. It runs beside the cluster's own, and its failure affects no other.
@@ -72,6 +112,8 @@ pub enum Write {
     Patch(Value),
     /// The same, for the status of a PostgresBackup or a PostgresRestore.
     Status(Value),
+    /// A strategic merge patch that holds its precondition.
+    Strategic(Value),
     /// Replaces a StatefulSet or a CronJob, and then stamps it with this digest of its spec.
     Reset {
         object: Value,
@@ -117,11 +159,11 @@ pub enum StallReason {
     NewerRecord,
     NameTaken,
     InvalidSpec,
-    VolumesDoNotMatch,
     EditNotApplied,
     WriteRefused,
     CannotStart,
     Unschedulable,
+    CannotSwitchOver,
 }
 
 impl StallReason {
@@ -212,7 +254,9 @@ pub fn without_cluster(objects: &BTreeMap<Key, Value>, name: &str, absence: &str
 
 /// The objects whose names follow from the spec or from other objects, and which a snapshot must hold if they exist.
 pub fn lookups(view: &View) -> Vec<Key> {
-    [vec![Kind::ServiceAccount.named(view.account())], backup::lookups(view), restore::lookups(view)].concat()
+    let mut keys = vec![Kind::ServiceAccount.named(view.account())];
+    keys.extend(moves::successors_due(view).flat_map(|ordinal| objects::instance_keys(view.name(), ordinal)));
+    [keys, backup::lookups(view), restore::lookups(view)].concat()
 }
 
 fn has_its_names(view: &View, plan: &mut Plan) -> bool {
@@ -249,8 +293,18 @@ fn keep(view: &View, plan: &mut Plan) {
     if view.settings.instances == 1 {
         plan.push(Step::delete(snapshot, Kind::PodDisruptionBudget.named(view.name())));
     }
-    workload::plan(view, plan);
-    volumes::release(view, plan);
-    replace::plan(view, plan);
+    if view.hibernates() {
+        hibernation::plan(view, plan);
+    } else {
+        let next = change::next(view);
+        if let Next::Renew(all) = &next {
+            plan.renewing =
+                all.iter().filter(|(_, need)| *need != Need::Restart).map(|(it, _)| it.name.clone()).collect();
+        }
+        rollout::plan(view, &next, plan);
+        workload::plan(view, plan);
+        volumes::release(view, plan);
+        replace::plan(view, plan);
+    }
     restore::set_aside::plan(view, plan);
 }

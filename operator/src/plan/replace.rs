@@ -1,24 +1,23 @@
-//! Rebuilds an instance whose node stays lost, under a new name and on a new volume.
+//! Rebuilds an instance whose node stays lost, under a new name and on a new volume, and removes those that the
+//! cluster can do without.
 //!
 //! The old instance and the new share a [seat](crate::seat), and agents are told only of the one that holds it.
 //! Whichever votes first stays, and only then is the other removed. Until then every step can be taken back, and each
 //! follows from stored objects alone.
 
-use howdah_crds::names;
-use howdah_crds::pod::{AgentConfig, CONFIG_KEY};
-use howdah_crds::status::{ConditionType, Role};
+use howdah_crds::status::ConditionType;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::{Event, Plan, StallReason, Step, Write, drift, workload};
-use crate::kind::Kind;
+use crate::change::moves;
 use crate::objects::workload::TURN_LABEL;
 use crate::objects::{Object, instance_keys, pod};
 use crate::seat::Seat;
 use crate::snapshot::Instance;
 use crate::view::View;
 
-/// How many replacements may be under way, in all clusters together.
+/// How many replacements may be under way in all clusters together, and how many updates of an agent.
 pub const TURNS: usize = 3;
 /// How long a replacement that cannot clone keeps its turn.
 const PATIENCE: SignedDuration = SignedDuration::from_mins(2);
@@ -34,6 +33,9 @@ pub fn plan(view: &View, plan: &mut Plan) {
         for rival in rivals {
             if view.founded().is_none() {
                 workload::keep(view, rival, plan);
+            } else if moves::is_successor(view, rival) {
+                workload::keep(view, rival, plan);
+                plan.waits.push(succession(holder, rival));
             } else if view.lists(holder) {
                 finish(view, holder, rival, plan);
             } else if holder.ordinal < rival.ordinal {
@@ -43,6 +45,27 @@ pub fn plan(view: &View, plan: &mut Plan) {
                 carry_on(view, rival, holder, plan);
             }
         }
+    }
+    for surplus in view.rivals.iter().filter(|rival| view.holder_of(rival).is_none()) {
+        scale_down(view, surplus, plan);
+    }
+}
+
+fn succession(old: &Instance, new: &Instance) -> String {
+    format!("{} is replacing {}, whose volume is kept until {0} votes.", new.name, old.name)
+}
+
+fn scale_down(view: &View, surplus: &Instance, plan: &mut Plan) {
+    let name = &surplus.name;
+    let note = format!("{name} and its claim are deleted, because spec.instances is {}.", view.settings.instances);
+    let event = Event::normal("ScaledDown", note);
+    if !surplus.is_provisioned() && !view.lists(surplus) {
+        plan.push(deletion(view, surplus, event));
+    } else if moves::may_leave(view, surplus) && !view.lists(surplus) {
+        remove(view, surplus, event, plan);
+    } else {
+        plan.waits.push(format!("{name} is removed once the instances that stay work, and it no longer votes."));
+        workload::keep(view, surplus, plan);
     }
 }
 
@@ -84,25 +107,29 @@ fn begin(view: &View, old: &Instance, plan: &mut Plan) {
     if let Some(hindrance) = hindrance(view, old, plan) {
         return plan.waits.push(hindrance);
     }
-    let new = view.snapshot.instance(Seat::of(old.ordinal).next(view.snapshot));
-    let keys = instance_keys(view.name(), new.ordinal);
-    if let Some(key) = keys.iter().find(|key| view.snapshot.objects.contains_key(key)) {
-        return plan.stalls.push(StallReason::NameTaken.because(format!(
-            "Howdah needs the name of {key}, which it did not make, to replace {}. Delete it.",
-            old.name
-        )));
-    }
-    let (Some(claim), Some(mut set)) = (workload::claim(view, &new), workload::stateful_set(view, &new)) else {
-        return;
-    };
+    let Some([claim, mut set]) = build(view, old, plan) else { return };
     if let Write::Create(object) = &mut set.write {
         object["metadata"]["labels"][TURN_LABEL] = "true".into();
     }
     let note = format!(
         "{} lost its node {node} at {since:.0}, so {} is built to replace it. The old volume is kept until then.",
-        old.name, new.name
+        old.name, set.key.name
     );
-    plan.in_turn = vec![claim.announced(Event::warning("Replacing", note)), Step { event: None, ..set }];
+    plan.in_turn = vec![claim.announced(Event::warning("Replacing", note)), set];
+}
+
+/// Makes the claim and the StatefulSet of the next instance for this one's seat.
+pub(super) fn build(view: &View, old: &Instance, plan: &mut Plan) -> Option<[Step; 2]> {
+    let new = view.snapshot.instance(Seat::of(old.ordinal).next(view.snapshot));
+    let keys = instance_keys(view.name(), new.ordinal);
+    if let Some(key) = keys.iter().find(|key| view.snapshot.objects.contains_key(key)) {
+        plan.stalls.push(StallReason::NameTaken.because(format!(
+            "Howdah needs the name of {key}, which it did not make, to replace {}. Delete it.",
+            old.name
+        )));
+        return None;
+    }
+    Some([workload::claim(view, &new)?, Step { event: None, ..workload::stateful_set(view, &new)? }])
 }
 
 /// The old instance still holds the seat, so it can simply rejoin if its node comes back.
@@ -137,7 +164,7 @@ fn is_running(instance: &Instance) -> bool {
 
 /// The new instance has a turn. One that cannot use it gives it back, and the seat with it.
 fn carry_on(view: &View, old: &Instance, new: &Instance, plan: &mut Plan) {
-    plan.waits.push(format!("{} is replacing {}, whose volume is kept until {0} votes.", new.name, old.name));
+    plan.waits.push(succession(old, new));
     let snapshot = view.snapshot;
     let made = new.pod.as_ref().map(|pod| &pod.metadata).or(new.set.as_ref().map(|set| &set.metadata));
     let age = snapshot.since(made.and_then(|metadata| metadata.creation_timestamp.as_ref()));
@@ -164,23 +191,21 @@ fn carry_on(view: &View, old: &Instance, new: &Instance, plan: &mut Plan) {
 
 /// The record lists `winner`.
 fn finish(view: &View, winner: &Instance, loser: &Instance, plan: &mut Plan) {
-    let works = view.role(winner) == Some(Role::Primary) || view.streams(winner) && view.is_voter(winner);
-    if !works || !view.primary_admits_clients() {
+    if !moves::may_leave(view, loser) {
         plan.waits.push(format!("{} is kept until {} works under a primary.", loser.name, winner.name));
         plan.push(set_turn(view, winner, false).into_iter().chain(set_turn(view, loser, false)));
         workload::keep(view, loser, plan);
     } else if view.lists(loser) {
-        // Both got in, as the seat changed hands. The primary lets a voter go when its pod stops.
-        plan.waits.push(format!("{} is stopped, and is removed once it no longer votes.", loser.name));
-        plan.push(Step::delete(view.snapshot, loser.set_key()));
+        plan.waits.push(format!("{} is removed once it no longer votes.", loser.name));
+        workload::keep(view, loser, plan);
     } else if loser.ordinal < winner.ordinal {
-        let note = format!(
-            "{} votes, so {} and its claim are deleted. They linger until their node comes back or is deleted.",
-            winner.name, loser.name
-        );
+        let mut note = format!("{} votes, so {} and its claim are deleted.", winner.name, loser.name);
+        if loser.lost_since.is_some() {
+            note += " They linger until their node comes back or is deleted.";
+        }
         remove(view, loser, Event::normal("Replaced", note), plan);
     } else {
-        remove(view, loser, withdrawn(loser, &format!("{} votes again", winner.name)), plan);
+        remove(view, loser, withdrawn(loser, &format!("{} keeps its place", winner.name)), plan);
     }
 }
 
@@ -190,14 +215,15 @@ fn withdrawn(new: &Instance, why: &str) -> Event {
 
 /// Deletes an instance that is no voter, once agents have been told to ignore it, so that it cannot become one.
 fn remove(view: &View, instance: &Instance, event: Event, plan: &mut Plan) {
-    let snapshot = view.snapshot;
-    let map = snapshot.own(&Kind::ConfigMap.named(names::config_map(view.name())));
-    let config = map.and_then(|map| serde_json::from_str::<AgentConfig>(map["data"][CONFIG_KEY].as_str()?).ok());
     plan.waits.push(format!("{} is being removed.", instance.name));
-    if config.is_some_and(|config| !config.instances.contains_key(&instance.name)) {
-        let claim = Step::delete(snapshot, instance.claim_key()).map(|step| step.announced(event));
-        plan.push(Step::delete(snapshot, instance.set_key()).into_iter().chain(claim));
+    if view.snapshot.config().is_some_and(|config| !config.instances.contains_key(&instance.name)) {
+        plan.push(deletion(view, instance, event));
     }
+}
+
+fn deletion(view: &View, instance: &Instance, event: Event) -> impl Iterator<Item = Step> {
+    let claim = Step::delete(view.snapshot, instance.claim_key()).map(|step| step.announced(event));
+    Step::delete(view.snapshot, instance.set_key()).into_iter().chain(claim)
 }
 
 fn set_turn(view: &View, instance: &Instance, held: bool) -> Option<Step> {

@@ -38,7 +38,7 @@ pub fn release(view: &View, plan: &mut Plan) {
 }
 
 fn others<'a, 'b>(view: &'b View<'a>, instance: &'b Instance) -> impl Iterator<Item = &'b Instance<'a>> {
-    view.instances.iter().filter(|other| other.name != instance.name)
+    view.everyone().filter(|other| other.name != instance.name)
 }
 
 fn can_go(view: &View, instance: &Instance) -> bool {

@@ -1,39 +1,39 @@
 //! Keeps each instance's claim, StatefulSet and pod.
 
 use howdah_crds::names::ROLE_LABEL;
-use howdah_crds::status::{Phase, Role};
-use jiff::SignedDuration;
+use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Event, Plan, Step, drift, route};
-use crate::objects::workload::{self, STORAGE_ANNOTATION, storage_request};
+use super::{Event, Plan, Progress, Step, drift, route};
+use crate::change::{moves, needs};
+use crate::objects::workload::{self, STORAGE_ANNOTATION, size, storage_request};
 use crate::objects::{Object, labels, pod};
-use crate::seat;
 use crate::snapshot::Instance;
 use crate::view::View;
-
-/// How long a pod from another template may stay unready.
-const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
 
 pub fn plan(view: &View, plan: &mut Plan) {
     for instance in &view.instances {
         keep(view, instance, plan);
-    }
-    // These are left from a spec that was corrected.
-    for instance in seat::beyond(view.snapshot, view.settings.instances) {
-        let unbound = (!instance.is_provisioned()).then(|| instance.claim_key());
-        plan.push(unbound.into_iter().chain([instance.set_key()]).filter_map(|key| Step::delete(view.snapshot, key)));
+        let is_small = instance.capacity().is_some_and(|bytes| bytes < view.settings.volume_bytes);
+        if is_small && moves::volume_misfit(view, instance).is_none() && !instance.claim_is_deleted() {
+            let (name, wanted) = (&instance.name, size(view.settings.volume_bytes));
+            plan.waits.push(format!("The volume of {name} grows to {wanted}: see `kubectl describe pvc {name}`."));
+            plan.progress = plan.progress.max(Progress::Changing);
+        }
     }
 }
 
 pub(super) fn keep(view: &View, instance: &Instance, plan: &mut Plan) {
-    let set = stateful_set(view, instance);
+    let has_turn = plan.renewing.contains(&instance.name);
+    let set = if has_turn { current_set(view, instance) } else { stateful_set(view, instance) };
     // A pod is all that keeps a deleted claim's data, so its fate is left to `volumes`.
     let replacement = if set.is_none() && !instance.claim_is_deleted() { replace_pod(view, instance) } else { None };
     plan.push(claim(view, instance));
     plan.push(set);
-    plan.push(replacement.or_else(|| label_pod(view, instance)));
+    if !plan.touches(&instance.pod_key()) {
+        plan.push(replacement.or_else(|| label_pod(view, instance)));
+    }
 }
 
 pub(super) fn claim(view: &View, instance: &Instance) -> Option<Step> {
@@ -41,64 +41,66 @@ pub(super) fn claim(view: &View, instance: &Instance) -> Option<Step> {
     let Some(live) = &instance.claim else {
         return drift::ensure(view.snapshot, &wanted.annotated(STORAGE_ANNOTATION, request));
     };
+    let (name, bytes) = (&instance.name, view.settings.volume_bytes);
+    let can_grow = instance.capacity().is_some_and(|held| held < bytes) && moves::volume_misfit(view, instance).is_none();
     if instance.claim_is_deleted() {
         None
     } else if !instance.is_provisioned()
         && live.annotations().get(STORAGE_ANNOTATION).is_some_and(|old| *old != request)
     {
-        let note =
-            format!("Replacing the unbound claim {}, which was made for an earlier spec.storage.", instance.name);
+        let note = format!("Replacing the unbound claim {name}, which was made for an earlier spec.storage.");
         Some(Step::delete(view.snapshot, instance.claim_key())?.announced(Event::normal("ReplacingClaim", note)))
+    } else if can_grow && instance.claimed_bytes() != Some(bytes) {
+        // It may also be less than an expansion that has failed.
+        let json = json!({"spec": {"resources": {"requests": {"storage": size(bytes)}}}});
+        let event = Event::normal("Growing", format!("The volume of {name} grows to {}.", size(bytes)));
+        Some(drift::ensure(view.snapshot, &Object { key: instance.claim_key(), json })?.announced(event))
     } else {
         drift::ensure(view.snapshot, &wanted.metadata_only())
     }
 }
 
+/// An outdated instance keeps its template until its turn. So if its pod is lost meanwhile, it comes back as it was,
+/// whatever the canary is doing.
 pub(super) fn stateful_set(view: &View, instance: &Instance) -> Option<Step> {
-    drift::ensure_spec(view.snapshot, workload::stateful_set(view, instance, &view.template(&instance.name).ok()?))
-}
-
-/// The pod was made for a spec that has since been corrected.
-pub fn is_outdated(view: &View, instance: &Instance) -> bool {
-    let made_for = instance.pod.as_ref().and_then(|live| live.annotations().get(pod::SPEC_ANNOTATION));
-    let volumes = || instance.pod.iter().flat_map(|live| &live.spec).flat_map(|spec| spec.volumes.iter().flatten());
-    let mounts = |name: &String| volumes().flat_map(|it| &it.persistent_volume_claim).any(|it| it.claim_name == *name);
-    let differs = |digest: &String| {
-        *digest != pod::spec_fingerprint(&view.settings) || !view.repository_claims().iter().all(mounts)
+    let is_outdated = needs::template_annotations(instance).is_some_and(|it| needs::difference(view, it).is_some());
+    let live = view.snapshot.own(&instance.set_key()).filter(|live| is_outdated && drift::is_unedited(live));
+    let Some(live) = live.filter(|_| !needs::has_current_pod(view, instance)) else {
+        return current_set(view, instance);
     };
-    !view.snapshot.status.established && made_for.is_some_and(differs)
-}
-
-fn replace_pod(view: &View, instance: &Instance) -> Option<Step> {
-    let (set, live) = (instance.set.as_ref()?, instance.pod.as_ref()?);
-    let status = set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation)?;
-    let other_template = live.labels().get("controller-revision-hash") != status.update_revision.as_ref();
-    let why = if is_outdated(view, instance) {
-        "it was made for an earlier spec"
-    } else if other_template && is_broken(view, instance) {
-        "it was made from another template, and does not work"
+    let held = workload::stateful_set(view, instance, &live["spec"]["template"]);
+    if held.json["spec"]["replicas"] == live["spec"]["replicas"] {
+        drift::ensure(view.snapshot, &held.metadata_only())
     } else {
-        return None;
-    };
-    let event = Event::normal("ReplacingPod", format!("Replacing the pod {}: {why}.", live.name_any()));
-    Some(Step::delete(view.snapshot, instance.pod_key())?.announced(event))
+        drift::ensure_spec(view.snapshot, held)
+    }
 }
 
-/// Whether a new pod has more to gain than to interrupt.
-fn is_broken(view: &View, instance: &Instance) -> bool {
-    let Some(live) = &instance.pod else { return false };
-    let changed = instance.pod_condition("Ready").and_then(|ready| ready.last_transition_time.as_ref());
-    let unready_for = view.snapshot.since(changed.or(live.metadata.creation_timestamp.as_ref()));
-    if instance.pod_is_ready() || unready_for < PATIENCE {
-        return false;
-    }
+fn current_set(view: &View, instance: &Instance) -> Option<Step> {
+    let template = view.template(&instance.name).ok()?;
+    drift::ensure_spec(view.snapshot, workload::stateful_set(view, instance, &template))
+}
+
+fn observed_revision(set: &StatefulSet) -> Option<&str> {
+    set.status.as_ref().filter(|it| it.observed_generation == set.metadata.generation)?.update_revision.as_deref()
+}
+
+/// The StatefulSet's revision, once it would make a pod as the spec asks.
+pub(super) fn revision<'a>(view: &View, instance: &'a Instance) -> Option<&'a str> {
+    observed_revision(instance.set.as_ref()?).filter(|_| current_set(view, instance).is_none())
+}
+
+/// For a pod that was made while someone's edit of the StatefulSet stood.
+fn replace_pod(view: &View, instance: &Instance) -> Option<Step> {
+    let (revision, live) = (observed_revision(instance.set.as_ref()?)?, instance.pod.as_ref()?);
+    let other_template = live.labels().get(pod::REVISION_LABEL).is_none_or(|label| label != revision);
     // An older agent is reason enough for the template to differ, and no reason to stop postgres.
-    let mut containers = live.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
-    let older_agent =
-        containers.any(|it| it.name == pod::AGENT && it.image.as_ref() != Some(&view.environment.agent_image));
-    let working = matches!(instance.phase(), Phase::Initializing | Phase::Cloning | Phase::Rewinding)
-        || view.role(instance) == Some(Role::Primary) && view.primary_is_up();
-    !instance.runs(pod::POSTGRES) || !older_agent && !working
+    let is_spared = needs::has_old_agent(view, instance) || needs::is_busy(view, instance);
+    if !other_template || !needs::is_long_unready(view, instance) || is_spared && instance.runs(pod::POSTGRES) {
+        return None;
+    }
+    let note = format!("Replacing the pod {}: it was made from another template, and does not work.", live.name_any());
+    Some(Step::delete(view.snapshot, instance.pod_key())?.announced(Event::normal("ReplacingPod", note)))
 }
 
 fn label_pod(view: &View, instance: &Instance) -> Option<Step> {

@@ -59,7 +59,7 @@ fn waiting() -> Finding {
 }
 
 fn status(view: &View, settings: &BackupSettings, schedules: Option<&[BackupSchedule]>) -> BackupStatus {
-    let now = view.snapshot.now;
+    let (now, is_awake) = (view.snapshot.now, !view.settings.hibernate);
     let mut status = view.snapshot.status.backup.clone().unwrap_or_default();
     let time = |micros: i64| Timestamp::from_microsecond(micros).ok().map(seconds);
     if let Some(archive) = view.archive() {
@@ -82,10 +82,11 @@ fn status(view: &View, settings: &BackupSettings, schedules: Option<&[BackupSche
             time_zone: schedule.zone.name().to_owned(),
             kind: schedule.kind,
             cron_job: schedules::cron_job_key(view.name(), &schedule.name).name,
-            next_run: schedule.cron.next_after(now, &schedule.zone).filter(|_| !schedule.suspend).map(Time),
+            next_run: schedule.cron.next_after(now, &schedule.zone).filter(|_| !schedule.suspend && is_awake).map(Time),
         })
         .collect();
-    let drill_cron = schedules::drill_cron(view, settings).filter(|_| schedules.is_some() && !settings.drills.suspend);
+    let drill_cron =
+        schedules::drill_cron(view, settings).filter(|_| schedules.is_some() && !settings.drills.suspend && is_awake);
     status.next_drill = drill_cron.and_then(|cron| cron.next_after(now, &settings.drills.zone)).map(Time);
     let recorded = |entry| drills::recorded(view, entry).and_then(ended);
     status.last_good_drill = recorded(LAST_GOOD_DRILL_KEY).or(status.last_good_drill);
@@ -153,7 +154,8 @@ fn backed_up(
     } else if let Some(drill) = failed_drill {
         let message = drill.message.as_deref().unwrap_or_default();
         Finding::no("DrillFailed", sentences([&format!("The drill {} failed: {message}", drill.job)]))
-    } else if let Some(schedule) = schedules.iter().find(is_overdue).filter(|_| !is_running) {
+    } else if let Some(schedule) = schedules.iter().find(is_overdue).filter(|_| !is_running && !view.settings.hibernate)
+    {
         let name = schedules::cron_job_key(view.name(), &schedule.name).name;
         let message =
             format!("The schedule {} has missed two runs: see `kubectl describe cronjob {name}`.", schedule.name);

@@ -28,6 +28,8 @@ pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
         format!("is stopping (if its node is gone for good, delete the Node, which frees the pod {pod})")
     } else if let Some(obstacle) = obstacle(instance) {
         obstacle
+    } else if instance.is_swapping_container {
+        "is restarting with a new image".to_owned()
     } else if instance.pod.is_none() {
         "has no pod yet".to_owned()
     } else if let Some(condition) = unscheduled(instance) {
@@ -61,7 +63,7 @@ pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
     Some(format!("{} {what}", instance.name))
 }
 
-fn unscheduled<'a>(instance: &'a Instance) -> Option<&'a PodCondition> {
+pub fn unscheduled<'a>(instance: &'a Instance) -> Option<&'a PodCondition> {
     instance.pod_condition("PodScheduled").filter(|condition| condition.status == "False")
 }
 

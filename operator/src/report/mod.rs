@@ -1,7 +1,7 @@
 //! The status, the events that its changes call for, and when to look again.
 
 mod backup;
-mod instance;
+pub mod instance;
 mod pace;
 mod ready;
 mod slots;
@@ -15,14 +15,20 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 pub use self::pace::{next_look, patience};
+use crate::change::needs;
 use crate::objects::all_instances_as_text;
+use crate::objects::workload::size;
 use crate::plan::accept::Verdict;
-use crate::plan::{Event, Plan, Stall, StallReason, workload};
+use crate::plan::{Event, Plan, Progress, Stall, StallReason};
 use crate::seat::Seat;
 use crate::snapshot::Snapshot;
 use crate::view::View;
 
 const MAX_MESSAGE_BYTES: usize = 4096;
+const CHANGING: &str = "Changing";
+const REPAIRING: &str = "Repairing";
+const DEFERRED: &str = "Deferred";
+const HIBERNATED: &str = "Hibernated";
 
 /// A condition, before it is compared with the last.
 #[derive(Clone)]
@@ -65,10 +71,11 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
     let [ready, healthy, tolerant] = match &verdict.view {
         Some(view) => {
             describe(view, &mut status);
-            stalls.extend(instance_stalls(view));
+            note_change(view, plan.progress, &mut status);
+            stalls.extend(instance_stalls(view, plan.progress));
             let ready = ready::ready(view);
-            status.established |= ready.is_true() && !view.instances.iter().any(|it| workload::is_outdated(view, it));
-            [ready.clone(), healthy(view, &ready), tolerance::fault_tolerant(view, &ready)]
+            status.established |= ready.is_true() && view.instances.iter().all(|it| needs::has_current_pod(view, it));
+            [ready.clone(), healthy(view, &ready, plan), tolerance::fault_tolerant(view, &ready)]
         }
         None => [(); 3].map(|()| Finding::no("NotStarted", "The spec was refused: see the condition Stalled.")),
     };
@@ -80,15 +87,23 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
     };
     let reconciling = if stalled.is_true() {
         Finding::no("Stalled", "See the condition Stalled.")
-    } else if healthy.is_true() && plan.waits.is_empty() {
+    } else if (healthy.is_true() || healthy.reason == HIBERNATED) && plan.waits.is_empty() {
         Finding::no("Settled", "")
     } else {
-        let trouble = (!healthy.is_true()).then_some(&healthy.message);
+        let is_said = healthy.is_true() || [CHANGING, DEFERRED, HIBERNATED].contains(&healthy.reason.as_str());
+        let trouble = (!is_said).then_some(&healthy.message);
+        let is_changing = match snapshot.status.condition(ConditionType::Reconciling).map(|it| it.reason.as_str()) {
+            Some(CHANGING) => true,
+            Some(REPAIRING) => false,
+            _ => verdict.spec != snapshot.status.accepted_spec,
+        };
         let reason = match snapshot.deletion {
             Some(_) => "Deleting",
             None if status.restore.is_some() => "Restoring",
-            None if status.established => "Repairing",
-            None => "Creating",
+            None if !status.established => "Creating",
+            None if plan.progress == Progress::Deferred => DEFERRED,
+            None if is_changing || plan.progress != Progress::Done => CHANGING,
+            None => REPAIRING,
         };
         Finding::yes(reason, sentences(plan.waits.iter().chain(trouble)))
     };
@@ -97,6 +112,7 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
         (ConditionType::Healthy, healthy),
         (ConditionType::FaultTolerant, tolerant),
         (ConditionType::SlotsAtRisk, verdict.view.as_ref().map_or(Finding::no("NoneAtRisk", ""), slots::at_risk)),
+        (ConditionType::SizeIgnored, size_ignored(verdict.view.as_ref())),
         (ConditionType::Archiving, archiving),
         (ConditionType::BackedUp, backed_up),
         (ConditionType::Reconciling, reconciling),
@@ -107,8 +123,42 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
     status
 }
 
+fn note_change(view: &View, progress: Progress, status: &mut PostgresClusterStatus) {
+    let snapshot = view.snapshot;
+    let all_work = view.instances.iter().all(|instance| view.works(instance));
+    if !snapshot.status.established || all_work && view.instances.iter().all(|it| needs::has_current_pod(view, it)) {
+        status.image = Some(view.settings.image.clone());
+    }
+    if status.agent_image.is_none() || all_work && !view.instances.iter().any(|it| needs::has_old_agent(view, it)) {
+        status.agent_image = Some(view.agent_image().to_owned());
+    }
+    let first = status.switchover_epoch.filter(|_| snapshot.status.observed_generation == snapshot.generation);
+    status.switchover_epoch = match progress {
+        Progress::Switching => first.or(status.epoch),
+        Progress::Changing => first,
+        Progress::Done | Progress::UpdatingAgents | Progress::Deferred => None,
+    };
+    let since = status.hibernating_since.take().unwrap_or(seconds(snapshot.now));
+    status.hibernating_since = view.hibernates().then_some(since);
+}
+
+fn size_ignored(view: Option<&View>) -> Finding {
+    let sizes = view.map(|view| (view.settings.volume_bytes, view.volume_bytes()));
+    match sizes.filter(|(wanted, kept)| wanted < kept) {
+        Some((wanted, kept)) => Finding::yes(
+            "VolumesAreLarger",
+            format!(
+                "spec.storage.size is {}, and the volumes keep their {}. Set it to that, or set \
+                 spec.storage.allowShrink to have the instances replaced one at a time.",
+                size(wanted),
+                size(kept)
+            ),
+        ),
+        None => Finding::no("NotIgnored", ""),
+    }
+}
+
 fn describe(view: &View, status: &mut PostgresClusterStatus) {
-    status.image = Some(view.settings.image.clone());
     status.durability = Some(view.settings.durability);
     status.postgres_version = view.major_version();
     if let Some(restore) = view.snapshot.status.restore.as_ref().filter(|it| it.stage != Stage::Opening) {
@@ -140,12 +190,13 @@ fn describe(view: &View, status: &mut PostgresClusterStatus) {
                 .find(|it| Seat::of(it.ordinal) == Seat::of(instance.ordinal) && it.ordinal < instance.ordinal)
                 .map(|it| it.name.clone()),
             postgres_version: instance.answer.and_then(|answer| answer.postgres_version.clone()),
+            pending_restart: instance.pending_restart().to_vec(),
             progress: instance.answer.and_then(|answer| answer.progress.clone()),
         })
         .collect();
 }
 
-fn instance_stalls(view: &View) -> Vec<Stall> {
+fn instance_stalls(view: &View, progress: Progress) -> Vec<Stall> {
     let mut stalls = Vec::new();
     for instance in view.everyone() {
         stalls.extend(instance::stranded(view, instance).map(|message| StallReason::Unschedulable.because(message)));
@@ -159,21 +210,26 @@ fn instance_stalls(view: &View) -> Vec<Stall> {
             });
         }
     }
-    if !view.snapshot.status.established {
-        let obstacle = view.instances.iter().find_map(|it| Some(format!("{} {}", it.name, instance::obstacle(it)?)));
+    let is_updating = view.everyone().any(|it| it.is_updating_agent()) || view.proven_image() != view.settings.image;
+    if !view.snapshot.status.established || progress != Progress::Done || is_updating {
+        let obstacle = view.everyone().find_map(|it| Some(format!("{} {}", it.name, instance::obstacle(it)?)));
         stalls.extend(obstacle.map(|message| StallReason::CannotStart.because(message)));
     }
     stalls
 }
 
-fn healthy(view: &View, ready: &Finding) -> Finding {
+fn healthy(view: &View, ready: &Finding, plan: &Plan) -> Finding {
     let troubles: Vec<String> = view.everyone().filter_map(|it| instance::trouble(view, it)).collect();
     let (copies, voters) = view.record.as_ref().map_or((0, 0), |it| (it.claim.copies, it.claim.voters.len()));
     let full = view.full_copies();
-    if !troubles.is_empty() {
+    if view.hibernates() {
+        Finding::no(HIBERNATED, "spec.hibernate is true.")
+    } else if !troubles.is_empty() {
         Finding::no("InstancesNotReady", sentences(&troubles))
     } else if !ready.is_true() {
         Finding::no("NotReady", &ready.message)
+    } else if plan.progress >= Progress::Deferred {
+        Finding::no(if plan.progress == Progress::Deferred { DEFERRED } else { CHANGING }, sentences(&plan.waits))
     } else if copies < full || voters != view.instances.len() {
         let message = format!("The record claims {copies} copies on {voters} voters, and the primary is adjusting it.");
         Finding::no("TooFewCopies", message)
@@ -229,15 +285,18 @@ pub fn events(before: &PostgresClusterStatus, after: &PostgresClusterStatus) -> 
         let note = format!("The restore {} is at the stage {:?}.", restore.name, restore.stage);
         events.push(Event::normal("Restoring", note));
     }
+    let reconciling = after.condition(ConditionType::Reconciling);
+    let is_planned = reconciling.is_some_and(|it| [CHANGING, DEFERRED].contains(&it.reason.as_str()));
     for kind in [ConditionType::Ready, ConditionType::Healthy, ConditionType::Archiving, ConditionType::BackedUp] {
         let note = after.condition(kind).map(|condition| condition.message.clone()).unwrap_or_default();
         match (before.is(kind), after.is(kind)) {
             (false, true) => events.push(Event::normal(kind.as_str(), note)),
+            (true, false) if kind == ConditionType::Healthy && is_planned => {}
             (true, false) => events.push(Event::warning(&format!("Not{}", kind.as_str()), note)),
             (false, false) | (true, true) => {}
         }
     }
-    for kind in [ConditionType::SlotsAtRisk, ConditionType::Stalled] {
+    for kind in [ConditionType::SlotsAtRisk, ConditionType::SizeIgnored, ConditionType::Stalled] {
         let warning = |status: &PostgresClusterStatus| {
             let condition = status.condition(kind).filter(|_| status.is(kind))?;
             let reason = if kind == ConditionType::Stalled { &condition.reason } else { kind.as_str() };

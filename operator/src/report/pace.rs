@@ -2,20 +2,17 @@
 
 use std::time::Duration;
 
-use howdah_crds::pod::RECORD_KEY;
 use howdah_crds::status::{ConditionType, PostgresClusterStatus};
-use howdah_quorum::Record;
+use howdah_quorum::Epoch;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use serde_json::Value;
 
 use crate::seat;
 use crate::snapshot::{Instance, Snapshot};
 
 /// On a busy node an answer can take seconds, and that alone should raise no warning. Once anything else is amiss,
 /// the pass must not wait so long.
-pub fn patience(status: &PostgresClusterStatus, instance: &Instance, record_map: Option<&Value>) -> Duration {
-    let record = record_map.and_then(|map| Record::from_json(map["data"][RECORD_KEY].as_str()?).ok());
-    let same_epoch = record.is_some_and(|record| status.epoch == record.epoch.0.try_into().ok());
+pub fn patience(status: &PostgresClusterStatus, instance: &Instance, epoch: Option<Epoch>) -> Duration {
+    let same_epoch = epoch.is_some_and(|epoch| status.epoch == epoch.0.try_into().ok());
     let all_is_well = status.is(ConditionType::Healthy) && instance.pod_is_ready() && same_epoch;
     Duration::from_millis(if all_is_well { 8000 } else { 1500 })
 }
@@ -28,7 +25,10 @@ pub fn next_look(snapshot: &Snapshot, status: &PostgresClusterStatus) -> Duratio
     const AT_REST: Duration = Duration::from_secs(15);
     let backed_up = status.condition(ConditionType::BackedUp);
     let awaits_backup = backed_up.is_some_and(|it| ["Waiting", "NoBackup"].contains(&it.reason.as_str()));
-    if status.is(ConditionType::Healthy) && !status.is(ConditionType::Reconciling) && !awaits_backup {
+    let healthy = status.condition(ConditionType::Healthy).map(|it| it.reason.as_str());
+    let is_settled = !status.is(ConditionType::Reconciling)
+        && (status.is(ConditionType::Healthy) && !awaits_backup || healthy == Some(super::HIBERNATED));
+    if is_settled || healthy == Some(super::DEFERRED) {
         return AT_REST;
     }
     let mut changes: Vec<Time> = status.conditions.iter().map(|it| it.last_transition_time.clone()).collect();

@@ -25,6 +25,9 @@ pub(super) fn ready(view: &View) -> Finding {
         };
         return Finding::no("Restoring", message);
     }
+    if view.hibernates() && !still_serves {
+        return Finding::no(super::HIBERNATED, "The cluster is stopped. To start it, remove spec.hibernate.");
+    }
     let Some(record) = view.founded() else { return unrecorded(view) };
     let Some(primary) = view.primary() else {
         return no_quorum(view, record).unwrap_or_else(|| Finding::no("Electing", "A new primary is being elected."));

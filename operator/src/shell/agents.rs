@@ -11,8 +11,7 @@ use howdah_crds::pod::{AGENT_PORT, PEER_NAME, secret};
 use howdah_crds::status::Phase;
 use howdah_proto::agent_client::AgentClient;
 use howdah_proto::{self as proto, FlushRequest, StatusRequest, StatusResponse};
-use howdah_quorum::{Record, RecordError};
-use serde_json::Value;
+use howdah_quorum::{Epoch, Record, RecordError};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
 use crate::report;
@@ -24,11 +23,11 @@ const FLUSH_DEADLINE: Duration = Duration::from_secs(20);
 pub async fn ask_all(
     snapshot: &Snapshot,
     instances: &[Instance<'_>],
-    cached_record: Option<&Value>,
+    epoch: Option<Epoch>,
 ) -> BTreeMap<String, Answer> {
     let files = snapshot.secret(names::certificate_secret(&snapshot.name));
     let answers = instances.iter().map(async |instance| {
-        let patience = report::patience(&snapshot.status, instance, cached_record);
+        let patience = report::patience(&snapshot.status, instance, epoch);
         let asking = tokio::time::timeout(patience, ask(&files, &instance.name, instance.address()?));
         let answer = asking.await.context("no answer in time").flatten();
         let answer = answer.inspect_err(|error| tracing::debug!(instance = instance.name, "silent: {error:#}"));
@@ -83,6 +82,7 @@ fn answer(response: StatusResponse) -> Answer {
         problem: response.problem,
         logical_slots: response.logical_slots,
         archive: response.archive,
+        loaded: response.loaded,
         progress: Some(response.progress).filter(|progress| !progress.is_empty()),
         postgres_version: Some(response.postgres_version).filter(|version| !version.is_empty()),
     }

@@ -11,6 +11,7 @@ use howdah_crds::PostgresCluster;
 use howdah_crds::names::{self, CLUSTER_LABEL, INSTANCE_LABEL};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::storage::v1::StorageClass;
 use kube::api::{DynamicObject, PartialObjectMeta};
 use kube::runtime::reflector::{ObjectRef, Store, store::Writer};
 use kube::runtime::watcher::{self, Event};
@@ -21,7 +22,7 @@ use serde_json::{Value, json};
 use crate::kind::{Key, Kind};
 use crate::objects::job::TASK_LABEL;
 use crate::objects::pod::ZONE_LABEL;
-use crate::objects::workload::TURN_LABEL;
+use crate::plan::Turn;
 
 /// The server ends each watch after this long, so that one on a dead connection stands out by its silence.
 const WATCH_SECONDS: u32 = 15;
@@ -33,6 +34,8 @@ pub struct Cache {
     pub clusters: Store<PostgresCluster>,
     objects: BTreeMap<Kind, Store<DynamicObject>>,
     nodes: Store<PartialObjectMeta<Node>>,
+    cordoned: Store<PartialObjectMeta<Node>>,
+    classes: Store<StorageClass>,
     slices: Store<EndpointSlice>,
 }
 
@@ -48,7 +51,8 @@ impl Cache {
         let (slices, slice_changes) = reflect(Api::all(client.clone()), (), all.clone().labels(CLUSTER_LABEL), |it| {
             references(it, routed_cluster(it))
         });
-        let mut changes = vec![cluster_changes, node_changes, slice_changes];
+        let (classes, class_changes) = reflect(Api::all(client.clone()), (), all.clone(), |_| Vec::new());
+        let mut changes = vec![cluster_changes, node_changes, slice_changes, class_changes];
         let mut objects = BTreeMap::new();
         for kind in Kind::BASIC.into_iter().chain(Kind::FOR_BACKUPS) {
             let api = Api::<DynamicObject>::all_with(client.clone(), &kind.resource());
@@ -61,13 +65,22 @@ impl Cache {
             objects.insert(kind, store);
             changes.push(stream);
         }
-        (Self { clusters, objects, nodes, slices }, stream::select_all(changes))
+        let (pods, unschedulable) = (objects.get(&Kind::Pod).cloned(), all.fields("spec.unschedulable=true"));
+        let tenants = move |node: &PartialObjectMeta<Node>| {
+            let here = pods.iter().flat_map(Store::state).filter(|it| it.data["spec"]["nodeName"] == node.name_any());
+            here.flat_map(|pod| references(&*pod, labelled_cluster(&*pod))).collect()
+        };
+        let (cordoned, cordons) = reflect(Api::all(client.clone()), (), unschedulable, tenants);
+        changes.push(cordons);
+        (Self { clusters, objects, nodes, cordoned, classes, slices }, stream::select_all(changes))
     }
 
     /// Waits for the first listing of the kinds that every cluster needs.
     pub async fn filled(&self) {
         // An error means that the watches are gone, and the operator with them.
         let _ = self.nodes.wait_until_ready().await;
+        let _ = self.cordoned.wait_until_ready().await;
+        let _ = self.classes.wait_until_ready().await;
         for store in Kind::BASIC.iter().filter_map(|kind| self.objects.get(kind)) {
             let _ = store.wait_until_ready().await;
         }
@@ -121,9 +134,18 @@ impl Cache {
         (!slices.is_empty()).then(|| endpoints.flat_map(|endpoint| endpoint.addresses.clone()).collect())
     }
 
-    pub fn turns_taken(&self) -> usize {
-        let sets = self.objects.get(&Kind::StatefulSet).into_iter().flat_map(Store::state);
-        sets.filter(|set| set.labels().contains_key(TURN_LABEL)).count()
+    pub fn turns_taken(&self, turn: Turn) -> usize {
+        let (kind, label) = turn.mark();
+        self.objects.get(&kind).into_iter().flat_map(Store::state).filter(|it| it.labels().contains_key(label)).count()
+    }
+
+    pub fn cordoned_nodes(&self) -> BTreeSet<String> {
+        self.cordoned.state().iter().map(|node| node.name_any()).collect()
+    }
+
+    pub fn expandable_classes(&self) -> BTreeSet<String> {
+        let classes = self.classes.state();
+        classes.iter().filter(|it| it.allow_volume_expansion == Some(true)).map(|class| class.name_any()).collect()
     }
 
     pub fn zones(&self) -> BTreeMap<String, String> {
@@ -163,7 +185,7 @@ fn reflect<K>(
     api: Api<K>,
     kind: K::DynamicType,
     config: watcher::Config,
-    concerns: fn(&K) -> Vec<ObjectRef<PostgresCluster>>,
+    concerns: impl Fn(&K) -> Vec<ObjectRef<PostgresCluster>> + Send + 'static,
 ) -> (Store<K>, Changes)
 where
     K: Resource + Clone + Debug + DeserializeOwned + Send + Sync + 'static,

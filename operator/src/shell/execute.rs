@@ -4,7 +4,6 @@ use anyhow::Context as _;
 use futures::future::{join_all, try_join_all};
 use howdah_crds::PostgresCluster;
 use howdah_crds::names::CLUSTER_LABEL;
-use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::runtime::events::{self, EventType};
 use kube::{Api, Resource, ResourceExt};
@@ -13,11 +12,10 @@ use serde_json::{Value, json};
 use super::{Context, Error, agents, call};
 use crate::kind::Kind;
 use crate::objects::fingerprint;
-use crate::objects::workload::TURN_LABEL;
 use crate::plan::departure::{FINALIZER, Finalizer};
 use crate::plan::drift::{STAMP_ANNOTATION, stamp};
 use crate::plan::replace::TURNS;
-use crate::plan::{Errand, Event, Plan, Stall, StallReason, Step, Write};
+use crate::plan::{Errand, Event, Plan, Stall, StallReason, Step, Turn, Write};
 use crate::snapshot::Snapshot;
 
 const FIELD_MANAGER: &str = "howdah-operator";
@@ -48,7 +46,7 @@ pub async fn plan(context: &Context, cluster: &PostgresCluster, plan: &Plan) -> 
         }
     }
     if !plan.in_turn.is_empty() {
-        outcome.add(in_turn(context, cluster, &plan.in_turn).await?);
+        outcome.add(in_turn(context, cluster, plan.turn, &plan.in_turn).await?);
     }
     Ok(outcome)
 }
@@ -101,13 +99,12 @@ pub async fn finalizer(context: &Context, cluster: &PostgresCluster, change: &Fi
 }
 
 /// Passes run side by side and the cache lags, so the turns are counted again, from a consistent read.
-async fn in_turn(context: &Context, cluster: &PostgresCluster, steps: &[Step]) -> Result<Outcome, Error> {
-    let _alone = context.turns.lock().await;
-    let sets = Api::<StatefulSet>::all(context.client.clone());
-    let taken =
-        call(sets.list_metadata(&ListParams::default().labels(&format!("{CLUSTER_LABEL},{TURN_LABEL}")))).await?;
-    let ours = taken.iter().any(|set| {
-        set.namespace() == cluster.namespace() && set.labels().get(CLUSTER_LABEL) == cluster.metadata.name.as_ref()
+async fn in_turn(context: &Context, cluster: &PostgresCluster, turn: Turn, steps: &[Step]) -> Result<Outcome, Error> {
+    let (_alone, (kind, label)) = (context.turns.lock().await, turn.mark());
+    let api = Api::<DynamicObject>::all_with(context.client.clone(), &kind.resource());
+    let taken = call(api.list_metadata(&ListParams::default().labels(&format!("{CLUSTER_LABEL},{label}")))).await?;
+    let ours = taken.iter().any(|it| {
+        it.namespace() == cluster.namespace() && it.labels().get(CLUSTER_LABEL) == cluster.metadata.name.as_ref()
     });
     if ours || taken.items.len() >= TURNS {
         return Ok(Outcome { stale: true, refusals: Vec::new() });
@@ -143,6 +140,9 @@ pub async fn write(context: &Context, namespace: &str, step: &Step) -> Result<()
     let done = match &step.write {
         Write::Create(object) => call(api.create(&post, &typed(object)?)).await.map(|_| "created")?,
         Write::Patch(changes) => call(api.patch(name, &patch, &Patch::Merge(changes))).await.map(|_| "patched")?,
+        Write::Strategic(changes) => {
+            call(api.patch(name, &patch, &Patch::Strategic(changes))).await.map(|_| "patched")?
+        }
         Write::Status(changes) => {
             call(api.patch_status(name, &patch, &Patch::Merge(changes))).await.map(|_| "updated the status of")?
         }

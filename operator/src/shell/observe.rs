@@ -14,9 +14,10 @@ use serde_json::{Value, json};
 use super::{Context, Error, agents, backups, call};
 use crate::kind::Key;
 use crate::objects::{instance_keys, keys};
+use crate::plan::Turn;
 use crate::plan::departure::FINALIZER;
 use crate::seat::{self, Seat};
-use crate::snapshot::{Instance, Loss, RESTORE_ANNOTATION, Snapshot};
+use crate::snapshot::{Instance, Loss, RESTORE_ANNOTATION, Snapshot, record_in};
 
 /// How long Kubernetes gets to make a pod or bind a claim before its events are searched for the reason.
 const GRACE: SignedDuration = SignedDuration::from_secs(3);
@@ -36,7 +37,10 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
         endpoints: context.cache.endpoints(&cluster.namespace().unwrap_or_default(), &cluster.name_any()),
         zones: context.cache.zones(),
         lost_nodes: BTreeMap::new(),
-        turns_taken: context.cache.turns_taken(),
+        turns_taken: context.cache.turns_taken(Turn::Replacement),
+        agent_turns_taken: context.cache.turns_taken(Turn::AgentUpdate),
+        cordoned_nodes: context.cache.cordoned_nodes(),
+        expandable_classes: context.cache.expandable_classes(),
         sees_backups: false,
         names_with_volumes: BTreeSet::new(),
         made_by: cluster.annotations().get(RESTORE_ANNOTATION).cloned(),
@@ -50,12 +54,11 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
     let instances = seat::occupants(&snapshot);
     let warnings = try_join_all(instances.iter().map(|instance| warning(context, &snapshot, instance)));
     let cached_record = context.cache.get(&snapshot.namespace, &snapshot.record_key());
-    let (answers, warnings) = tokio::join!(agents::ask_all(&snapshot, &instances, cached_record.as_ref()), warnings);
+    let epoch = cached_record.as_ref().and_then(record_in).and_then(Result::ok).map(|record| record.epoch);
+    let (answers, warnings) = tokio::join!(agents::ask_all(&snapshot, &instances, epoch), warnings);
     snapshot.answers = answers;
     snapshot.warnings = warnings?.into_iter().flatten().collect();
     snapshot.lost_nodes = lost_nodes(context, &seat::occupants(&snapshot)).await?;
-    let obstacles = obstacles(context, &snapshot).await?;
-    snapshot.objects.extend(obstacles);
     let key = snapshot.record_key();
     if let Some(record) = read(context, &snapshot.namespace, &key).await? {
         snapshot.objects.insert(key, record);
@@ -69,21 +72,22 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
 async fn objects(context: &Context, snapshot: &Snapshot) -> Result<BTreeMap<Key, Value>, Error> {
     let (name, status) = (&snapshot.name, &snapshot.status);
     let accepted = status.accepted_spec["instances"].as_i64().unwrap_or(0);
-    let may_accept = (!status.established || accepted == 0) && json!(snapshot.spec) != status.accepted_spec;
+    let may_accept = json!(snapshot.spec) != status.accepted_spec;
     let instances = if may_accept { accepted.max(snapshot.spec.instances.into()) } else { accepted };
     let instances = usize::try_from(instances).unwrap_or(0).min(MAX_INSTANCES);
 
     let mut ordinals = context.cache.ordinals(&snapshot.namespace, name);
     ordinals.extend(status.instances.iter().filter_map(|instance| names::ordinal(name, &instance.name)));
-    if may_accept {
+    if may_accept && (!status.established || accepted == 0) {
         let claims = Api::<PersistentVolumeClaim>::namespaced(context.client.clone(), &snapshot.namespace);
         let claims = call(claims.list_metadata(&ListParams::default())).await?;
         let own = claims.iter().filter(|claim| snapshot.owns(&json!({"metadata": claim.metadata})));
         ordinals.extend(own.filter_map(|claim| names::ordinal(name, &claim.name_any())));
     }
     let floor = seat::floor(snapshot);
-    let vacant = |first: &usize| ordinals.range(floor..).all(|ordinal| Seat::of(*ordinal) != Seat::of(*first));
-    ordinals.extend((floor + 1..=floor + instances).filter(vacant).collect::<Vec<_>>());
+    let taken: BTreeSet<Seat> = ordinals.range(floor..).map(|ordinal| Seat::of(*ordinal)).collect();
+    let vacant = (floor + 1..=floor + MAX_INSTANCES).filter(|first| !taken.contains(&Seat::of(*first)));
+    ordinals.extend(vacant.take(instances.saturating_sub(taken.len())));
 
     let mut needed = keys(name, instances);
     needed.extend(ordinals.iter().flat_map(|ordinal| instance_keys(name, *ordinal)));
@@ -111,18 +115,6 @@ async fn lost_nodes(context: &Context, instances: &[Instance<'_>]) -> Result<BTr
     Ok(losses.await?.into_iter().flatten().collect())
 }
 
-/// Whatever others have made under the names that replacements would get.
-async fn obstacles(context: &Context, snapshot: &Snapshot) -> Result<Vec<(Key, Value)>, Error> {
-    let lost = seat::occupants(snapshot).into_iter().filter(|instance| instance.lost_since.is_some());
-    let successors: Vec<usize> = lost.map(|instance| Seat::of(instance.ordinal).next(snapshot)).collect();
-    let keys = successors.into_iter().flat_map(|ordinal| instance_keys(&snapshot.name, ordinal));
-    let found =
-        try_join_all(keys.map(async |key| {
-            Ok::<_, Error>(read(context, &snapshot.namespace, &key).await?.map(|object| (key, object)))
-        }));
-    Ok(found.await?.into_iter().flatten().collect())
-}
-
 pub async fn read(context: &Context, namespace: &str, key: &Key) -> Result<Option<Value>, Error> {
     let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &key.kind.resource());
     Ok(call(api.get_opt(&key.name)).await?.map(|object| json!(object)))
@@ -135,7 +127,7 @@ async fn warning(
     instance: &Instance<'_>,
 ) -> Result<Option<(String, String)>, Error> {
     let subject = match (&instance.pod, &instance.set, &instance.claim) {
-        (None, Some(set), _) => &set.metadata,
+        (None, Some(set), _) if !snapshot.spec.hibernate => &set.metadata,
         (Some(_), _, Some(claim)) if !instance.is_provisioned() => &claim.metadata,
         _ => return Ok(None),
     };

@@ -72,8 +72,8 @@ fn schedules_follow_the_spec_and_the_version_with_no_restart() {
     assert_eq!(world.readable_secrets("shop"), json!([]));
     world.expect(BackedUp, "False NotConfigured", "");
     world.edit_spec(json!({"backup": {"repository": {"volumeClaim": "nfs"}}}));
-    assert_eq!(world.settle(), NOTHING);
-    world.expect(Stalled, "True EditNotApplied", "spec.backup.repository.volumeClaim");
+    assert!(world.settle().contains(&"delete Pod shop-3-0".to_owned()));
+    assert!(world.get(StatefulSet, "shop-3").to_string().contains(r#""claimName":"nfs""#));
 }
 
 #[test]

@@ -25,14 +25,6 @@ fn a_mistyped_image_is_corrected_by_taking_it_out() {
 }
 
 #[test]
-fn a_corrected_parameter_gets_a_new_postgres() {
-    let mut world = World::started(1);
-    world.settle();
-    world.edit_spec(json!({"postgres": {"parameters": {"max_connections": 300}}}));
-    assert_eq!(world.settle(), ["patch ConfigMap shop-config", "reset StatefulSet shop-1", "delete Pod shop-1-0"]);
-}
-
-#[test]
 fn a_correction_replaces_unbound_claims_and_never_a_bound_one() {
     let mut world = World::new(json!({"storage": {"className": "fsat"}}));
     world.settle();
@@ -43,8 +35,9 @@ fn a_correction_replaces_unbound_claims_and_never_a_bound_one() {
 
     world.edit(PersistentVolumeClaim, "shop-1", json!({"spec": {"volumeName": "pv"}}));
     world.edit_spec(json!({"storage": {"size": "20Gi"}}));
-    assert_eq!(world.settle(), NOTHING);
-    world.expect(Stalled, "True VolumesDoNotMatch", "Set it to 10Gi");
+    let writes = world.settle();
+    assert!(writes.contains(&"delete PersistentVolumeClaim shop-2".to_owned()), "{writes:?}");
+    assert!(!writes.contains(&"delete PersistentVolumeClaim shop-1".to_owned()), "{writes:?}");
 }
 
 #[test]
@@ -62,28 +55,14 @@ fn initdb_options_cannot_be_corrected_once_it_has_run() {
 }
 
 #[test]
-fn replace_after_can_be_edited_after_ready_but_carries_no_other_edit_along() {
+fn an_edit_that_is_refused_changes_nothing_while_repair_goes_on() {
     let mut world = World::healthy(3);
-    for (edit, stalled) in [
-        (json!({"failover": {"replaceAfter": "never"}}), "False NotStalled"),
-        (json!({"failover": {"replaceAfter": "1h", "after": "9s"}}), "True EditNotApplied"),
-    ] {
-        world.edit_spec(edit);
-        assert_eq!(world.settle(), NOTHING);
-        world.expect(Stalled, stalled, "");
-        assert_eq!(world.snapshot.status.accepted_spec["failover"]["replaceAfter"], "never");
-    }
-}
-
-#[test]
-fn an_edit_after_ready_changes_nothing_while_repair_goes_on() {
-    let mut world = World::healthy(3);
-    world.edit_spec(json!({"instances": 5, "image": "postgres:19"}));
+    world.edit_spec(json!({"instances": 5, "image": "postgres:18.7", "postgres": {"parameters": {"fsync": false}}}));
     world.remove(StatefulSet, "shop-2");
     assert_eq!(world.settle(), ["create StatefulSet shop-2"]);
     assert_eq!(world.get(StatefulSet, "shop-2")["spec"]["template"]["spec"]["containers"][0]["image"], "postgres:18");
-    world.expect(Stalled, "True EditNotApplied", "spec.instances and spec.image");
-    world.edit_spec(json!({"instances": 3, "image": null}));
+    world.expect(Stalled, "True InvalidSpec", "The edit changed nothing");
+    world.edit_spec(json!({"instances": 3, "image": null, "postgres": null}));
     assert_eq!(world.settle(), NOTHING);
     world.expect(Stalled, "False NotStalled", "");
 }

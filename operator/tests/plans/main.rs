@@ -3,10 +3,12 @@
 
 mod annotations;
 mod backups;
+mod changes;
 mod copies;
 mod edits;
 mod generated;
 mod lifetime;
+mod live;
 mod pods;
 mod repairs;
 mod replacements;

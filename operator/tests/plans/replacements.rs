@@ -248,7 +248,7 @@ fn whatever_happens_midway_no_volume_goes_before_its_rival_votes() {
         (voting, &[old_returns], &REMOVE_OLD, "1 3 12", 0),
         (voting, &[lose_primary], &[], "1 3 12", 0),
         (voting, &[|world| drop(world.silence(12))], &[], "1 3 12", 0),
-        (voting, &[old_votes_too], &REMOVE_OLD[..1], "1 2 3 12", 1),
+        (voting, &[old_votes_too], &[], "1 2 3 12", 1),
         (voting, &[old_votes_too, lose_primary], &[], "1 2 3 12", 0),
     ];
     for (number, (stage, changes, deleted, told, held)) in cases.into_iter().enumerate() {
@@ -256,6 +256,7 @@ fn whatever_happens_midway_no_volume_goes_before_its_rival_votes() {
         changes.iter().for_each(|change| change(&mut world));
         assert_eq!(settle(&mut world), deleted, "case {number}");
         assert_eq!((peers(&world).as_str(), turns(&world)), (told, held), "case {number}");
+        assert_eq!(world.config().leaving.contains("shop-2"), number == 13, "case {number}");
     }
 }
 

@@ -27,7 +27,7 @@ fn a_silent_agent_is_an_outage_only_once_the_standbys_stop_streaming() {
 fn a_slow_agent_is_waited_for_only_while_nothing_else_is_amiss() {
     let waits_long = |world: &World| {
         let snapshot = &world.snapshot;
-        patience(&snapshot.status, &snapshot.instance(1), snapshot.own(&snapshot.record_key())).as_secs() >= 5
+        patience(&snapshot.status, &snapshot.instance(1), world.record().map(|record| record.epoch)).as_secs() >= 5
     };
     assert!(waits_long(&World::healthy(3)));
     let troubles: [fn(&mut World); 3] = [

@@ -81,24 +81,23 @@ fn a_cluster_that_lost_all_its_data_is_not_founded_again() {
     world.settle();
     world.expect(Stalled, "True DataLost", "");
     world.remove(ConfigMap, "shop-leadership");
-    assert_eq!(world.settle(), NOTHING);
+    world.settle();
+    assert_eq!(world.record(), None);
     world.expect(Stalled, "True DataLost", "");
 }
 
 #[test]
-fn a_recreated_cluster_adopts_all_its_volumes_or_starts_nothing() {
+fn a_recreated_cluster_adopts_all_its_volumes_before_it_gives_any_up() {
     let mut world = World::healthy(5);
     let (answers, app) = (world.snapshot.answers.clone(), world.snapshot.secret("shop-app".into()));
     world.recreate();
     world.edit_spec(json!({"instances": 3}));
-    assert_eq!(world.settle(), NOTHING);
-    world.expect(Stalled, "True VolumesDoNotMatch", "shop-4 and shop-5");
-
-    world.edit_spec(json!({"instances": 5}));
     world.settle();
+    assert_eq!(world.names(StatefulSet).len(), 5);
     assert_eq!(world.record(), None);
     world.snapshot.answers = answers;
     world.settle();
     assert_eq!(world.snapshot.status.system_id.as_deref(), Some("7001"));
     assert_eq!(world.snapshot.secret("shop-app".into()), app);
+    assert_eq!(world.names(PersistentVolumeClaim).len(), 5);
 }

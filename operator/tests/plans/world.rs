@@ -3,6 +3,7 @@
 use howdah_crds::status::{ConditionType, Phase, PostgresClusterStatus};
 use howdah_operator::environment::Environment;
 use howdah_operator::kind::{Key, Kind};
+use howdah_operator::objects::merge::merge;
 pub use howdah_operator::objects::merge::patch as merge_patch;
 use howdah_operator::plan::accept::accept;
 use howdah_operator::plan::departure::Finalizer;
@@ -26,6 +27,23 @@ pub fn member(ordinal: u64) -> Member {
     Member { instance: format!("shop-{ordinal}").as_str().into(), id: MemberId(ordinal) }
 }
 
+pub fn empty_answer() -> Answer {
+    Answer {
+        member: None,
+        has_data: false,
+        record: None,
+        record_is_newer: false,
+        phase: Phase::Waiting,
+        ready: false,
+        problem: None,
+        postgres_version: None,
+        logical_slots: vec![],
+        archive: None,
+        progress: None,
+        loaded: None,
+    }
+}
+
 impl World {
     /// The five-line cluster with these fields added, just created.
     pub fn new(fields: Value) -> Self {
@@ -43,6 +61,9 @@ impl World {
             zones: [].into(),
             lost_nodes: [].into(),
             turns_taken: 0,
+            agent_turns_taken: 0,
+            cordoned_nodes: [].into(),
+            expandable_classes: [].into(),
             sees_backups: true,
             names_with_volumes: [].into(),
             endpoints: None,
@@ -121,6 +142,13 @@ impl World {
                 merge_patch(objects.get_mut(key).unwrap(), &patch);
                 "patch"
             }
+            Write::Strategic(mut patch) => {
+                let (pod, spec) = (objects.get_mut(key).unwrap(), patch["spec"].take());
+                assert_eq!(patch["metadata"]["resourceVersion"], pod["metadata"]["resourceVersion"]);
+                merge(pod, &json!({"spec": spec}));
+                merge_patch(&mut pod["metadata"], &patch["metadata"]);
+                "swap"
+            }
             Write::Status(patch) => {
                 assert!(patch["metadata"]["resourceVersion"].is_string());
                 merge_patch(objects.get_mut(key).unwrap(), &patch);
@@ -167,7 +195,7 @@ impl World {
         let running = |name| json!([{"name": name, "state": {"running": {}}}]);
         let mut pod = set["spec"]["template"].clone();
         let scheduled = json!({
-            "metadata": {"name": format!("{name}-0"), "labels": {"controller-revision-hash": revision}},
+            "metadata": {"name": format!("{name}-0"), "resourceVersion": "1", "labels": {"controller-revision-hash": revision}},
             "spec": {"nodeName": format!("node-{ordinal}")},
             "status": {
                 "conditions": [{"type": "Ready", "status": "True"}],
@@ -176,20 +204,7 @@ impl World {
         });
         merge_patch(&mut pod, &scheduled);
         self.snapshot.objects.insert(Kind::Pod.named(format!("{name}-0")), pod);
-        let answer = Answer {
-            member: None,
-            has_data: false,
-            record: None,
-            record_is_newer: false,
-            phase: Phase::Waiting,
-            ready: false,
-            problem: None,
-            postgres_version: None,
-            logical_slots: vec![],
-            archive: None,
-            progress: None,
-        };
-        self.snapshot.answers.insert(name, answer);
+        self.snapshot.answers.insert(name, empty_answer());
     }
 
     /// Gives the instance a new pod, for which the scheduler finds no node.
@@ -238,6 +253,7 @@ impl World {
     pub fn edit_spec(&mut self, patch: Value) {
         let mut spec = json!(self.snapshot.spec);
         merge_patch(&mut spec, &patch);
+        self.snapshot.generation = self.snapshot.generation.map(|generation| generation + 1);
         self.snapshot.spec = serde_json::from_value(spec).unwrap();
     }
 

@@ -95,7 +95,8 @@ impl Node {
                 None => continue,
             };
             // It decides among equals. A logical slot that the winner has no copy of is lost.
-            let merit = (!stopping, record.preferred.as_ref() == Some(&voter.instance), slots);
+            let preferred = record.preferred.as_ref() == Some(&voter.instance);
+            let merit = (!stopping, preferred, slots, self.policy.is_settled(&voter.instance));
             match end {
                 Some(end) => answers.push((end, merit, Reverse(voter))),
                 None => awaited = awaited.max(Some(merit)),

@@ -48,6 +48,10 @@ impl Node {
         let (Durability::Async { max_lag_bytes }, Some(end)) = (self.policy.durability, self.primary_end) else {
             return BTreeSet::new();
         };
+        // The primary may have heard of another durability already.
+        if record.claim.copies > 1 {
+            return BTreeSet::new();
+        }
         let received = |voter: &Member| -> Option<Lsn> {
             if Some(voter.id) == self.durable.id {
                 return self.received();

@@ -140,6 +140,9 @@ impl Node {
     }
 
     fn leave(&mut self, record: &Record, server: &Server) -> Option<Action> {
+        if self.seen.as_ref().is_some_and(|seen| seen.observation.restarting) {
+            return Some(if server.is_stopped() { Action::Exit } else { Action::Stop(Shutdown::Clean) });
+        }
         if server.is_stopped() {
             let electing = (record.election_is_open() && self.votes()) || self.is_changing_hands();
             let handing_over = self.lead.abdicated || electing;

@@ -241,7 +241,8 @@ impl Node {
     }
 
     fn climb(&mut self, server: &Server) {
-        if self.source().is_none() || self.durable.repair.is_some() || self.follow.need.is_some() {
+        let barred = self.seen.as_ref().is_some_and(|seen| seen.observation.barred);
+        if barred || self.source().is_none() || self.durable.repair.is_some() || self.follow.need.is_some() {
             return self.follow.note_progress(self.now);
         }
         let patience = match server {

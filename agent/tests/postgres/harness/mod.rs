@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use howdah_crds::cluster::Durability;
-use howdah_crds::pod::AgentConfig;
+use howdah_crds::pod::{AgentConfig, Tuning};
 use howdah_proto::{Phase, Problem};
 use howdah_quorum::{Record, Request, Verb, quorum_copies};
 use tempfile::TempDir;
@@ -63,12 +63,20 @@ impl Cluster {
             format: 1,
             instances: (0..size).map(|n| (name(n), ip(n).to_string())).collect(),
             durability: if size > 2 { Durability::Strict } else { Durability::Available },
+            quorum_size: None,
             max_lag_bytes: 1 << 20,
             failover_after_millis: 3000,
             volume_bytes: 256 << 20,
             huge_pages: false,
-            parameters: [("shared_buffers".to_owned(), "16MB".to_owned())].into(),
-            hba: vec![],
+            tuning: Tuning {
+                parameters: [("shared_buffers".to_owned(), "16MB".to_owned())].into(),
+                ..Tuning::default()
+            },
+            fallbacks: vec![],
+            restart: None,
+            leaving: [].into(),
+            cordoned: [].into(),
+            allow_collation_change: false,
             initdb: vec![],
             archive: None,
             bootstrap: Default::default(),

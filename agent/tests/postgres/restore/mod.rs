@@ -59,8 +59,8 @@ async fn every_kind_of_target_is_reached_across_failovers() {
     let mut source = Cluster::new(3, |config| {
         archived(config);
         config.archive.as_mut().unwrap().repository.encryption_secret = Some(KEY_SECRET.to_owned());
-        config.parameters.insert("track_commit_timestamp".to_owned(), "on".to_owned());
-        config.parameters.insert("shared_preload_libraries".to_owned(), "pg_stat_statements".to_owned());
+        config.tuning.parameters.insert("track_commit_timestamp".to_owned(), "on".to_owned());
+        config.tuning.parameters.insert("shared_preload_libraries".to_owned(), "pg_stat_statements".to_owned());
     });
     source.register.secrets.lock().unwrap().insert(KEY_SECRET.to_owned(), new_key());
     (0..3).for_each(|n| source[n].start());
@@ -75,8 +75,8 @@ async fn every_kind_of_target_is_reached_across_failovers() {
 
     // The backup knows nothing of these limits, which the next primary has.
     source.register.config.send_modify(|config| {
-        config.parameters.insert("max_connections".to_owned(), "150".to_owned());
-        config.parameters.insert("max_prepared_transactions".to_owned(), "3".to_owned());
+        config.tuning.parameters.insert("max_connections".to_owned(), "150".to_owned());
+        config.tuning.parameters.insert("max_prepared_transactions".to_owned(), "3".to_owned());
     });
     for n in [1, 2] {
         source[n].crash();
@@ -166,7 +166,7 @@ async fn a_prepared_transaction_is_kept(source: &Cluster, expected: &str) {
     copy[0].start();
     assert_eq!(copy.problem(0, "raise max_prepared_transactions").await.kind(), ProblemKind::BadSpec);
     copy.register.config.send_modify(|config| {
-        config.parameters.insert("max_prepared_transactions".to_owned(), "1".to_owned());
+        config.tuning.parameters.insert("max_prepared_transactions".to_owned(), "1".to_owned());
     });
     copy.healthy().await;
     assert_eq!(rows(&copy[0]).await, expected);

@@ -1,5 +1,6 @@
 //! The tests that would take `./dev test` beyond its time. `./dev chaos tests` runs them.
 
+mod changes;
 mod chaos;
 mod durability;
 mod faults;

@@ -17,6 +17,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 
 use super::{Halt, fail, progress, set_aside, succeed};
+use crate::change::moves;
 use crate::objects::shared;
 use crate::plan::request::Restore;
 use crate::plan::{Errand, Plan, Step, drift, record};
@@ -66,7 +67,7 @@ pub(super) fn begin(
         started: Time(view.snapshot.now),
         old_incarnation,
         new_incarnation: record::new_incarnation().to_string(),
-        boundary: seat::boundary(view.snapshot).try_into().unwrap_or(i64::MAX),
+        boundary: seat::boundary(view.snapshot, moves::successors_due(view)).try_into().unwrap_or(i64::MAX),
         volume_bytes: view.volume_bytes().try_into().unwrap_or(i64::MAX),
         keep_seconds: keep.as_secs().try_into().unwrap_or(i64::MAX),
         source: json!(RestoreConfig { repository: repository.clone(), goal, initialize_if_empty: false, succeeds }),
@@ -74,11 +75,8 @@ pub(super) fn begin(
     })
 }
 
-/// A deleted claim lasts only as long as its pod.
 fn may_stop(view: &View) -> Result<(), String> {
-    let may_have_data = |it: &Instance| it.answer.is_none_or(|answer| answer.has_data) && it.lost_since.is_none();
-    let is_held = |it: &&Instance| it.claim_is_deleted() && it.node().is_some() && !it.pod_is_deleted();
-    match view.everyone().filter(is_held).find(|instance| may_have_data(instance)) {
+    match view.held_by_pod() {
         Some(Instance { name, .. }) => Err(format!(
             "The claim {name} was deleted, and stopping its pod would destroy its data. Delete that \
              pod to give the data up, or restore into a new cluster."

@@ -46,12 +46,12 @@ pub(super) fn spec(view: &View, restore: &Restore, goal: &Goal, found: Option<&R
     }
     let typed: PostgresClusterSpec =
         serde_path_to_error::deserialize(&spec).map_err(|error| refuse(format!("spec.{} is wrong.", error.path())))?;
-    let settings = Settings::check(&typed, &view.settings.image).map_err(|flaws| refuse(flaws.to_string()))?;
+    let settings = Settings::check(&typed, view.proven_image()).map_err(|flaws| refuse(flaws.to_string()))?;
     let trial = View { spec: typed.clone(), settings, instances: vec![], rivals: vec![], record: None, ..*view };
     trial.check_templates().map_err(|flaws| refuse(flaws.to_string()))?;
     if let Some(found) = found {
         fits(found, trial.settings.volume_bytes, "Raise spec.overrides.storage.size")?;
-        if trial.settings.image == view.settings.image {
+        if trial.settings.image == view.proven_image() {
             has_version(view, found)?;
         }
     }
@@ -69,7 +69,8 @@ fn copy(view: &View, restore: &Restore, goal: &Goal) -> PostgresClusterSpec {
     };
     spec.bootstrap = Bootstrap { restore: Some(source), ..Bootstrap::default() };
     (spec.instances, spec.durability, spec.on_delete) = (1, None, OnDelete::default());
-    spec.image = Some(view.settings.image.clone());
+    (spec.hibernate, spec.maintenance_window) = (false, None);
+    spec.image = Some(view.proven_image().to_owned());
     spec.storage.size = workload::size(view.volume_bytes()).into();
     // A cloud trusts an account by its name.
     let repository = view.settings.backup.as_ref().map(|backup| &backup.repository);

@@ -24,9 +24,8 @@ impl Node {
     pub(super) fn raise_barrier(&mut self, record: &Record, primary: &Primary) -> Option<Action> {
         let sync = self.stored.term.as_ref()?.sync.clone();
         let listed: Vec<&Sender> = self.senders_of(primary, &sync.standbys).collect();
-        // `Strict` has made commits wait since postgres started.
-        let may_have_been_empty = record.claim.copies == 1 && self.policy.durability == Durability::Available;
-        let first = if may_have_been_empty { Barrier::Checkpointer } else { Barrier::Walsenders(Mark::Unwritten) };
+        // Even under `Strict` the setting may have been empty, since the durability can change while postgres runs.
+        let first = if record.claim.copies == 1 { Barrier::Checkpointer } else { Barrier::Walsenders(Mark::Unwritten) };
         let (_, barrier) = self.lead.run.as_mut()?.barrier.get_or_insert((sync.clone(), first));
         match *barrier {
             Barrier::Checkpointer => return Some(Action::Checkpoint),
@@ -92,9 +91,8 @@ impl Node {
     fn is_away(&self, member: &Member) -> bool {
         let Some(run) = &self.lead.run else { return false };
         let last = self.peers.get(&member.instance).map(|peer| &peer.report);
-        let leaving =
-            last.is_some_and(|report| report.id != Some(member.id) || report.need.is_some() || report.stopping);
-
+        let leaving = self.policy.leaving.contains(&member.instance)
+            || last.is_some_and(|report| report.id != Some(member.id) || report.need.is_some() || report.stopping);
         let just_elected = self.lead.promoting && !self.is_serving() && self.policy.durability == Durability::Available;
         let expected = self.since(run.since) < self.policy.absence() && (self.is_up(member) || !just_elected);
         leaving || !(expected || self.was_heard(member, self.policy.absence()))

@@ -1,0 +1,33 @@
+//! What an image's name gives away. Only the image itself can tell for sure, so agents check again.
+
+/// The major version of PostgreSQL, for the images whose tags are known to show it.
+pub fn major_version(image: &str) -> Option<i32> {
+    let named = image.split('@').next()?;
+    let (name, tag) = named.rsplit('/').next()?.split_once(':')?;
+    let number = |text: &str| text.split(['.', '-']).next()?.parse().ok().filter(|major| (9..40).contains(major));
+    match name {
+        "postgres" | "postgresql" | "postgis" => number(tag),
+        _ => tag.split('-').find_map(|word| number(word.strip_prefix("pg")?)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_well_known_tag_tells_the_version() {
+        for (image, major) in [
+            ("postgres:18", Some(18)),
+            ("registry.example.com:5000/library/postgres:17.5-alpine3.22@sha256:00ff", Some(17)),
+            ("postgis/postgis:16-3.5", Some(16)),
+            ("pgvector/pgvector:0.8.0-pg17", Some(17)),
+            ("postgres", None),
+            ("postgres:latest", None),
+            ("postgres@sha256:18", None),
+            ("postgres:20260101", None),
+            ("registry.example.com:18/postgres", None),
+            ("example/db:15", None),
+        ] {
+            assert_eq!(super::major_version(image), major, "{image}");
+        }
+    }
+}

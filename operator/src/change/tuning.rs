@@ -1,0 +1,40 @@
+//! The parameters and hba rules that agents are given, and those that they can go back to.
+
+use howdah_crds::pod::Tuning;
+use howdah_proto::Loaded;
+use serde_json::json;
+
+use crate::objects::fingerprint;
+use crate::snapshot::Instance;
+use crate::view::View;
+
+pub fn wanted(view: &View) -> Tuning {
+    let (parameters, hba) = (view.settings.parameters.clone(), view.settings.hba.clone());
+    Tuning { revision: fingerprint(json!([parameters, hba])), parameters, hba }
+}
+
+fn report<'a>(instance: &Instance<'a>, tuning: &Tuning) -> Option<&'a Loaded> {
+    instance.answer?.loaded.as_ref().filter(|loaded| loaded.revision == tuning.revision)
+}
+
+/// None unless the instance's PostgreSQL has loaded what the spec asks for.
+pub fn loaded<'a>(view: &View, instance: &Instance<'a>) -> Option<&'a Loaded> {
+    report(instance, &wanted(view))
+}
+
+/// While an edit is not in force everywhere: the last tuning that the primary loaded, and the last that all started on.
+pub fn fallbacks(view: &View) -> Vec<Tuning> {
+    let Some(stored) = view.snapshot.config().filter(|_| view.snapshot.status.established) else { return Vec::new() };
+    let wanted = wanted(view);
+    let is_in_force = |it| report(it, &wanted).is_some_and(|it| it.pending.is_empty() && !it.primary_first);
+    if stored.tuning == wanted {
+        return if view.instances.iter().all(is_in_force) { Vec::new() } else { stored.fallbacks };
+    }
+    let was_loaded = view.primary().is_some_and(|primary| report(primary, &stored.tuning).is_some());
+    match stored.fallbacks.last() {
+        None => vec![stored.tuning],
+        Some(oldest) if *oldest == wanted => vec![wanted],
+        Some(oldest) if was_loaded => vec![stored.tuning, oldest.clone()],
+        Some(_) => stored.fallbacks,
+    }
+}
