@@ -415,12 +415,12 @@ spec:
                 description: Stops all instances and scheduled backups, and keeps the volumes.
                 type: boolean
               image:
-                description: Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the one in status.image, which starts as the operator's default.
+                description: Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the one in status.image, which starts as the operator's default for postgres.version.
                 maxLength: 512
                 nullable: true
                 type: string
               imageUpdates:
-                description: 'While image is unset: with Pinned the image stays as it is, and with Follow it changes with the operator''s default, for as long as that is of the same major version.'
+                description: 'While image is unset: with Pinned the image stays as it is, and with Follow it changes with the operator''s default for the cluster''s major version.'
                 enum:
                 - Pinned
                 - Follow
@@ -557,6 +557,14 @@ spec:
                     description: 'Settings of postgresql.conf, such as {max_connections: 200, jit: off, work_mem: 16MB}. Those that failover depends on are refused in the Stalled condition.'
                     maxProperties: 200
                     type: object
+                  version:
+                    description: The major version, from 14 to 18. Raising it upgrades the data, which cannot be undone. Unset, it is that of the data, or of the image if there is none yet.
+                    maxLength: 20
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: 'must be a major version from 14 to 18, such as 18: name a minor release in spec.image'
+                      rule: 'type(self) == int ? self in [14, 15, 16, 17, 18] : self in ["14", "15", "16", "17", "18", ""]'
                 type: object
               resources:
                 description: Requests and limits of the postgres container, as in a pod.
@@ -601,12 +609,31 @@ spec:
                     nullable: true
                     type: string
                   size:
-                    description: The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and the WAL. A smaller size than the volumes have is ignored, unless allowShrink is true.
+                    description: The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and, without wal, the WAL. A smaller size than the volumes have is ignored, unless allowShrink is true.
                     maxLength: 20
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: 'must be a size from 256Mi to 256Ti, such as 10Gi or 10G: the units are Mi, Gi, Ti, M, G and T, with no B and no space'
                       rule: 'type(self) == int ? self >= 268435456 && self <= 281474976710656 : self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])?$'') && !quantity(self).isLessThan(quantity(''268435456'')) && !quantity(self).isGreaterThan(quantity(''281474976710656''))'
+                  wal:
+                    description: A second volume for the WAL. Adding or removing it replaces the instances one at a time.
+                    nullable: true
+                    properties:
+                      className:
+                        description: Its StorageClass. Unset, it is storage.className.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                      size:
+                        description: The size of each WAL volume, from 256Mi to 256Ti. It changes as storage.size does.
+                        maxLength: 20
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: 'must be a size from 256Mi to 256Ti, such as 10Gi or 10G: the units are Mi, Gi, Ti, M, G and T, with no B and no space'
+                          rule: 'type(self) == int ? self >= 268435456 && self <= 281474976710656 : self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])?$'') && !quantity(self).isLessThan(quantity(''268435456'')) && !quantity(self).isGreaterThan(quantity(''281474976710656''))'
+                    required:
+                    - size
+                    type: object
                 required:
                 - size
                 type: object
@@ -836,6 +863,11 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              formerImages:
+                additionalProperties:
+                  type: string
+                description: By major version, the last image before each upgrade. A restore of an older backup runs it.
+                type: object
               hibernatingSince:
                 description: When the operator began to carry out spec.hibernate.
                 format: date-time
@@ -885,6 +917,7 @@ spec:
                       - Serving
                       - Blocked
                       - Stopping
+                      - Upgrading
                       type: string
                     postgresVersion:
                       description: The version of PostgreSQL, such as 18.6.
@@ -921,7 +954,7 @@ spec:
                 nullable: true
                 type: integer
               postgresVersion:
-                description: The major version of PostgreSQL, as an agent last reported it.
+                description: The major version of PostgreSQL that the data has.
                 format: int32
                 nullable: true
                 type: integer

@@ -19,13 +19,14 @@ pub trait SecretSource: Send + Sync + 'static {
 /// The caller puts a deadline on every call.
 #[tonic::async_trait]
 pub trait ControlPlane: SecretSource {
-    /// Differs between a volume and any copy of it.
+    /// Differs between a volume and any copy of it. It covers the volume for WAL too.
     async fn volume_uid(&self) -> Result<String>;
 
     /// A consistent read.
     async fn read(&self) -> Result<Record>;
 
-    /// Stores `to` if the stored record has serial `from` and the same incarnation. Otherwise returns the stored one.
+    /// Stores `to` if the stored record has serial `from` and is of its incarnation, or being upgraded into that.
+    /// Otherwise returns the stored one.
     async fn swap(&self, from: Serial, to: &Record) -> Result<Option<Record>>;
 
     /// Sends writers to this instance, unless they have been sent to the primary of a later epoch.

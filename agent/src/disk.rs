@@ -3,6 +3,7 @@
 use std::fs::OpenOptions;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -69,11 +70,18 @@ pub fn watch(layout: Arc<Layout>) -> watch::Receiver<Disk> {
     receiver
 }
 
+/// The volume that is nearest to having no room.
 fn probe(layout: &Layout) -> io::Result<Space> {
-    let stats = rustix::fs::statvfs(&layout.volume)?;
+    let (data, wal) = (probe_one(&layout.volume)?, layout.wal_volume.as_deref().map(probe_one).transpose()?);
+    let room = |space: &Space| (!space.is_exhausted(), space.judge(None) == Disk::Roomy);
+    Ok(wal.filter(|wal| room(wal) < room(&data)).unwrap_or(data))
+}
+
+fn probe_one(volume: &Path) -> io::Result<Space> {
+    let stats = rustix::fs::statvfs(volume)?;
     let bytes = |blocks: u64| blocks.saturating_mul(stats.f_frsize);
     let space = Space { free: bytes(stats.f_bavail), size: bytes(stats.f_blocks) };
-    let file = OpenOptions::new().write(true).create(true).truncate(false).open(layout.volume.join("probe"));
+    let file = OpenOptions::new().write(true).create(true).truncate(false).open(volume.join("probe"));
     match file.and_then(|file| file.write_all_at(b"howdah\n", 0).and_then(|()| file.sync_data())) {
         Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
             Ok(Space { free: 0, ..space })

@@ -188,6 +188,8 @@ impl Driver {
             archive: self.desk.status.borrow().clone(),
             progress: self.postgres.progress.stage().to_string(),
             loaded: self.postgres.loaded.borrow().clone(),
+            data_version: self.postgres.data_version.borrow().or(self.postgres.progress.source_version()),
+            upgrade_chore: self.postgres.upgrade_chore.borrow().clone(),
         }
     }
 }
@@ -233,7 +235,7 @@ async fn call(control: &dyn ControlPlane, call: Call) -> Answer {
     answer.unwrap_or(Answer::Unknown)
 }
 
-async fn within_deadline<T>(what: &str, request: impl Future<Output = Result<T>>) -> Option<T> {
+pub async fn within_deadline<T>(what: &str, request: impl Future<Output = Result<T>>) -> Option<T> {
     let result = timeout(API_DEADLINE, request).await.map_err(Into::into).flatten();
     result.map_err(|error| tracing::warn!("cannot {what}: {error}")).ok()
 }

@@ -27,6 +27,7 @@ pub struct Kubernetes {
     namespace: String,
     cluster: String,
     instance: String,
+    wal_claim: Option<String>,
     known: Known,
 }
 
@@ -84,9 +85,9 @@ pub(crate) async fn secret(client: &Client, namespace: &str, name: &str) -> Resu
 }
 
 impl Kubernetes {
-    pub fn connect(namespace: &str, cluster: &str, instance: &str) -> Result<Self> {
+    pub fn connect(namespace: &str, cluster: &str, instance: &str, wal_claim: Option<String>) -> Result<Self> {
         let (namespace, cluster, instance) = (namespace.to_owned(), cluster.to_owned(), instance.to_owned());
-        Ok(Self { client: client()?, namespace, cluster, instance, known: Known::default() })
+        Ok(Self { client: client()?, namespace, cluster, instance, wal_claim, known: Known::default() })
     }
 
     fn maps(&self) -> Api<ConfigMap> {
@@ -128,7 +129,11 @@ impl SecretSource for Kubernetes {
 impl ControlPlane for Kubernetes {
     async fn volume_uid(&self) -> Result<String> {
         let claims: Api<PersistentVolumeClaim> = Api::namespaced(self.client.clone(), &self.namespace);
-        claims.get_metadata(&self.instance).await?.uid().context("the claim has no UID")
+        let mut uids = Vec::new();
+        for name in [&self.instance].into_iter().chain(&self.wal_claim) {
+            uids.push(claims.get_metadata(name).await?.uid().context("the claim has no UID")?);
+        }
+        Ok(uids.join("+"))
     }
 
     async fn read(&self) -> Result<Record> {
@@ -136,11 +141,13 @@ impl ControlPlane for Kubernetes {
     }
 
     async fn swap(&self, from: Serial, to: &Record) -> Result<Option<Record>> {
+        let is_kin =
+            |stored: &Record| stored.incarnation == to.incarnation || stored.upgrading_into() == Some(&to.incarnation);
         for _ in 0..ATTEMPTS {
             let version = match self.known.take(&to.incarnation, from) {
                 Some(version) => version,
                 None => match self.read_with_version().await? {
-                    (stored, version) if stored.serial == from && stored.incarnation == to.incarnation => version,
+                    (stored, version) if stored.serial == from && is_kin(&stored) => version,
                     (stored, _) => return Ok(Some(stored)),
                 },
             };

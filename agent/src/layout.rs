@@ -13,6 +13,8 @@ pub struct Pod {
     pub ip: IpAddr,
     /// Whether the pod has a network to itself. If not, its servers listen on `ip` alone.
     pub owns_network: bool,
+    /// In a pod with two runners, the major version of the newer.
+    pub upgrade_to: Option<u32>,
 }
 
 impl Pod {
@@ -28,6 +30,7 @@ impl Pod {
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub volume: PathBuf,
+    pub wal_volume: Option<PathBuf>,
     /// Memory, so that settings can change on a full or hung disk, and no rewind or clone overwrites them.
     pub run: PathBuf,
     pub secrets: PathBuf,
@@ -39,6 +42,7 @@ impl Default for Layout {
     fn default() -> Self {
         Self {
             volume: pod::VOLUME_DIR.into(),
+            wal_volume: None,
             run: pod::RUN_DIR.into(),
             secrets: pod::SECRETS_DIR.into(),
             claims: repository::CLAIMS_DIR.into(),
@@ -51,16 +55,16 @@ impl Layout {
         self.volume.join(pod::DATA_SUBDIR)
     }
 
+    pub(crate) fn volumes(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.volume].into_iter().chain(&self.wal_volume)
+    }
+
     pub(crate) fn wal(&self) -> PathBuf {
         self.data().join("pg_wal")
     }
 
     /// Within a data directory: the [`howdah_archive::Origin`] of restored data, as JSON.
     pub(crate) const ORIGIN_FILE: &str = "howdah-origin.json";
-
-    pub(crate) fn runner_socket(&self) -> PathBuf {
-        self.run.join("runner.sock")
-    }
 
     pub(crate) fn postgres_socket(&self) -> PathBuf {
         self.run.join(format!(".s.PGSQL.{}", pod::POSTGRES_PORT))

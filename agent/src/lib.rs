@@ -22,6 +22,7 @@ mod restore;
 pub mod runner;
 mod secrets;
 mod startup;
+mod upgrade;
 mod volume;
 
 pub use control::{ControlPlane, SecretData, SecretSource};

@@ -76,7 +76,11 @@ pub fn of_parameter(what: &str, error: &str) -> BadSpec {
 }
 
 fn retrying(message: String) -> Problem {
-    let advice = if message.contains(FULL) { ". The volume is full: raise spec.storage.size" } else { "" };
+    let advice = match (message.contains(FULL), message.contains("pg_wal")) {
+        (true, true) => ". The volume is full: raise spec.storage.size, or spec.storage.wal.size if it is set",
+        (true, false) => ". The volume is full: raise spec.storage.size",
+        (false, _) => "",
+    };
     problem(ProblemKind::Retrying, message + advice)
 }
 

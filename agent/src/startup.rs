@@ -13,38 +13,51 @@ use crate::net::peers::{self, Addresses};
 use crate::net::server::{self, Outlook, Service};
 use crate::postgres::launch::Launches;
 use crate::postgres::{Postgres, logical, password, pending};
-use crate::runner::client::Runner;
+
 use crate::secrets::Secrets;
+use crate::upgrade::{self, Relay, Runners, Upgrader};
 use crate::volume::{MemberFile, Volume};
 use crate::{ControlPlane, Layout, Pod, config};
 
-/// Looks after one instance until something fails that a fresh start may cure.
+/// Looks after one instance until a fresh start is due: something has failed, or an attempt at a major upgrade is over.
 pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Result<()> {
     let layout = Arc::new(layout);
     let secrets = Secrets::watch(layout.clone())?;
     let (outlook, outlooks) = watch::channel(None::<Outlook>);
     let addresses = Addresses::default();
     let (desk, flushes) = Desk::new();
+    let relay = Relay::default();
     let service = Service {
         layout: layout.clone(),
         outlooks: outlooks.clone(),
         addresses: addresses.clone(),
         desk: desk.clone(),
+        relay: relay.clone(),
     };
     let serve = server::serve(pod.listen_ip(), secrets.clone(), service);
     let work = async {
-        // The runner answers once it holds the volume. A program that an earlier agent ran may still be writing there.
-        let runner = Runner::connect(layout.runner_socket());
-        runner.until(|state| state.programs == 0).await?;
+        // A runner answers once it holds the volume.
+        let runners = Runners::connect(&pod, &layout).await?;
         let volume = Volume::open(layout.clone()).await?;
         let member = identify(&pod, &volume, &*control).await?;
+        let member = upgrade::settle(&pod, &volume, &runners, &*control, member, &outlook).await?;
+        let (runner, next) = runners.choose(&pod, &volume, &*control).await?;
+        // A program that an earlier agent ran may still be writing there.
+        runner.until(|state| state.programs == 0).await?;
         let (configuration, objections) =
             config::watch(control.configs(), layout.clone(), volume.clone(), runner.clone()).await?;
         tracing::info!(instance = %pod.instance, id = member.member.id.map(|id| id.to_string()), "the agent is running");
 
         let (heard, reports) = mpsc::channel(64);
         let archived = desk.archived.clone();
-        tokio::spawn(peers::listen(pod.clone(), configuration.clone(), secrets.clone(), addresses, heard, archived));
+        tokio::spawn(peers::listen(
+            pod.clone(),
+            configuration.clone(),
+            secrets.clone(),
+            addresses.clone(),
+            heard,
+            archived,
+        ));
         let archiver = Archiver {
             layout: layout.clone(),
             volume: volume.clone(),
@@ -69,6 +82,8 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             configuration,
             objections,
             loaded: watch::Sender::default(),
+            data_version: watch::Sender::default(),
+            upgrade_chore: watch::Sender::default(),
             restarting: watch::Sender::default(),
             secrets,
             logical_slots,
@@ -76,7 +91,8 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             progress: Default::default(),
         });
         tokio::spawn(pending::keep(postgres.clone(), outlooks));
-        Driver::new(postgres, desk, outlook).run(reports).await
+        let driver = Driver::new(postgres.clone(), desk.clone(), outlook.clone());
+        Upgrader::new(postgres, next, relay, addresses, desk, outlook).run(driver.run(reports)).await
     };
     tokio::select! {
         result = serve => result,

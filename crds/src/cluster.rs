@@ -51,12 +51,12 @@ pub struct PostgresClusterSpec {
     #[schemars(range(min = 1, max = MAX_INSTANCES))]
     pub instances: i32,
     /// Any image with PostgreSQL's own programs, by tag or digest. Unset, it is the one in status.image, which starts
-    /// as the operator's default.
+    /// as the operator's default for postgres.version.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 512))]
     pub image: Option<String>,
     /// While image is unset: with Pinned the image stays as it is, and with Follow it changes with the operator's
-    /// default, for as long as that is of the same major version.
+    /// default for the cluster's major version.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Updates")]
     pub image_updates: Option<Updates>,
@@ -220,8 +220,8 @@ impl Default for Failover {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Storage {
-    /// The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and the WAL. A smaller
-    /// size than the volumes have is ignored, unless allowShrink is true.
+    /// The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and, without wal, the WAL.
+    /// A smaller size than the volumes have is ignored, unless allowShrink is true.
     #[schemars(schema_with = "schema::size")]
     pub size: Value,
     /// The StorageClass. Another class replaces the instances one at a time. Unset, new volumes get the default class.
@@ -231,6 +231,21 @@ pub struct Storage {
     /// Replaces, one at a time, the instances whose volumes are larger than size.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow_shrink: bool,
+    /// A second volume for the WAL. Adding or removing it replaces the instances one at a time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wal: Option<WalStorage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct WalStorage {
+    /// The size of each WAL volume, from 256Mi to 256Ti. It changes as storage.size does.
+    #[schemars(schema_with = "schema::size")]
+    pub size: Value,
+    /// Its StorageClass. Unset, it is storage.className.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub class_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -248,6 +263,11 @@ pub struct Resources {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Postgres {
+    /// The major version, from 14 to 18. Raising it upgrades the data, which cannot be undone. Unset, it is that of
+    /// the data, or of the image if there is none yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "schema::major_version")]
+    pub version: Option<Value>,
     /// Settings of postgresql.conf, such as {max_connections: 200, jit: off, work_mem: 16MB}. Those that failover
     /// depends on are refused in the Stalled condition.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -264,6 +284,13 @@ pub struct Postgres {
     /// Indexes on text can then give wrong results until you have run REINDEX.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow_collation_change: bool,
+}
+
+impl Postgres {
+    /// None also for one that is not valid.
+    pub fn major_version(&self) -> Option<u32> {
+        crate::postgres::version(self.version.as_ref()).ok().flatten()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

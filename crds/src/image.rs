@@ -1,7 +1,12 @@
 //! What an image's name gives away. Only the image itself can tell for sure, so agents check again.
 
+use std::ops::RangeInclusive;
+
+/// The major versions of PostgreSQL that Howdah runs.
+pub const MAJORS: RangeInclusive<u32> = 14..=18;
+
 /// The major version of PostgreSQL, for the images whose tags are known to show it.
-pub fn major_version(image: &str) -> Option<i32> {
+pub fn major_version(image: &str) -> Option<u32> {
     let named = image.split('@').next()?;
     let (name, tag) = named.rsplit('/').next()?.split_once(':')?;
     let number = |text: &str| text.split(['.', '-']).next()?.parse().ok().filter(|major| (9..40).contains(major));

@@ -35,6 +35,16 @@ pub fn pod(instance: &str) -> String {
     format!("{instance}-0")
 }
 
+/// The claim of an instance's data has the instance's own name.
+pub fn wal_claim(instance: &str) -> String {
+    format!("{instance}-wal")
+}
+
+/// The ordinal of the instance that a claim of either kind belongs to.
+pub fn claim_ordinal(cluster: &str, claim: &str) -> Option<usize> {
+    ordinal(cluster, claim.strip_suffix("-wal").unwrap_or(claim))
+}
+
 /// People name an instance by its pod too.
 pub fn instance_meant<'a>(cluster: &str, name: &'a str) -> &'a str {
     name.strip_suffix("-0").filter(|instance| ordinal(cluster, instance).is_some()).unwrap_or(name)

@@ -18,6 +18,8 @@ pub const READY_PATH: &str = "/ready";
 
 /// The instance's volume, in both containers.
 pub const VOLUME_DIR: &str = "/var/lib/howdah";
+/// The volume for WAL, if the instance has one.
+pub const WAL_DIR: &str = "/var/lib/howdah-wal";
 /// PostgreSQL's data directory, within the volume.
 pub const DATA_SUBDIR: &str = "pgdata";
 /// Sockets, configuration files and keys: memory that both containers share.
@@ -48,6 +50,10 @@ pub mod env {
     pub const NAMESPACE: &str = "HOWDAH_NAMESPACE";
     pub const POD_IP: &str = "HOWDAH_POD_IP";
     pub const POD_UID: &str = "HOWDAH_POD_UID";
+    /// Set in a pod that also has the image before a major upgrade: the version that the container `postgres` has.
+    pub const UPGRADE_TO: &str = "HOWDAH_UPGRADE_TO";
+    /// Set in a pod that has a volume for WAL: its claim.
+    pub const WAL_CLAIM: &str = "HOWDAH_WAL_CLAIM";
 }
 
 /// The common name of the peer certificate, which is also the role that replicates.
@@ -80,6 +86,9 @@ pub struct AgentConfig {
     pub failover_after_millis: u64,
     pub max_lag_bytes: u64,
     pub volume_bytes: u64,
+    /// The size that the limits on WAL are shares of, if it is not `volume_bytes`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wal_scale_bytes: Option<u64>,
     /// Whether the pod requests huge pages.
     pub huge_pages: bool,
     #[serde(flatten)]
@@ -98,6 +107,9 @@ pub struct AgentConfig {
     pub cordoned: BTreeSet<String>,
     #[serde(default)]
     pub allow_collation_change: bool,
+    /// The major version that the founder's image must have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<u32>,
     /// Options for initdb, each of the form `--name=value`.
     pub initdb: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

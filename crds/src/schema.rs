@@ -108,6 +108,12 @@ fn bytes(least: u64, most: u64, advice: &str) -> Schema {
     int_or_string(&rule, advice)
 }
 
+pub fn major_version(_: &mut SchemaGenerator) -> Schema {
+    let all: Vec<u32> = crate::image::MAJORS.collect();
+    let texts: Vec<String> = all.iter().map(ToString::to_string).chain([String::new()]).collect();
+    int_or_string(&format!("type(self) == int ? self in {all:?} : self in {texts:?}"), crate::postgres::VERSION_ADVICE)
+}
+
 pub fn failover_after(_: &mut SchemaGenerator) -> Schema {
     int_or_string(&format!("type(self) == string && {}", duration_up_to("1h")), AFTER_ADVICE)
 }

@@ -33,6 +33,7 @@ const MIN_MEMORY_BYTES: u64 = 32 << 20;
 pub struct Settings {
     pub instances: usize,
     pub image: String,
+    pub version: Option<u32>,
     pub agent_updates: Updates,
     pub window: Option<Window>,
     pub hibernate: bool,
@@ -44,6 +45,7 @@ pub struct Settings {
     pub replace_after: Option<Duration>,
     pub volume_bytes: u64,
     pub class_name: Option<String>,
+    pub wal: Option<Volume>,
     pub allow_shrink: bool,
     pub requests: BTreeMap<String, Resource>,
     pub limits: BTreeMap<String, Resource>,
@@ -57,6 +59,26 @@ pub struct Settings {
     pub backup: Option<BackupSettings>,
     pub source: Source,
     pub on_delete: OnDelete,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Volume {
+    pub bytes: u64,
+    pub class_name: Option<String>,
+}
+
+impl Volume {
+    /// `path` is where the spec has it.
+    fn check(path: &str, size: &Value, class_name: Option<&str>, flaws: &mut Flaws) -> Self {
+        if class_name.is_some_and(|name| !name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.'))) {
+            flaws.add(format!("{path}.className"), "must be a name that `kubectl get storageclass` lists");
+        }
+        let bytes = text_of(size).and_then(|text| Amount::parse(&text)).map_or(0, Amount::whole);
+        if !(MIN_VOLUME_BYTES..=MAX_VOLUME_BYTES).contains(&bytes) {
+            flaws.add(format!("{path}.size"), SIZE_ADVICE);
+        }
+        Self { bytes, class_name: class_name.map(str::to_owned) }
+    }
 }
 
 /// A quantity and how it was written. The spelling does not count in comparisons.
@@ -121,14 +143,18 @@ impl Settings {
         if !image.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c)) {
             flaws.add("spec.image", "must name an image, such as postgres:18");
         }
-        let class_name = given(&spec.storage.class_name);
-        if class_name.is_some_and(|name| !name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.'))) {
-            flaws.add("spec.storage.className", "must be a name that `kubectl get storageclass` lists");
+        let version = flaws.take("spec.postgres.version", postgres::version(spec.postgres.version.as_ref())).flatten();
+        let tagged = given(&spec.image).and_then(crate::image::major_version);
+        if let Some((tagged, version)) = tagged.zip(version).filter(|(tagged, version)| tagged != version) {
+            let advice =
+                format!("names PostgreSQL {tagged}, and spec.postgres.version is {version}: change both together");
+            flaws.add("spec.image", advice);
         }
-        let volume_bytes = text_of(&spec.storage.size).and_then(|text| Amount::parse(&text)).map_or(0, Amount::whole);
-        if !(MIN_VOLUME_BYTES..=MAX_VOLUME_BYTES).contains(&volume_bytes) {
-            flaws.add("spec.storage.size", SIZE_ADVICE);
-        }
+        let data = Volume::check("spec.storage", &spec.storage.size, given(&spec.storage.class_name), &mut flaws);
+        let wal = spec.storage.wal.as_ref().map(|wal| {
+            let own = Volume::check("spec.storage.wal", &wal.size, given(&wal.class_name), &mut flaws);
+            Volume { class_name: own.class_name.or(data.class_name.clone()), ..own }
+        });
         let after = if spec.failover.after.is_null() { &Failover::default().after } else { &spec.failover.after };
         let failover_after = after.as_str().and_then(parse_duration).unwrap_or_default();
         if !(Duration::from_secs(1)..=Duration::from_secs(3600)).contains(&failover_after) {
@@ -151,6 +177,7 @@ impl Settings {
         let settings = Self {
             instances,
             image: image.to_owned(),
+            version,
             agent_updates: spec.agent_updates.unwrap_or(Updates::Follow),
             window: spec.maintenance_window.as_ref().and_then(|window| Window::check(window, &mut flaws)),
             hibernate: spec.hibernate,
@@ -159,8 +186,9 @@ impl Settings {
             failover_after,
             max_lag_bytes,
             replace_after: replace_after(&spec.failover.replace_after, &mut flaws),
-            volume_bytes,
-            class_name: class_name.map(str::to_owned),
+            volume_bytes: data.bytes,
+            class_name: data.class_name,
+            wal,
             allow_shrink: spec.storage.allow_shrink,
             requests,
             limits,
@@ -175,6 +203,10 @@ impl Settings {
             on_delete: spec.on_delete,
         };
         flaws.or(settings)
+    }
+
+    pub fn data_volume(&self) -> Volume {
+        Volume { bytes: self.volume_bytes, class_name: self.class_name.clone() }
     }
 
     pub fn huge_pages(&self) -> bool {

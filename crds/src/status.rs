@@ -1,5 +1,7 @@
 //! What the operator reports about a cluster.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -62,9 +64,12 @@ pub struct PostgresClusterStatus {
     /// Names this life of the cluster's data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub incarnation: Option<String>,
-    /// The major version of PostgreSQL, as an agent last reported it.
+    /// The major version of PostgreSQL that the data has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub postgres_version: Option<i32>,
+    /// By major version, the last image before each upgrade. A restore of an older backup runs it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub former_images: BTreeMap<String, String>,
     /// The window that can be restored, the schedules, and the drills.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup: Option<BackupStatus>,
@@ -178,4 +183,5 @@ pub enum Phase {
     Serving,
     Blocked,
     Stopping,
+    Upgrading,
 }

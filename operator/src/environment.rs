@@ -1,30 +1,47 @@
 //! The operator's own settings.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
+use howdah_crds::image::{self, MAJORS};
 
 pub const AGENT_IMAGE: &str = "HOWDAH_AGENT_IMAGE";
 pub const POSTGRES_IMAGE: &str = "HOWDAH_POSTGRES_IMAGE";
 const CLUSTER_DOMAIN: &str = "HOWDAH_CLUSTER_DOMAIN";
 
+/// The variable that names the image for clusters of one major version.
+pub fn image_variable(major: u32) -> String {
+    format!("HOWDAH_POSTGRES_{major}_IMAGE")
+}
+
 #[derive(Clone, Debug)]
 pub struct Environment {
     pub agent_image: String,
-    /// For clusters that name no image.
+    /// For new clusters that name neither an image nor a version.
     pub postgres_image: String,
+    /// By major version, for other clusters that name no image.
+    pub major_images: BTreeMap<u32, String>,
     /// Such as `cluster.local`. Without it, names end in `.svc` and the pods' search path completes them.
     pub cluster_domain: Option<String>,
 }
 
 impl Environment {
     pub fn of_process() -> Result<Self> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let image = |name| variable(name).with_context(|| format!("{name} is not set: set it to the name of an image"));
         Ok(Self {
             agent_image: image(AGENT_IMAGE)?,
             postgres_image: image(POSTGRES_IMAGE)?,
+            major_images: MAJORS.filter_map(|major| Some((major, variable(&image_variable(major))?))).collect(),
             cluster_domain: variable(CLUSTER_DOMAIN)
                 .or_else(|| domain_in(&std::fs::read_to_string("/etc/resolv.conf").ok()?)),
         })
+    }
+
+    /// A default image whose tag tells nothing is taken for the newest version.
+    pub fn image_of(&self, major: u32) -> Option<&str> {
+        let is_default = image::major_version(&self.postgres_image).unwrap_or(*MAJORS.end()) == major;
+        is_default.then_some(&self.postgres_image).or(self.major_images.get(&major)).map(String::as_str)
     }
 
     /// The longest DNS name of a Service.

@@ -5,7 +5,7 @@ use howdah_crds::PostgresCluster;
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::environment::{AGENT_IMAGE, POSTGRES_IMAGE};
+use crate::environment::{AGENT_IMAGE, POSTGRES_IMAGE, image_variable};
 use crate::objects::pod::restricted;
 
 const NAMESPACE: &str = "howdah-system";
@@ -112,6 +112,10 @@ fn deployment(labels: &Value) -> Value {
                         "env": [
                             {"name": AGENT_IMAGE, "value": IMAGE},
                             {"name": POSTGRES_IMAGE, "value": "postgres:18.6"},
+                            {"name": image_variable(17), "value": "postgres:17.10"},
+                            {"name": image_variable(16), "value": "postgres:16.14"},
+                            {"name": image_variable(15), "value": "postgres:15.18"},
+                            {"name": image_variable(14), "value": "postgres:14.23"},
                         ],
                         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
                         "securityContext": restricted(),

@@ -5,6 +5,7 @@
 //! [`shell`].
 
 pub mod change;
+pub mod claim;
 pub mod environment;
 pub mod install;
 pub mod kind;
@@ -14,4 +15,5 @@ pub mod report;
 pub mod seat;
 pub mod shell;
 pub mod snapshot;
+pub mod version;
 pub mod view;

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use howdah_crds::pod::AgentConfig;
 use howdah_crds::status::{InstanceStatus, Phase, PostgresClusterStatus};
-use howdah_crds::units::Amount;
+
 use howdah_crds::{PostgresClusterSpec, names, pod};
-use howdah_proto::{Archive, Loaded, LogicalSlot, Problem};
+use howdah_proto::{Archive, Loaded, LogicalSlot, Problem, UpgradeChore};
 use howdah_quorum::{MemberId, Record, RecordError};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
@@ -17,6 +17,7 @@ use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::claim::Claim;
 use crate::kind::{Key, Kind};
 use crate::objects::pod::{AGENT_TURN_LABEL, REPLACED_ANNOTATION, REPLACED_AT_ANNOTATION};
 use crate::objects::workload::TURN_LABEL;
@@ -110,10 +111,13 @@ pub struct Answer {
     /// Of the founder's restore or clone.
     pub progress: Option<String>,
     pub loaded: Option<Loaded>,
+    pub data_version: Option<u32>,
+    pub upgrade_chore: Option<UpgradeChore>,
 }
 
 impl Answer {
-    pub fn major_version(&self) -> Option<i32> {
+    /// That of its image.
+    pub fn major_version(&self) -> Option<u32> {
         self.postgres_version.as_ref()?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
     }
 }
@@ -181,6 +185,7 @@ impl Snapshot {
             is_swapping_container: false,
             set: self.typed(&Kind::StatefulSet.named(&name)),
             claim: self.typed(&Kind::PersistentVolumeClaim.named(&name)),
+            wal_claim: self.typed(&Kind::PersistentVolumeClaim.named(names::wal_claim(&name))),
             pod: self.typed(&Kind::Pod.named(names::pod(&name))),
             answer: self.answers.get(&name),
             warning: self.warnings.get(&name).map(String::as_str),
@@ -226,6 +231,7 @@ pub struct Instance<'a> {
     pub name: String,
     pub set: Option<StatefulSet>,
     pub claim: Option<PersistentVolumeClaim>,
+    pub wal_claim: Option<PersistentVolumeClaim>,
     pub pod: Option<Pod>,
     pub answer: Option<&'a Answer>,
     pub warning: Option<&'a str>,
@@ -250,32 +256,22 @@ impl Instance<'_> {
         Kind::Pod.named(names::pod(&self.name))
     }
 
-    /// The claim is bound, or asks for a particular volume or a copy of one, so there may be data behind it.
+    pub fn wal_claim_key(&self) -> Key {
+        Kind::PersistentVolumeClaim.named(names::wal_claim(&self.name))
+    }
+
+    /// That of the data comes last, since it is what shows that there is an instance.
+    pub fn claim_keys(&self) -> [Key; 2] {
+        [self.wal_claim_key(), self.claim_key()]
+    }
+
     pub fn is_provisioned(&self) -> bool {
-        self.claim.as_ref().and_then(|claim| claim.spec.as_ref()).is_some_and(|spec| {
-            spec.volume_name.as_ref().is_some_and(|name| !name.is_empty())
-                || spec.data_source.is_some()
-                || spec.data_source_ref.is_some()
-                || spec.selector.is_some()
-        })
+        self.claim.as_ref().is_some_and(Claim::is_provisioned)
     }
 
-    pub fn claimed_bytes(&self) -> Option<u64> {
-        let requests = self.claim.as_ref()?.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?;
-        Some(Amount::parse(&requests.get("storage")?.0)?.whole())
-    }
-
-    /// None until the claim is bound.
-    pub fn capacity(&self) -> Option<u64> {
-        Some(Amount::parse(&self.claim.as_ref()?.status.as_ref()?.capacity.as_ref()?.get("storage")?.0)?.whole())
-    }
-
-    pub fn class(&self) -> Option<&str> {
-        self.claim.as_ref()?.spec.as_ref()?.storage_class_name.as_deref()
-    }
-
+    /// Either one. The data is of no use without its WAL.
     pub fn claim_is_deleted(&self) -> bool {
-        self.claim.as_ref().is_some_and(|claim| claim.metadata.deletion_timestamp.is_some())
+        self.claim.iter().chain(&self.wal_claim).any(Claim::is_deleted)
     }
 
     /// It may clone the primary, to replace a lost instance.

@@ -12,14 +12,19 @@ use howdah_crds::status::{Phase, Role};
 use howdah_crds::{PostgresClusterSpec, names};
 use howdah_proto::{Archive, ProblemKind};
 use howdah_quorum::{Member, Record, quorum_copies};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
 use serde_json::Value;
 
 use crate::change::moves;
+use crate::claim::Claim;
 use crate::environment::Environment;
 use crate::kind::{Key, Kind};
+use crate::objects::workload::WAL_ANNOTATION;
 use crate::objects::{job, pod};
 use crate::seat::{self, Seat};
-use crate::snapshot::{Answer, Instance, Snapshot};
+use crate::snapshot::{Instance, Snapshot};
+use crate::version;
 
 pub struct View<'a> {
     pub snapshot: &'a Snapshot,
@@ -34,6 +39,14 @@ pub struct View<'a> {
     pub rivals: Vec<Instance<'a>>,
     /// None if it is missing or cannot be read.
     pub record: Option<Record>,
+}
+
+/// A major upgrade that the spec asks for, and that is not done.
+#[derive(Clone, Copy)]
+pub struct Upgrade<'a> {
+    pub from: u32,
+    pub to: u32,
+    pub old_image: &'a str,
 }
 
 impl<'a> View<'a> {
@@ -62,16 +75,42 @@ impl<'a> View<'a> {
         pinned.filter(|_| self.settings.agent_updates == Updates::Pinned).unwrap_or(&self.environment.agent_image)
     }
 
-    /// The image for Jobs and copies. A new one gets there only once all instances run it.
+    /// The image for Jobs and copies. A new one gets there only once all instances run it, or the data is upgraded.
     pub fn proven_image(&self) -> &str {
-        let status = &self.snapshot.status;
-        status.image.as_ref().filter(|_| status.established).unwrap_or(&self.settings.image)
+        let is_current = self.snapshot.status.established
+            && version::in_status(self.snapshot) >= self.major_version().filter(|_| self.was_upgraded());
+        self.snapshot.status.image.as_deref().filter(|_| is_current).unwrap_or(self.running_image())
+    }
+
+    /// The image that PostgreSQL is to run from.
+    pub fn running_image(&self) -> &str {
+        self.upgrade().map_or(&self.settings.image, |upgrade| upgrade.old_image)
+    }
+
+    /// The data's version, if the spec asks for a later one.
+    pub fn outdated_version(&self) -> Option<u32> {
+        self.major_version().filter(|data| Some(*data) < self.settings.version)
+    }
+
+    pub fn upgrade(&self) -> Option<Upgrade<'a>> {
+        let (from, to) = (self.outdated_version()?, self.settings.version?);
+        Some(Upgrade { from, to, old_image: version::image_for(self.snapshot, self.environment, from)? })
+    }
+
+    /// The agents are at it, and nothing else is to change.
+    pub fn is_upgrading(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.upgrading_into().is_some())
+    }
+
+    pub fn was_upgraded(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.upgraded_to().is_some())
     }
 
     /// An instance whose claim was deleted, and whose data lasts only as long as its pod.
     pub fn held_by_pod(&self) -> Option<&Instance<'a>> {
         let may_have_data = |it: &Instance| it.answer.is_none_or(|answer| answer.has_data) && it.lost_since.is_none();
-        self.everyone().find(|it| it.claim_is_deleted() && it.node().is_some() && !it.pod_is_deleted() && may_have_data(it))
+        self.everyone()
+            .find(|it| it.claim_is_deleted() && it.node().is_some() && !it.pod_is_deleted() && may_have_data(it))
     }
 
     pub fn hibernates(&self) -> bool {
@@ -117,8 +156,23 @@ impl<'a> View<'a> {
     }
 
     pub fn volume_sizes(&self) -> impl Iterator<Item = u64> {
-        let claims = self.everyone().filter(|it| it.is_provisioned() && !it.claim_is_deleted());
-        claims.filter_map(|it| Some(it.claimed_bytes()?.min(it.capacity().unwrap_or(u64::MAX))))
+        self.everyone().filter_map(|it| it.claim.as_ref()?.size())
+    }
+
+    /// An instance keeps what it was made with, whatever the spec says by now.
+    pub fn has_wal_volume(&self, instance: &Instance) -> bool {
+        let was_given = |claim: &PersistentVolumeClaim| claim.annotations().contains_key(WAL_ANNOTATION);
+        instance.wal_claim.is_some() || instance.claim.as_ref().map_or(self.settings.wal.is_some(), was_given)
+    }
+
+    /// What the limits on WAL are shares of, where some instance has a volume for it. That is twice its size, since
+    /// the data takes none of it.
+    pub fn wal_scale(&self) -> Option<u64> {
+        let scale = |it: &Instance| match &it.wal_claim {
+            Some(claim) => claim.size().or(claim.claimed_bytes()).map(|bytes| bytes.saturating_mul(2)),
+            None => it.claim.as_ref()?.size(),
+        };
+        self.everyone().filter_map(scale).min().filter(|_| self.everyone().any(|it| it.wal_claim.is_some()))
     }
 
     /// The restore in place that is to found a new incarnation, and has not been seen to.
@@ -169,14 +223,9 @@ impl<'a> View<'a> {
         self.record.as_ref().map(|record| record.incarnation.to_string()).or(self.snapshot.status.incarnation.clone())
     }
 
-    /// An instance that does not run may have an image of the wrong version.
-    pub fn major_version(&self) -> Option<i32> {
-        let answers = || self.primary().into_iter().chain(&self.instances).filter_map(|instance| instance.answer);
-        let known = self.snapshot.status.postgres_version.filter(|_| self.snapshot.status.established);
-        (answers().filter(|answer| answer.ready).find_map(Answer::major_version))
-            .or(known)
-            .or_else(|| answers().find_map(Answer::major_version))
-            .or(self.snapshot.status.postgres_version)
+    /// That of the data.
+    pub fn major_version(&self) -> Option<u32> {
+        version::of_data(self.snapshot, self.record.as_ref())
     }
 
     /// What the primary says of the repository.

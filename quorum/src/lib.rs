@@ -14,6 +14,7 @@ mod policy;
 mod record;
 mod report;
 mod request;
+mod upgrade;
 
 pub use effect::*;
 pub use ids::*;
@@ -24,3 +25,4 @@ pub use policy::{Durability, Policy, quorum_copies};
 pub use record::{Claim, Record, RecordError};
 pub use report::*;
 pub use request::*;
+pub use upgrade::{Upgrade, UpgradeStage};

@@ -36,14 +36,19 @@ pub fn quorum_copies(instances: usize) -> usize {
 
 impl Policy {
     pub fn new(instances: BTreeSet<Instance>, durability: Durability, after: Duration) -> Self {
-        Self { size: instances.len(), instances, durability, after, leaving: BTreeSet::new(), cordoned: BTreeSet::new() }
+        Self {
+            size: instances.len(),
+            instances,
+            durability,
+            after,
+            leaving: BTreeSet::new(),
+            cordoned: BTreeSet::new(),
+        }
     }
 
     pub fn copies(&self) -> usize {
         match self.durability {
-            Durability::Strict | Durability::Available => {
-                quorum_copies(self.size)
-            }
+            Durability::Strict | Durability::Available => quorum_copies(self.size),
             Durability::Async { .. } => 1,
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Incarnation, Instance, Member, MemberId, Serial, SystemId, Timeline};
+use crate::{Epoch, Incarnation, Instance, Member, MemberId, Serial, SystemId, Timeline, Upgrade};
 
 const FORMAT: u32 = 1;
 
@@ -35,7 +35,7 @@ impl Claim {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
-    format: u32,
+    pub(crate) format: u32,
     pub serial: Serial,
     pub incarnation: Incarnation,
     /// The instance that may run initdb. It is cleared by the write that sets `system_id`.
@@ -53,6 +53,9 @@ pub struct Record {
     /// The last epoch whose election went past the claim, and may have lost acknowledged commits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub forced: Option<Epoch>,
+    /// The last major upgrade that was begun.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upgrade: Option<Box<Upgrade>>,
     #[serde(flatten)]
     pub claim: Claim,
 }
@@ -79,6 +82,7 @@ impl Record {
             primary: None,
             preferred: None,
             forced: None,
+            upgrade: None,
             claim: Claim::default(),
         }
     }
@@ -121,8 +125,9 @@ impl Record {
         self.primary.as_ref().is_some_and(|primary| primary.id == id)
     }
 
+    /// Whatever else a write does, it ends an upgrade that is under way.
     fn successor(&self) -> Self {
-        Self { serial: self.serial.next(), ..self.clone() }
+        self.abandoned("a failover or a change of the voters came first", false)
     }
 
     /// The founder has run initdb, and leads.

@@ -50,14 +50,19 @@ struct Run {
     pod_ip: IpAddr,
     #[arg(long, env = env::POD_UID)]
     pod_uid: String,
+    #[arg(long, env = env::UPGRADE_TO)]
+    upgrade_to: Option<u32>,
+    #[arg(long, env = env::WAL_CLAIM)]
+    wal_claim: Option<String>,
 }
 
-async fn run(Run { namespace, cluster, instance, pod_ip, pod_uid }: Run) -> anyhow::Result<()> {
+async fn run(Run { namespace, cluster, instance, pod_ip, pod_uid, upgrade_to, wal_claim }: Run) -> anyhow::Result<()> {
     // The supervisor blocks the signals that it waits for, and a child inherits that.
     nix::sys::signal::SigSet::empty().thread_set_mask()?;
-    let control = Kubernetes::connect(&namespace, &cluster, &instance)?;
-    let pod = Pod { instance: instance.as_str().into(), uid: pod_uid, ip: pod_ip, owns_network: true };
-    howdah_agent::run(pod, Layout::default(), Arc::new(control)).await
+    let layout = Layout { wal_volume: wal_claim.as_ref().map(|_| pod::WAL_DIR.into()), ..Layout::default() };
+    let control = Kubernetes::connect(&namespace, &cluster, &instance, wal_claim)?;
+    let pod = Pod { instance: instance.as_str().into(), uid: pod_uid, ip: pod_ip, owns_network: true, upgrade_to };
+    howdah_agent::run(pod, layout, Arc::new(control)).await
 }
 
 async fn work(JobArgs { namespace, cluster, name, config }: JobArgs) -> anyhow::Result<()> {

@@ -3,7 +3,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use howdah_agent::Layout;
-use howdah_agent::runner::fetch;
+use howdah_agent::runner::forward::Forward;
+use howdah_agent::runner::{Post, fetch};
 use howdah_crds::pod;
 
 /// The first process of a Howdah instance's PostgreSQL container. It starts and stops postgres for the agent.
@@ -16,6 +17,9 @@ struct Args {
     /// Where sockets go.
     #[arg(long, default_value = pod::RUN_DIR)]
     run: PathBuf,
+    /// Which of a pod's runners this is.
+    #[arg(long, value_enum, default_value_t)]
+    post: Post,
     #[command(subcommand)]
     errand: Option<Errand>,
 }
@@ -29,13 +33,17 @@ enum Errand {
         name: String,
         destination: PathBuf,
     },
+    /// Has another runner run a program. pg_upgrade runs this in place of the old version's programs.
+    Forward(Forward),
 }
 
 fn main() -> ExitCode {
-    let Args { volume, run, errand } = Args::parse();
-    if let Some(Errand::FetchWal { socket, name, destination }) = errand {
-        return fetch::fetch(&socket, &name, &destination);
+    let Args { volume, run, post, errand } = Args::parse();
+    match errand {
+        Some(Errand::FetchWal { socket, name, destination }) => return fetch::fetch(&socket, &name, &destination),
+        Some(Errand::Forward(forward)) => return forward.run(),
+        None => {}
     }
     howdah_agent::init_logging();
-    howdah_agent::main_with(howdah_agent::runner::serve(Layout { volume, run, ..Layout::default() }))
+    howdah_agent::main_with(howdah_agent::runner::serve(Layout { volume, run, ..Layout::default() }, post))
 }

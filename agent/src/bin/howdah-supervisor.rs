@@ -28,7 +28,9 @@ fn main() -> io::Result<()> {
                 break status;
             }
         };
-        println!(r#"{{"level":"WARN","message":"the agent exited, and is started again","status":"{status}"}}"#);
+        if !status.success() {
+            println!(r#"{{"level":"WARN","message":"the agent exited, and is started again","status":"{status}"}}"#);
+        }
         std::thread::sleep(SPACING.saturating_sub(started.elapsed()));
     }
 }

@@ -18,6 +18,7 @@ use super::{GaveUp, Job};
 use crate::postgres::check::image_version;
 use crate::postgres::{DEADLINE, args};
 use crate::restore::{self, Lasting, Progress, Server, Site};
+use crate::runner::Post;
 use crate::runner::client::Runner;
 use crate::volume::Volume;
 
@@ -52,7 +53,7 @@ async fn drill(job: &Job) -> Result<DrillOutcome> {
     let plan = plan_newest(&repository, &incarnation(job, &repository).await?).await?;
 
     let _process = start_runner(job)?;
-    let runner = Runner::connect(job.layout.runner_socket());
+    let runner = Runner::connect(Post::Sole.socket(&job.layout));
     timeout(DEADLINE, runner.until(|_| true)).await.context("the runner did not start")??;
     let site = Site {
         layout: job.layout.clone(),

@@ -31,6 +31,10 @@ const MOST_ADDRESSES: usize = 64;
 pub struct Addresses(watch::Sender<BTreeMap<Instance, IpAddr>>);
 
 impl Addresses {
+    pub fn of(&self, instance: &Instance) -> Option<IpAddr> {
+        self.0.borrow().get(instance).copied()
+    }
+
     pub fn announce(&self, instance: Instance, ip: IpAddr) {
         self.0.send_modify(|addresses| {
             if addresses.len() < MOST_ADDRESSES || addresses.contains_key(&instance) {

@@ -11,8 +11,8 @@ use futures::stream::BoxStream;
 use howdah_crds::pod;
 use howdah_proto::agent_server::{Agent, AgentServer};
 use howdah_proto::{
-    CheckpointRequest, CheckpointResponse, FlushRequest, FlushResponse, ReportsRequest, StatusRequest, StatusResponse,
-    SurveyRequest, SurveyResponse,
+    BundleRequest, BundleResponse, CheckpointRequest, CheckpointResponse, FlushRequest, FlushResponse, ReportsRequest,
+    StatusRequest, StatusResponse, SurveyRequest, SurveyResponse, UpgradeRequest, UpgradeResponse,
 };
 use howdah_quorum::{Lsn, Position, Report};
 use tokio::net::TcpListener;
@@ -28,6 +28,7 @@ use crate::Layout;
 use crate::archiving::Desk;
 use crate::postgres::{CHECKPOINT_DEADLINE, sql};
 use crate::secrets::Secrets;
+use crate::upgrade::Relay;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(30);
 
@@ -81,11 +82,13 @@ pub struct Service {
     pub outlooks: Outlooks,
     pub addresses: Addresses,
     pub desk: Desk,
+    pub relay: Relay,
 }
 
 #[tonic::async_trait]
 impl Agent for Service {
     type ReportsStream = BoxStream<'static, Result<howdah_proto::Report, Status>>;
+    type BundleStream = BoxStream<'static, Result<BundleResponse, Status>>;
 
     async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
         let status = self.outlooks.borrow().as_ref().map(|outlook| outlook.status.clone());
@@ -106,6 +109,14 @@ impl Agent for Service {
     async fn survey(&self, _: Request<SurveyRequest>) -> Result<Response<SurveyResponse>, Status> {
         self.desk.call_for_survey();
         Ok(Response::new(SurveyResponse {}))
+    }
+
+    async fn upgrade(&self, request: Request<UpgradeRequest>) -> Result<Response<UpgradeResponse>, Status> {
+        Ok(Response::new(self.relay.exchange(request.into_inner()).await))
+    }
+
+    async fn bundle(&self, request: Request<BundleRequest>) -> Result<Response<Self::BundleStream>, Status> {
+        self.relay.bundle(&self.layout, &request.into_inner().incarnation).await.map(Response::new)
     }
 
     async fn reports(&self, request: Request<ReportsRequest>) -> Result<Response<Self::ReportsStream>, Status> {

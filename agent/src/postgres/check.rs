@@ -1,8 +1,7 @@
 //! Has the image's own postgres judge the spec before anything depends on it.
 
-use std::ops::RangeInclusive;
-
 use anyhow::{Result, bail};
+use howdah_crds::image::MAJORS;
 use howdah_crds::pod::Tuning;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -11,8 +10,6 @@ use super::{DEADLINE, args, conf, sql};
 use crate::problem::{self, BadSpec};
 use crate::runner::client::Runner;
 use crate::{Layout, files};
-
-const MAJORS: RangeInclusive<u32> = 14..=18;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {

@@ -80,7 +80,7 @@ pub fn replication(layout: &Layout, duty: &Duty) -> [String; 3] {
 /// The last value of a parameter wins: initdb's choices, then Howdah's defaults, the user's, and what Howdah owns.
 pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: u32, settings: &Settings) -> String {
     let share = |divisor: u64, least: u64, most: u64| {
-        format!("{}MB", ((config.volume_bytes >> 20) / divisor).clamp(least, most))
+        format!("{}MB", ((config.wal_scale_bytes.unwrap_or(config.volume_bytes) >> 20) / divisor).clamp(least, most))
     };
     let path = |path: std::path::PathBuf| path.display().to_string();
     let [sync_names, conninfo, slot] = replication(layout, &settings.duty);
@@ -188,6 +188,7 @@ mod tests {
             max_lag_bytes: 0,
             failover_after_millis: 3000,
             volume_bytes: 10 << 30,
+            wal_scale_bytes: None,
             huge_pages: false,
             tuning: Tuning {
                 revision: "r1".to_owned(),
@@ -199,6 +200,7 @@ mod tests {
             leaving: [].into(),
             cordoned: [].into(),
             allow_collation_change: false,
+            version: None,
             initdb: vec![],
             archive: None,
             bootstrap: Default::default(),
@@ -207,7 +209,13 @@ mod tests {
 
     #[test]
     fn a_standbys_configuration() {
-        let pod = Pod { instance: "shop-2".into(), uid: String::new(), ip: [10, 0, 0, 2].into(), owns_network: true };
+        let pod = Pod {
+            instance: "shop-2".into(),
+            uid: String::new(),
+            ip: [10, 0, 0, 2].into(),
+            owns_network: true,
+            upgrade_to: None,
+        };
         let standby = Member { instance: pod.instance.clone(), id: MemberId(0xb2) };
         let duty = Duty::Follow(Upstream { epoch: Epoch(4), address: "fd00::1".into(), standby });
         insta::assert_snapshot!(postgresql_conf(

@@ -2,6 +2,7 @@
 //!
 //! A copy takes as long as the database is large. TCP keepalives end one whose source has gone.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -9,12 +10,26 @@ use howdah_crds::pod::{APP, PEER_ROLE};
 use howdah_quorum::{StartAs, Upstream};
 use tokio::time::timeout;
 
-use super::{Postgres, args, conf, datadir, names, password, samples};
+use super::{Postgres, args, conf, datadir, names, password, samples, wal_volume};
 use crate::problem::BadSpec;
+use crate::runner::client::Runner;
 
 const INITDB_DEADLINE: Duration = Duration::from_secs(600);
 /// No sync setting names it, so a copy in progress never counts towards a commit.
 const COPIER: &str = "howdah-copy";
+
+/// `run` is a folder for its input files. Nothing is synced.
+pub async fn run_initdb(runner: &Runner, major: u32, run: &Path, data: &Path, choices: Vec<String>) -> Result<()> {
+    let mut options = args!["-D", data.display(), "--username=postgres", "--auth-local=trust", "--auth-host=reject"];
+    options.extend(args!["--no-sync", "--no-instructions"]);
+    if major >= 16 {
+        options.extend(args!["--set=huge_pages=off"]);
+    } else {
+        let shown = runner.run("initdb", args!["--show", "-D", data.display()], "").await?;
+        options.extend(args!["-L", samples::prepare(run, &shown.stderr)?.display()]);
+    }
+    runner.check("initdb", [options, choices].concat(), "").await.map(drop)
+}
 
 impl Postgres {
     /// Makes the draft, which must not exist.
@@ -25,23 +40,9 @@ impl Postgres {
     async fn make_empty(&self) -> Result<()> {
         let (config, version) = self.config()?;
         let draft = datadir::draft(&self.layout);
-        let mut options =
-            args!["-D", draft.display(), "--username=postgres", "--auth-local=trust", "--auth-host=reject"];
-        options.extend(args![
-            "--data-checksums",
-            "--no-sync",
-            "--no-instructions",
-            "--encoding=UTF8",
-            "--locale=C.UTF-8"
-        ]);
-        if version.major >= 16 {
-            options.extend(args!["--set=huge_pages=off"]);
-        } else {
-            let shown = self.runner.run("initdb", args!["--show", "-D", draft.display()], "").await?;
-            options.extend(args!["-L", samples::prepare(&self.layout.run, &shown.stderr)?.display()]);
-        }
+        let mut options = args!["--data-checksums", "--encoding=UTF8", "--locale=C.UTF-8"];
         options.extend(config.initdb.iter().cloned());
-        self.runner.check("initdb", options, "").await.map_err(|error| {
+        run_initdb(&self.runner, version.major, &self.layout.run, &draft, options).await.map_err(|error| {
             let text = error.to_string();
             if ["locale", "encoding", "option", "ICU"].iter().any(|word| text.contains(word)) {
                 anyhow!(BadSpec(format!("spec.postgres.initdb: {text}. Choose options that the image supports")))
@@ -77,6 +78,7 @@ impl Postgres {
         let mut options = args!["-D", datadir::draft(&self.layout).display(), "--dbname", source, "--no-password"];
         options.extend(args!["--slot", names::slot(upstream.standby.id), "--wal-method=stream", "--checkpoint=fast"]);
         options.extend(args!["--no-manifest", "--no-sync"]);
+        options.extend(wal_volume::new_folder(&self.layout).map(|folder| format!("--waldir={}", folder.display())));
         self.runner.check("pg_basebackup", options, "").await?;
         self.volume.with(datadir::adopt_draft).await
     }

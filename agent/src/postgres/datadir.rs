@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use howdah_quorum::{Lsn, Position, StartAs, SystemId, Timeline};
 
-use super::{logical, names};
+use super::{logical, names, wal_volume};
 use crate::problem::BadSpec;
 use crate::{Layout, files};
 
@@ -21,6 +21,16 @@ pub fn control(layout: &Layout) -> Result<Option<Vec<u8>>> {
     Ok(Some(control))
 }
 
+/// The major version of PostgreSQL that made the data.
+pub fn major(layout: &Layout) -> Option<u32> {
+    fs::read_to_string(layout.data().join("PG_VERSION")).ok()?.trim().parse().ok()
+}
+
+/// From the output of `pg_controldata`.
+pub fn control_field<'a>(controldata: &'a str, name: &str) -> Option<&'a str> {
+    controldata.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
+}
+
 /// None if the file is too damaged to say.
 pub fn system_id(control: &[u8]) -> Option<SystemId> {
     let id = u64::from_ne_bytes(*control.first_chunk()?);
@@ -30,7 +40,7 @@ pub fn system_id(control: &[u8]) -> Option<SystemId> {
 /// From the output of `pg_controldata`: a position inside the shutdown record of a primary that stopped cleanly.
 /// Whoever is beyond it holds every commit.
 pub fn clean_end(controldata: &str) -> Option<Position> {
-    let field = |name| controldata.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let field = |name| control_field(controldata, name);
     let start: Lsn = field("Latest checkpoint location:")?.parse().ok()?;
     let timeline = Timeline(field("Latest checkpoint's TimeLineID:")?.parse().ok()?);
     let clean = field("Database cluster state:")? == "shut down" && !controldata.contains("WARNING");
@@ -108,6 +118,7 @@ pub fn tidy(layout: &Layout) -> Result<()> {
     // In a container, the process id in an old lock file is usually in use again.
     files::remove(&layout.data().join("postmaster.pid"))?;
     files::remove(&layout.postgres_socket().with_added_extension("lock"))?;
+    wal_volume::move_in(layout)?;
     clear_overrides(layout)
 }
 
@@ -132,9 +143,7 @@ fn check_fit(layout: &Layout, major: u32) -> Result<()> {
             "spec.podTemplate.spec.securityContext.runAsUser: the data belongs to UID {owner}. Set it to {owner}"
         ))
     );
-    let made_by =
-        fs::read_to_string(layout.data().join("PG_VERSION")).ok().and_then(|text| text.trim().parse::<u32>().ok());
-    match made_by.filter(|made_by| *made_by != major) {
+    match self::major(layout).filter(|made_by| *made_by != major) {
         Some(made_by) => bail!(BadSpec(format!(
             "spec.image: the data is of PostgreSQL {made_by}, and the image has {major}. Use an image of PostgreSQL {made_by}"
         ))),
@@ -189,18 +198,23 @@ pub fn begin_draft(layout: &Layout) -> Result<()> {
     discard(layout, &draft(layout))?;
     let space = rustix::fs::statvfs(&layout.volume)?;
     let used = space.f_blocks.saturating_sub(space.f_bfree);
-    if space.f_bavail < used.saturating_mul(2) { discard(layout, &layout.data()) } else { Ok(()) }
+    if space.f_bavail < used.saturating_mul(2) {
+        discard(layout, &layout.data())?;
+    }
+    wal_volume::sweep(layout)
 }
 
 /// One call for the whole volume is far quicker than one for each file.
 pub fn sync(layout: &Layout) -> Result<()> {
-    rustix::fs::syncfs(File::open(&layout.volume)?).context("cannot sync the volume")
+    layout.volumes().try_for_each(|volume| rustix::fs::syncfs(File::open(volume)?).context("cannot sync the volume"))
 }
 
 pub fn adopt_draft(layout: &Layout) -> Result<()> {
     sync(layout)?;
     discard(layout, &layout.data())?;
-    files::rename(&draft(layout), &layout.data())
+    files::rename(&draft(layout), &layout.data())?;
+    wal_volume::move_in(layout)?;
+    wal_volume::sweep(layout)
 }
 
 #[cfg(test)]

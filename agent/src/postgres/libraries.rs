@@ -21,9 +21,6 @@ const VERSIONS: &str = "
            (SELECT string_agg(pg_collation_actual_version(oid), ' and ' ORDER BY collname) FROM pg_collation
             WHERE collname IN ('und-x-icu', 'sv-x-icu') AND collnamespace = 'pg_catalog'::regnamespace)";
 
-const DATABASES: &str =
-    "SELECT datname::text FROM pg_database WHERE datallowconn AND datconnlimit <> -2 ORDER BY oid DESC";
-
 /// Whether the database's default, an index or a partition key has a collation of the provider `$2`.
 const DEPENDS: &str = "
     SELECT EXISTS (SELECT FROM (
@@ -74,8 +71,7 @@ impl Libraries {
         ];
         for (provider, library, before, now) in libraries {
             let Some(before) = before.as_ref().filter(|_| before != now) else { continue };
-            for row in sql::connect(layout).await?.query(DATABASES, &[]).await? {
-                let database: &str = row.try_get(0)?;
+            for database in &sql::databases(layout).await? {
                 let why = match sql::connect_with(layout, database, &[]).await {
                     Ok(client) if !client.query_one(DEPENDS, &[&FIXED, &provider]).await?.try_get(0)? => continue,
                     Ok(_) => "",

@@ -2,11 +2,11 @@
 
 pub mod check;
 pub mod conf;
-mod copy;
+pub mod copy;
 pub mod datadir;
 mod identify;
 pub mod launch;
-mod libraries;
+pub mod libraries;
 pub mod logical;
 mod matched;
 mod names;
@@ -17,13 +17,14 @@ pub mod probe;
 mod samples;
 mod server;
 pub mod sql;
+mod wal_volume;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_crds::pod::AgentConfig;
-use howdah_proto::{Loaded, LogicalSlot};
+use howdah_proto::{Loaded, LogicalSlot, UpgradeChore};
 use howdah_quorum::{Action, Duty, Settings};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -54,6 +55,9 @@ pub struct Postgres {
     pub objections: mpsc::Sender<Objection>,
     pub launches: Launches,
     pub loaded: watch::Sender<Option<Loaded>>,
+    /// The major version of the data, as it was last seen.
+    pub data_version: watch::Sender<Option<u32>>,
+    pub upgrade_chore: watch::Sender<Option<UpgradeChore>>,
     /// The process id of a postgres that is to be stopped, and then started if it may be.
     pub restarting: watch::Sender<Option<u32>>,
     pub secrets: watch::Receiver<Arc<Secrets>>,

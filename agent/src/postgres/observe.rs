@@ -173,7 +173,9 @@ impl Observer {
     }
 
     async fn read_control(&mut self) -> Result<Vec<u8>> {
-        let control = read(&self.postgres.layout, datadir::control).await?;
+        let both = |layout: &Layout| Ok((datadir::control(layout)?, datadir::major(layout)));
+        let (control, major) = read(&self.postgres.layout, both).await?;
+        self.postgres.data_version.send_replace(major);
         self.data = match &control {
             None => Data::Absent,
             Some(control) => datadir::system_id(control).map_or(Data::Unreadable, Data::Present),

@@ -16,12 +16,6 @@ use crate::config::Objection;
 use crate::files;
 use crate::problem::BadSpec;
 
-/// How long postgres has to obey each signal, before it gets the next.
-const ESCALATION: [(Signal, Duration); 3] = [
-    (Signal::INT, Duration::from_secs(30)),
-    (Signal::QUIT, Duration::from_secs(1)),
-    (Signal::KILL, Duration::from_secs(5)),
-];
 /// Settings must change even while the disk or the server hangs, so a step that needs either may be skipped.
 const SIDE_STEP: Duration = Duration::from_secs(1);
 
@@ -80,19 +74,11 @@ impl Postgres {
         self.launches.reach(Milestone::Vetted)
     }
 
-    pub(super) async fn stop(&self, shutdown: Shutdown) -> Result<()> {
+    pub(crate) async fn stop(&self, shutdown: Shutdown) -> Result<()> {
         if shutdown == Shutdown::Clean {
             let _skipped = timeout(SIDE_STEP, sql::end_consumers(&self.layout)).await;
         }
-        let gentlest = usize::from(shutdown == Shutdown::Immediate);
-        for (signal, patience) in &ESCALATION[gentlest..] {
-            self.runner.signal(*signal).await?;
-            let gone = timeout(*patience, self.runner.until(|state| state.postgres_pid.is_none())).await.is_ok();
-            if gone && self.runner.current().await?.postgres_pid.is_none() {
-                return Ok(());
-            }
-        }
-        bail!("postgres has not ended, although it was killed")
+        self.runner.stop(shutdown).await
     }
 
     pub(super) async fn apply(&self, settings: &Settings) -> Result<()> {

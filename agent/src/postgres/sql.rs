@@ -15,7 +15,7 @@ use crate::problem::BadSpec;
 
 /// Whatever the user's parameters say, the agent's sessions start, and their statements neither wait for standbys, nor
 /// time out, nor are logged.
-const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c jit=off \
+pub const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c jit=off \
     -c default_transaction_read_only=off -c default_transaction_isolation=read\\ committed \
     -c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 \
     -c session_preload_libraries= -c local_preload_libraries= \
@@ -46,6 +46,16 @@ pub async fn connect_with(
     // Its error reaches whoever uses the client next.
     tokio::spawn(connection);
     Ok(client)
+}
+
+/// Those that take connections, the newest first.
+pub async fn databases(layout: &Layout) -> Result<Vec<String>> {
+    let query = "SELECT datname::text FROM pg_database WHERE datallowconn AND datconnlimit <> -2 ORDER BY oid DESC";
+    column(&connect(layout).await?, query).await
+}
+
+pub async fn column(client: &Client, query: &str) -> Result<Vec<String>> {
+    client.query_typed(query, &[]).await?.iter().map(|row| Ok(row.try_get(0)?)).collect()
 }
 
 /// The observer's session, lent to brief statements on the failover path, where a new one would cost a fork.
@@ -88,8 +98,8 @@ pub async fn mark(layout: &Layout) -> Result<()> {
     Ok(connect(layout).await?.batch_execute("SELECT pg_logical_emit_message(true, 'howdah', '')").await?)
 }
 
-async fn connect_for_long(layout: &Layout) -> Result<Client> {
-    let client = connect(layout).await?;
+pub async fn connect_for_long(layout: &Layout, database: &str) -> Result<Client> {
+    let client = connect_with(layout, database, &[]).await?;
     // Only 17 and later have this timeout, so it cannot be among the options.
     client
         .batch_execute("SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'")
@@ -99,14 +109,14 @@ async fn connect_for_long(layout: &Layout) -> Result<Client> {
 
 /// The checkpointer looks for new settings between two checkpoints, so the second began after it had.
 pub async fn checkpoint(layout: &Layout) -> Result<()> {
-    let client = connect_for_long(layout).await?;
+    let client = connect_for_long(layout, "postgres").await?;
     client.batch_execute("CHECKPOINT").await?;
     Ok(client.batch_execute("CHECKPOINT").await?)
 }
 
 /// Returns a position that lies in the checkpoint's record. A standby refuses.
 pub async fn checkpoint_for_backup(layout: &Layout) -> Result<Lsn> {
-    let client = connect_for_long(layout).await?;
+    let client = connect_for_long(layout, "postgres").await?;
     client.batch_execute("SELECT pg_current_wal_lsn(); CHECKPOINT").await?;
     let row = client.query_one("SELECT (checkpoint_lsn + 1)::text FROM pg_control_checkpoint()", &[]).await?;
     Ok(row.try_get::<_, &str>(0)?.parse()?)

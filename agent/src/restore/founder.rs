@@ -104,6 +104,12 @@ impl Postgres {
     }
 
     async fn fill_draft(&self, site: &Site, config: &AgentConfig) -> Result<()> {
+        if let Some(version) = config.version.filter(|version| *version != site.major) {
+            bail!(BadSpec(format!(
+                "spec.image: the image has PostgreSQL {}, and spec.postgres.version is {version}. Make them agree",
+                site.major
+            )));
+        }
         site.begin().await?;
         match &config.bootstrap {
             Bootstrap::Initdb => self.initdb().await?,

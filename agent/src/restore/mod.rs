@@ -126,6 +126,7 @@ impl Site {
     }
 
     fn check_major(&self, what: &str, major: u32) -> Result<()> {
+        self.progress.note_source(major);
         let ours = self.major;
         let remedy = format!("Use an image of PostgreSQL {major}");
         ensure!(
@@ -201,7 +202,7 @@ impl Site {
     }
 }
 
-async fn free_bytes(volume: &Volume) -> Result<u64> {
+pub async fn free_bytes(volume: &Volume) -> Result<u64> {
     let space = volume.with(|layout| Ok(rustix::fs::statvfs(&layout.volume)?)).await?;
     Ok(space.f_bavail.saturating_mul(space.f_frsize))
 }

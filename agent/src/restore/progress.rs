@@ -43,6 +43,8 @@ struct State {
     stage: Stage,
     /// It is shown until an attempt gets further, so that it does not come and go with each.
     setback: Option<(Stage, Problem)>,
+    /// The major version of what is restored or cloned.
+    source_version: Option<u32>,
 }
 
 impl Progress {
@@ -52,6 +54,14 @@ impl Progress {
 
     pub fn problem(&self) -> Option<Problem> {
         self.0.borrow().setback.as_ref().map(|(_, problem)| problem.clone())
+    }
+
+    pub fn source_version(&self) -> Option<u32> {
+        self.0.borrow().source_version
+    }
+
+    pub(super) fn note_source(&self, major: u32) {
+        self.0.send_modify(|state| state.source_version = Some(major));
     }
 
     pub(super) fn reach(&self, stage: Stage) {
@@ -70,7 +80,7 @@ impl Progress {
         if self.problem().as_ref() != Some(&problem) {
             tracing::error!("cannot get the cluster's first data: {}", problem.message);
         }
-        self.0.send_replace(State { stage: Stage::Preparing, setback: Some((stage, problem)) });
+        self.0.send_modify(|state| (state.stage, state.setback) = (Stage::Preparing, Some((stage, problem))));
         stage
     }
 

@@ -29,11 +29,16 @@ pub struct Children {
 #[derive(Default)]
 struct Table {
     postgres: Option<Pid>,
-    programs: HashMap<Pid, oneshot::Sender<WaitStatus>>,
+    programs: HashMap<Pid, Program>,
     stopping: bool,
     /// The last fatal error of this run of postgres that did not merely end a session.
     fatal: Option<String>,
     failure: String,
+}
+
+struct Program {
+    exited: oneshot::Sender<WaitStatus>,
+    starts_postgres: bool,
 }
 
 impl Children {
@@ -124,11 +129,16 @@ impl Children {
         let (exited, status) = oneshot::channel();
         let mut command = Command::new(program);
         command.args(request.args).envs(request.env).process_group(0);
+        if !request.directory.is_empty() {
+            command.current_dir(request.directory);
+        }
         command.env(fetch::RUNNER_VARIABLE, format!("/proc/{}/exe", std::process::id()));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = self.update(|table| {
             command.spawn().inspect(|child| {
-                table.programs.insert(Pid::from_child(child), exited);
+                table
+                    .programs
+                    .insert(Pid::from_child(child), Program { exited, starts_postgres: request.starts_postgres });
             })
         })?;
         let _guard = KillOnDrop { children: self, pid: Pid::from_child(&child) };
@@ -172,8 +182,12 @@ async fn tail(fd: Option<OwnedFd>) -> io::Result<String> {
 
 impl Table {
     fn reap(&mut self) {
+        let ran = self.postgres;
         while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
-            if let Some(exited) = self.programs.remove(&pid) {
+            if let Some(Program { exited, starts_postgres }) = self.programs.remove(&pid) {
+                if starts_postgres && self.postgres.is_none() {
+                    self.postgres = self.strays().pop();
+                }
                 let _caller_left = exited.send(status);
             } else if self.postgres == Some(pid) {
                 self.postgres = None;
@@ -185,8 +199,9 @@ impl Table {
                 tracing::info!(failure = self.failure, "postgres exited");
             }
         }
-        if self.postgres.is_none() {
-            // A backend outlives a killed postmaster for as long as its query runs.
+        // A backend outlives a killed postmaster for as long as its query runs. pg_upgrade's servers are orphans too,
+        // and end with it.
+        if self.postgres.is_none() && (ran.is_some() || self.programs.is_empty()) {
             for stray in self.strays() {
                 let _already_exited = process::kill_process(stray, Signal::KILL);
             }

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use howdah_proto::runner_client::RunnerClient;
 use howdah_proto::{
     ActivityRequest, ExitRequest, RunRequest, RunResponse, RunnerState, SignalRequest, StartRequest, WatchRequest,
 };
+use howdah_quorum::Shutdown;
 use hyper_util::rt::TokioIo;
 use rustix::process::Signal;
 use tokio::net::UnixStream;
@@ -17,6 +18,12 @@ use tonic::transport::{Channel, Endpoint};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 const RECONNECT: Duration = Duration::from_millis(50);
+/// How long postgres has to obey each signal, before it gets the next.
+const ESCALATION: [(Signal, Duration); 3] = [
+    (Signal::INT, Duration::from_secs(30)),
+    (Signal::QUIT, Duration::from_secs(1)),
+    (Signal::KILL, Duration::from_secs(5)),
+];
 
 #[derive(Clone)]
 pub struct Runner {
@@ -114,9 +121,28 @@ impl Runner {
         stdin: &str,
         env: &[(&str, &str)],
     ) -> Result<RunResponse, tonic::Status> {
-        let env = [("LC_ALL", "C")].iter().chain(env).map(|&(name, value)| (name.into(), value.into())).collect();
-        let request = RunRequest { program: program.to_owned(), args, env, stdin: stdin.into() };
+        let env = env.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let request =
+            RunRequest { program: program.to_owned(), args, env, stdin: stdin.into(), ..RunRequest::default() };
+        self.run_request(request).await
+    }
+
+    pub async fn run_request(&self, mut request: RunRequest) -> Result<RunResponse, tonic::Status> {
+        request.env.entry("LC_ALL".to_owned()).or_insert_with(|| "C".to_owned());
         Ok(self.client.clone().run(request).await?.into_inner())
+    }
+
+    /// Returns once postgres does not run.
+    pub async fn stop(&self, shutdown: Shutdown) -> Result<()> {
+        let gentlest = usize::from(shutdown == Shutdown::Immediate);
+        for (signal, patience) in &ESCALATION[gentlest..] {
+            self.signal(*signal).await?;
+            let gone = timeout(*patience, self.until(|state| state.postgres_pid.is_none())).await.is_ok();
+            if gone && self.current().await?.postgres_pid.is_none() {
+                return Ok(());
+            }
+        }
+        bail!("postgres has not ended, although it was killed")
     }
 
     /// As [`Self::run`], where anything but success is an error. Returns the standard output.

@@ -3,6 +3,7 @@
 mod children;
 pub(crate) mod client;
 pub mod fetch;
+pub mod forward;
 pub(crate) mod log;
 
 use std::path::{Path, PathBuf};
@@ -32,15 +33,43 @@ const HANDOVER: Duration = Duration::from_secs(45);
 const AGENT_RETURN: Duration = Duration::from_secs(5);
 const LAST_STOP: Duration = Duration::from_secs(10);
 
-pub async fn serve(layout: Layout) -> Result<()> {
+/// For a major upgrade, a pod has the old version and the new in a container each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Post {
+    #[default]
+    Sole,
+    New,
+    Old,
+}
+
+impl Post {
+    /// Whatever containers a twin pod has, it lacks the lock for the version that runs here.
+    fn locks(self) -> &'static [&'static str] {
+        match self {
+            Self::Sole => &["runner.lock", "old-runner.lock"],
+            Self::New => &["runner.lock"],
+            Self::Old => &["old-runner.lock"],
+        }
+    }
+
+    pub(crate) fn socket(self, layout: &Layout) -> PathBuf {
+        layout.run.join(if self == Self::Old { "old-runner.sock" } else { "runner.sock" })
+    }
+}
+
+pub async fn serve(layout: Layout, post: Post) -> Result<()> {
     let stop = crate::stop_signal()?;
     let service = Service { children: Children::adopt()?, released: Arc::default() };
     let listen = async {
         // postgres inherits the lock, so a twin pod stays out for as long as any of its processes lives.
-        let lock = files::lock(&layout.volume.join("runner.lock")).await?;
-        rustix::io::fcntl_setfd(&lock, rustix::io::FdFlags::empty())?;
-        files::remove(&layout.runner_socket())?;
-        let listener = UnixListener::bind(layout.runner_socket()).context("cannot listen for the agent")?;
+        let mut locks = Vec::new();
+        for name in post.locks() {
+            let lock = files::lock(&layout.volume.join(name)).await?;
+            rustix::io::fcntl_setfd(&lock, rustix::io::FdFlags::empty())?;
+            locks.push(lock);
+        }
+        files::remove(&post.socket(&layout))?;
+        let listener = UnixListener::bind(post.socket(&layout)).context("cannot listen for the agent")?;
         let incoming =
             futures::stream::poll_fn(|cx| listener.poll_accept(cx).map(|it| Some(it.map(|(stream, _)| stream))));
         Ok(tonic::transport::Server::builder()

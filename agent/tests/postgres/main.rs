@@ -11,3 +11,4 @@ mod logical;
 mod repair;
 mod restore;
 mod tuning;
+mod upgrade;

@@ -115,7 +115,10 @@ async fn what_postgres_refuses_is_reported_and_the_earlier_settings_serve_on() {
 #[tokio::test]
 async fn an_instance_that_is_leaving_stops_voting_and_no_commit_waits_for_it() {
     let mut cluster = Cluster::running(2, |_| {}).await;
-    cluster.register.config.send_modify(|config| (config.leaving, config.quorum_size) = (["db-1".to_owned()].into(), Some(1)));
+    cluster
+        .register
+        .config
+        .send_modify(|config| (config.leaving, config.quorum_size) = (["db-1".to_owned()].into(), Some(1)));
     cluster.record_where(|record| record.claim.voters.len() == 1).await;
     cluster.answers(0, "SHOW synchronous_standby_names", "").await;
     cluster[1].crash();

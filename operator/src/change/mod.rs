@@ -6,6 +6,7 @@
 pub mod moves;
 pub mod needs;
 pub mod tuning;
+pub mod upgrade;
 
 use howdah_crds::status::Role;
 use jiff::Timestamp;
@@ -31,6 +32,7 @@ pub enum Next<'v> {
     Move(&'v Instance<'v>, Misfit),
     SwitchOver(&'v Instance<'v>),
     GiveUpSwitching,
+    Upgrade(upgrade::Step),
 }
 
 pub enum Wait<'v> {
@@ -47,6 +49,9 @@ pub enum Wait<'v> {
 pub fn next<'v>(view: &'v View) -> Next<'v> {
     if view.hibernates() {
         return Next::Done;
+    }
+    if view.is_upgrading() {
+        return Next::Upgrade(upgrade::Step::UnderWay);
     }
     if let Some(repair) = repair(view) {
         return repair;
@@ -78,8 +83,7 @@ pub fn next<'v>(view: &'v View) -> Next<'v> {
 /// What needs no check and no window, since it interrupts nothing that works. It is how a correction gets in.
 fn repair<'v>(view: &'v View) -> Option<Next<'v>> {
     let outdated = || view.everyone().filter_map(|instance| Some((instance, need(view, instance)?)));
-    let pods: Vec<_> =
-        outdated().filter(|(_, need)| *need != Need::Restart).map(|(it, _)| (it, Need::Pod)).collect();
+    let pods: Vec<_> = outdated().filter(|(_, need)| *need != Need::Restart).map(|(it, _)| (it, Need::Pod)).collect();
     if !view.snapshot.status.established {
         let all = if pods.is_empty() { outdated().take(1).collect() } else { pods };
         return (!all.is_empty()).then_some(Next::Renew(all));
@@ -102,7 +106,8 @@ fn may_try_template(view: &View, broken: &Instance) -> bool {
 
 /// It only adds a copy, and may be the cure for an instance whose volume is full. So it does not wait for all to work.
 fn begin_move<'v>(view: &'v View, order: &[&'v Instance<'v>]) -> Option<Next<'v>> {
-    let misfits = order.iter().filter(|it| it.lost_since.is_none()).filter_map(|it| Some((*it, moves::misfit(view, it)?)));
+    let misfits =
+        order.iter().filter(|it| it.lost_since.is_none()).filter_map(|it| Some((*it, moves::misfit(view, it)?)));
     let (instance, misfit) = misfits.min_by_key(|(it, _)| view.works(it))?;
     (view.rivals.is_empty() && view.primary_admits_clients()).then_some(Next::Move(instance, misfit))
 }
@@ -124,6 +129,9 @@ fn step<'v>(view: &'v View, order: &[&'v Instance<'v>]) -> Next<'v> {
     if order.iter().any(|it| moves::misfit(view, it).is_some()) {
         return Next::Wait(Wait::Primary);
     }
+    if upgrade::is_finishing(view) {
+        return Next::Upgrade(upgrade::Step::Finishing);
+    }
     let is_tuning = !tuning::fallbacks(view).is_empty();
     if let Some(it) =
         order.iter().find(|it| is_tuning && has_current_pod(view, it) && tuning::loaded(view, it).is_none())
@@ -132,7 +140,11 @@ fn step<'v>(view: &'v View, order: &[&'v Instance<'v>]) -> Next<'v> {
     }
     let lowers = |instance: &Instance| tuning::loaded(view, instance).is_some_and(|loaded| loaded.primary_first);
     let Some((instance, need)) = order.iter().find_map(|it| Some((*it, need(view, it)?))) else {
-        return order.iter().find(|it| lowers(it)).map_or(Next::Done, |it| Next::Wait(Wait::Tuning(it)));
+        return match (order.iter().find(|it| lowers(it)), upgrade::next(view)) {
+            (Some(instance), _) => Next::Wait(Wait::Tuning(instance)),
+            (None, Some(step @ upgrade::Step::Begin(_))) => in_window(Next::Upgrade(step)),
+            (None, step) => step.map_or(Next::Done, Next::Upgrade),
+        };
     };
     let stays = view.role(instance) != Some(Role::Primary) || need == Need::Restart && lowers(instance);
     let heirs = view.instances.iter().filter(|it| it.name != instance.name);

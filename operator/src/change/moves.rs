@@ -4,7 +4,9 @@
 //! leaves fewer copies, and needs no downtime even for a single instance.
 
 use howdah_crds::cluster::Durability;
+use howdah_crds::settings::Volume;
 
+use crate::claim::Claim;
 use crate::seat::Seat;
 use crate::snapshot::Instance;
 use crate::view::View;
@@ -15,6 +17,8 @@ pub enum Misfit {
     TooLarge,
     /// And its class cannot expand a volume.
     TooSmall,
+    /// Its volume for WAL is missing, is no longer wanted, or differs in one of those ways.
+    Wal,
     /// Its node is cordoned, and commits would wait if it were evicted.
     Drained,
 }
@@ -23,17 +27,24 @@ pub fn misfit(view: &View, instance: &Instance) -> Option<Misfit> {
     volume_misfit(view, instance).or(is_drained(view, instance).then_some(Misfit::Drained))
 }
 
-pub fn volume_misfit(view: &View, instance: &Instance) -> Option<Misfit> {
-    let settings = &view.settings;
-    let claimed = instance.claimed_bytes().filter(|_| instance.is_provisioned() && !instance.claim_is_deleted())?;
-    let class = instance.class();
-    if settings.class_name.is_some() && settings.class_name.as_deref() != class {
+fn volume_misfit(view: &View, instance: &Instance) -> Option<Misfit> {
+    let data = instance.claim.as_ref().filter(|_| instance.is_provisioned() && !instance.claim_is_deleted())?;
+    let wal_differs = match (&view.settings.wal, &instance.wal_claim) {
+        (Some(wanted), Some(claim)) => claim_misfit(view, claim, wanted).is_some(),
+        (wanted, _) => wanted.is_some() != view.has_wal_volume(instance),
+    };
+    claim_misfit(view, data, &view.settings.data_volume()).or(wal_differs.then_some(Misfit::Wal))
+}
+
+pub fn claim_misfit(view: &View, claim: &impl Claim, wanted: &Volume) -> Option<Misfit> {
+    let (claimed, class) = (claim.claimed_bytes().filter(|_| claim.is_provisioned())?, claim.class());
+    if wanted.class_name.is_some() && wanted.class_name.as_deref() != class {
         Some(Misfit::Class)
-    } else if claimed > settings.volume_bytes {
-        settings.allow_shrink.then_some(Misfit::TooLarge)
+    } else if claimed > wanted.bytes {
+        view.settings.allow_shrink.then_some(Misfit::TooLarge)
     } else {
         let can_grow = class.is_some_and(|class| view.snapshot.expandable_classes.contains(class));
-        (claimed < settings.volume_bytes && !can_grow).then_some(Misfit::TooSmall)
+        (claimed < wanted.bytes && !can_grow).then_some(Misfit::TooSmall)
     }
 }
 

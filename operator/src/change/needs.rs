@@ -38,7 +38,7 @@ fn annotations<'a>(instance: &'a Instance) -> Option<&'a Annotations> {
 /// Annotations are compared, because admission webhooks rewrite images and add containers.
 pub fn difference(view: &View, made: &Annotations) -> Option<Need> {
     let differs = |name, wanted: &str| made.get(name).is_some_and(|value| value != wanted);
-    if differs(SPEC_ANNOTATION, &pod::spec_fingerprint(&view.settings)) {
+    if differs(SPEC_ANNOTATION, &pod::spec_fingerprint(view)) {
         Some(Need::Pod)
     } else {
         differs(IMAGE_ANNOTATION, &view.settings.image).then_some(Need::Image)
@@ -95,7 +95,9 @@ pub fn is_down(view: &View, instance: &Instance) -> bool {
     }
     // With no primary, a postgres that runs or recovers is needed for the election.
     let may_recover = !is_stopped(instance) || instance.answer.is_some_and(|answer| answer.problem.is_none());
-    let lingers = is_long_unready(view, instance) && (view.primary_is_up() || !may_recover);
+    // All pods are unready for as long as a major upgrade takes.
+    let is_returning = view.was_upgraded() && instance.runs(pod::OLD_POSTGRES);
+    let lingers = is_long_unready(view, instance) && !is_returning && (view.primary_is_up() || !may_recover);
     !is_busy(view, instance) && (cannot_start(instance) || unscheduled(instance).is_some() || lingers)
 }
 

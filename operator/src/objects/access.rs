@@ -23,11 +23,13 @@ pub fn for_agents(view: &View) -> Vec<Object> {
         Bootstrap::Clone(clone) => secrets.extend([clone.certificate_secret]),
         Bootstrap::InitdbIfNew | Bootstrap::Initdb => {}
     }
+    let wal_claims = view.everyone().filter(|it| view.has_wal_volume(it)).map(|it| names::wal_claim(&it.name));
+    let claims = view.everyone().map(|instance| instance.name.clone()).chain(wal_claims);
     let rules = [
         rule("configmaps", [names::config_map(name), names::leadership(name)], &["get", "list", "watch"]),
         rule("configmaps", [names::leadership(name)], &["update", "patch"]),
         rule("services", [names::read_write_service(name)], &["get", "patch"]),
-        rule("persistentvolumeclaims", view.everyone().map(|instance| instance.name.clone()), &["get"]),
+        rule("persistentvolumeclaims", claims, &["get"]),
         rule("secrets", secrets, &["get"]),
     ];
     // An instance keeps an earlier account until its turn to get a new pod.

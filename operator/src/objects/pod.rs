@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use howdah_crds::cluster::Spread;
-use howdah_crds::names::{CLUSTER_LABEL, INSTANCE_LABEL};
+use howdah_crds::names::{self, CLUSTER_LABEL, INSTANCE_LABEL};
 use howdah_crds::pod::*;
 use howdah_crds::settings::{Flaws, Resource, Settings};
 use serde_json::{Value, json};
@@ -16,6 +16,8 @@ use crate::view::View;
 pub const INSTALL: &str = "install";
 pub const AGENT: &str = "agent";
 pub const POSTGRES: &str = "postgres";
+/// Serves from the earlier image, from before a major upgrade until it is done.
+pub const OLD_POSTGRES: &str = "old-postgres";
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// On a pod: a digest of the parts of the spec that only a new pod can follow.
 pub const SPEC_ANNOTATION: &str = "howdah.dev/pod-spec";
@@ -50,8 +52,24 @@ pub fn template(view: &View, instance: &str) -> Result<Value, Flaws> {
     check_lifetime(&user["spec"], &mut flaws);
     let layers = [defaults(view.name(), instance, &view.settings), essentials(view, instance)];
     let own = "postgres under containers, and install or agent under initContainers";
-    let template = layered(layers, user, PATH, own, &mut flaws);
+    let mut template = layered(layers, user, PATH, own, &mut flaws);
+    if let Some((upgrade, containers)) = view.upgrade().zip(template["spec"]["containers"].as_array_mut()) {
+        add_old_version(containers, upgrade.old_image);
+    }
     flaws.or(template)
+}
+
+/// It gets all that the user gave the container `postgres`. Only one of the two serves at a time, so it requests next
+/// to nothing, and the pod still fits on its node.
+fn add_old_version(containers: &mut Vec<Value>, image: &str) {
+    let Some(new) = containers.iter_mut().find(|container| container["name"] == POSTGRES) else { return };
+    let mut old = new.clone();
+    new["args"] = json!(["--post=new"]);
+    (old["name"], old["image"], old["args"]) = (json!(OLD_POSTGRES), json!(image), json!(["--post=old"]));
+    (old["ports"], old["readinessProbe"]) = (Value::Null, Value::Null);
+    (old["resources"]["requests"]["cpu"], old["resources"]["requests"]["memory"]) = (json!("1m"), json!("1Mi"));
+    merge::drop_nulls(&mut old);
+    containers.push(old);
 }
 
 /// `user` is the template at `path` in the spec, and `own` tells people which containers Howdah has.
@@ -85,7 +103,8 @@ pub(super) fn layered(
 }
 
 /// Leaves out Howdah's own layout, so that upgrading the operator outdates no pod.
-pub fn spec_fingerprint(settings: &Settings) -> String {
+pub fn spec_fingerprint(view: &View) -> String {
+    let settings = &view.settings;
     let amounts = |side: &BTreeMap<String, Resource>| -> Value {
         side.iter().map(|(name, resource)| (name.clone(), resource.amount.thousandths().to_string())).collect()
     };
@@ -96,6 +115,7 @@ pub fn spec_fingerprint(settings: &Settings) -> String {
         settings.pod_template,
         settings.account,
         settings.repository_claim(),
+        view.upgrade().map(|upgrade| (upgrade.to, upgrade.old_image)),
     ]))
 }
 
@@ -125,7 +145,7 @@ pub(super) fn check_additions(user: &Value, path: &str, containers: &[(&str, &st
             let mounts = container["volumeMounts"].as_array().into_iter().flatten();
             for place in mounts.filter_map(|mount| mount["mountPath"].as_str()) {
                 let within = |dir: &&str| place.strip_prefix(*dir).is_some_and(|rest| rest.starts_with('/'));
-                if let Some(dir) = [VOLUME_DIR, RUN_DIR, INSTALL_DIR, SECRETS_DIR].into_iter().find(within) {
+                if let Some(dir) = [VOLUME_DIR, WAL_DIR, RUN_DIR, INSTALL_DIR, SECRETS_DIR].into_iter().find(within) {
                     flaws.add(field("volumeMounts"), format!("would hide Howdah's files in {dir}: mount it elsewhere"));
                 }
             }
@@ -159,7 +179,10 @@ fn check_lifetime(spec: &Value, flaws: &mut Flaws) {
 fn essentials(view: &View, instance: &str) -> Value {
     let (cluster, settings, agent_image) = (view.name(), &view.settings, view.agent_image());
     let claims = view.repository_claims();
-    let shared = || [mount("howdah-data", VOLUME_DIR), mount("howdah-run", RUN_DIR)].into_iter();
+    let has_wal_volume = view.has_wal_volume(&view.snapshot.instance(names::ordinal(cluster, instance).unwrap_or(0)));
+    let wal_claim = has_wal_volume.then(|| names::wal_claim(instance));
+    let wal = || has_wal_volume.then(|| mount("howdah-wal", WAL_DIR));
+    let shared = || [mount("howdah-data", VOLUME_DIR), mount("howdah-run", RUN_DIR)].into_iter().chain(wal());
     let data = json!({"persistentVolumeClaim": {"claimName": instance, "readOnly": false}});
     let install = json!({
         "name": INSTALL,
@@ -167,7 +190,7 @@ fn essentials(view: &View, instance: &str) -> Value {
         "command": [AGENT_PROGRAM, "install"],
         "volumeMounts": [mount("howdah-install", INSTALL_DIR)],
     });
-    let agent = json!({
+    let mut agent = json!({
         "name": AGENT,
         "image": agent_image,
         "command": [SUPERVISOR_PROGRAM],
@@ -182,6 +205,15 @@ fn essentials(view: &View, instance: &str) -> Value {
         "ports": [{"name": "agent", "containerPort": AGENT_PORT}, {"name": "probe", "containerPort": PROBE_PORT}],
         "volumeMounts": shared().chain(mounts::privileged(&claims)).collect::<Value>(),
     });
+    let optional =
+        [(env::UPGRADE_TO, view.upgrade().map(|upgrade| upgrade.to.to_string())), (env::WAL_CLAIM, wal_claim.clone())];
+    if let Some(variables) = agent["env"].as_array_mut() {
+        variables.extend(optional.into_iter().filter_map(|(name, text)| Some(value(name, &text?))));
+    }
+    let mut volumes = mounts::volumes(cluster, data, &claims, false);
+    volumes.extend(
+        wal_claim.iter().map(|name| json!({"name": "howdah-wal", "persistentVolumeClaim": {"claimName": name}})),
+    );
     let postgres = json!({
         "name": POSTGRES,
         "image": settings.image,
@@ -204,7 +236,7 @@ fn essentials(view: &View, instance: &str) -> Value {
             "labels": labels(cluster, Some(instance)),
             "annotations": {
                 CLUSTER_LABEL: cluster,
-                SPEC_ANNOTATION: spec_fingerprint(settings),
+                SPEC_ANNOTATION: spec_fingerprint(view),
                 IMAGE_ANNOTATION: settings.image,
                 AGENT_IMAGE_ANNOTATION: agent_image,
             },
@@ -219,7 +251,7 @@ fn essentials(view: &View, instance: &str) -> Value {
             "hostNetwork": false,
             "initContainers": [install, agent],
             "containers": [postgres],
-            "volumes": mounts::volumes(cluster, data, &claims, false),
+            "volumes": volumes,
         },
     })
 }

@@ -13,7 +13,7 @@ use crate::view::View;
 
 /// Kubernetes adds eleven characters for each Job.
 const MAX_CRON_JOB_NAME: usize = 52;
-const FIRST_INCREMENTAL_VERSION: i32 = 17;
+const FIRST_INCREMENTAL_VERSION: u32 = 17;
 
 /// When a cluster's default schedules run: the same for good, and not all clusters at once.
 struct Slot {

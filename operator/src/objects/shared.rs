@@ -58,6 +58,7 @@ pub fn config(view: &View) -> Object {
         failover_after_millis: u64::try_from(settings.failover_after.as_millis()).unwrap_or(u64::MAX),
         // Settings that take a share of the volume must fit the smallest.
         volume_bytes: view.volume_sizes().fold(view.volume_bytes(), u64::min),
+        wal_scale_bytes: view.wal_scale(),
         huge_pages: settings.huge_pages(),
         tuning: tuning::wanted(view),
         fallbacks: tuning::fallbacks(view),
@@ -65,6 +66,7 @@ pub fn config(view: &View) -> Object {
         leaving: moves::leaving(view).map(|instance| instance.name.clone()).collect(),
         cordoned: view.peers().filter(|it| view.is_cordoned(it)).map(|instance| instance.name.clone()).collect(),
         allow_collation_change: settings.allow_collation_change,
+        version: view.upgrade().map(|upgrade| upgrade.from).or(settings.version),
         initdb: settings.initdb.clone(),
         archive: settings.backup.as_ref().map(|backup| ArchiveConfig {
             repository: backup.repository.clone(),

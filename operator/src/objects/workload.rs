@@ -1,15 +1,18 @@
 //! An instance's StatefulSet and PersistentVolumeClaim.
 
 use howdah_crds::names;
-use howdah_crds::settings::Settings;
+use howdah_crds::settings::{Settings, Volume};
 use serde_json::{Value, json};
 
 use super::{Object, labels, one_instance};
+use crate::kind::Key;
 use crate::snapshot::Instance;
 use crate::view::View;
 
 /// On a claim: the size and class that the spec asked for, before Kubernetes filled in a default class.
 pub const STORAGE_ANNOTATION: &str = "howdah.dev/storage";
+/// On the claim of an instance's data: it has a second for its WAL.
+pub const WAL_ANNOTATION: &str = "howdah.dev/wal-volume";
 /// On a StatefulSet: its instance has one of the fleet's few turns to replace a lost one. On the claim, which outlives
 /// its cluster, a turn might never be given back.
 pub const TURN_LABEL: &str = "howdah.dev/replacing";
@@ -28,9 +31,9 @@ pub fn stateful_set(view: &View, instance: &Instance, template: &Value) -> Objec
     labelled(view, instance, Object::owned(view.snapshot, instance.set_key(), json!({"spec": spec})))
 }
 
-pub fn claim(view: &View, instance: &Instance) -> Object {
-    let spec = claim_spec(view.volume_bytes(), view.settings.class_name.as_ref());
-    labelled(view, instance, Object::kept(view.snapshot, instance.claim_key(), json!({"spec": spec})))
+pub fn claim(view: &View, instance: &Instance, key: Key, volume: &Volume) -> Object {
+    let spec = claim_spec(volume.bytes, volume.class_name.as_ref());
+    labelled(view, instance, Object::kept(view.snapshot, key, json!({"spec": spec})))
 }
 
 pub fn claim_spec(bytes: u64, class: Option<&String>) -> Value {
@@ -42,7 +45,8 @@ pub fn claim_spec(bytes: u64, class: Option<&String>) -> Value {
 }
 
 pub fn storage_request(settings: &Settings) -> String {
-    format!("{}/{}", size(settings.volume_bytes), settings.class_name.as_deref().unwrap_or_default())
+    let text = |it: &Volume| format!("{}/{}", size(it.bytes), it.class_name.as_deref().unwrap_or_default());
+    [settings.data_volume()].iter().chain(&settings.wal).map(text).collect::<Vec<_>>().join("+")
 }
 
 fn labelled(view: &View, instance: &Instance, mut object: Object) -> Object {

@@ -1,7 +1,7 @@
 //! Chooses the spec in force: the one written, or the last one that was accepted.
 
 use howdah_crds::backup_settings::Source;
-use howdah_crds::cluster::Updates;
+
 use howdah_crds::settings::{Flaws, Settings, given};
 use howdah_crds::{PostgresClusterSpec, image, names};
 use serde::Deserialize;
@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::{Stall, StallReason};
 use crate::environment::Environment;
-use crate::seat;
 use crate::snapshot::Snapshot;
 use crate::view::View;
+use crate::{seat, version};
 
 pub struct Verdict<'a> {
     /// None while no spec has been accepted.
@@ -31,6 +31,10 @@ pub fn accept<'a>(snapshot: &'a Snapshot, environment: &'a Environment) -> Verdi
     let is_untried = !status.established && accepted.is_some_and(|spec| given(&spec.image) == Some(pinned));
     let pinned = if is_untried { &environment.postgres_image } else { pinned };
 
+    // Either outcome of an upgrade must find a spec that fits it.
+    if current.as_ref().is_some_and(View::is_upgrading) {
+        return Verdict { view: current, spec: status.accepted_spec.clone(), refusal: None };
+    }
     let refusal = match view(snapshot, environment, &snapshot.spec, pinned) {
         Ok(wanted) => match current.as_ref().and_then(|current| objection(&wanted, current)) {
             None => return Verdict { view: Some(wanted), spec: json!(snapshot.spec), refusal: None },
@@ -42,30 +46,31 @@ pub fn accept<'a>(snapshot: &'a Snapshot, environment: &'a Environment) -> Verdi
     Verdict { view: current, spec: status.accepted_spec.clone(), refusal }
 }
 
-/// The data's major version and the image's, where both are known and differ.
-fn other_major(snapshot: &Snapshot, image: &str) -> Option<(i32, i32)> {
-    let data = snapshot.status.postgres_version.filter(|_| snapshot.status.established);
-    data.zip(image::major_version(image)).filter(|(data, image)| data != image)
-}
-
 fn view<'a>(
     snapshot: &'a Snapshot,
     environment: &'a Environment,
     spec: &PostgresClusterSpec,
     pinned: &str,
 ) -> Result<View<'a>, Flaws> {
-    let newest = &environment.postgres_image;
-    let follows = spec.image_updates == Some(Updates::Follow) && other_major(snapshot, newest).is_none();
-    let settings = Settings::check(spec, if follows { newest } else { pinned })?;
     let record = snapshot.record().and_then(Result::ok);
+    let default =
+        version::default_image(snapshot, environment, spec, pinned, version::of_data(snapshot, record.as_ref()));
+    let settings = Settings::check(spec, default.unwrap_or(pinned))?;
     let (instances, rivals) = seat::assign(snapshot, settings.instances, record.as_ref());
     let view = View { snapshot, environment, spec: spec.clone(), settings, instances, rivals, record };
     view.check_templates()?;
     let mut flaws = Flaws::default();
+    if default.is_none() && given(&spec.image).is_none() {
+        flaws.add("spec.image", "is needed, because the operator has no image of the cluster's major version: set it");
+    }
+    if let Some(data) = view.outdated_version().filter(|_| view.upgrade().is_none()) {
+        let advice = format!("cannot be raised before the data has run here: set it to {data}, with such an image");
+        flaws.add("spec.postgres.version", advice);
+    }
     if matches!(&view.settings.source, Source::Clone(source) if *source == snapshot.name) {
         flaws.add("spec.bootstrap.clone.cluster", "names this cluster itself: name the one to copy");
     }
-    if view.settings.repository_claim().is_some_and(|claim| names::ordinal(&snapshot.name, claim).is_some()) {
+    if view.settings.repository_claim().is_some_and(|claim| names::claim_ordinal(&snapshot.name, claim).is_some()) {
         flaws.add("spec.backup.repository.volumeClaim", "has the name of an instance's claim: use another");
     }
     flaws.or(view)
@@ -80,8 +85,22 @@ fn objection(wanted: &View, current: &View) -> Option<Stall> {
              cluster and its PersistentVolumeClaims to start again with no data.",
         ));
     }
-    let (data, image) = other_major(wanted.snapshot, &new.image).filter(|_| new.image != old.image)?;
-    Some(StallReason::InvalidSpec.because(format!(
-        "spec.image names PostgreSQL {image}, and the data is of {data}: use an image of {data}. The edit changed nothing."
-    )))
+    let data = wanted.major_version().filter(|_| wanted.snapshot.status.established)?;
+    let is_edited = (&new.image, new.version) != (&old.image, old.version);
+    let why = match (new.version, image::major_version(&new.image).filter(|_| is_edited)) {
+        (Some(version), _) if version < data => format!(
+            "spec.postgres.version is {version}, and the data is of {data}, which cannot be downgraded: set it to {data}. \
+             To go back, restore a backup from before the upgrade into a new cluster."
+        ),
+        (None, Some(image)) if image != data => {
+            let upgrade = if image > data {
+                format!(", or upgrade by setting spec.postgres.version to {image}")
+            } else {
+                String::new()
+            };
+            format!("spec.image names PostgreSQL {image}, and the data is of {data}: use an image of {data}{upgrade}.")
+        }
+        _ => return None,
+    };
+    Some(StallReason::InvalidSpec.because(format!("{why} The edit changed nothing.")))
 }

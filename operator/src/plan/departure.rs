@@ -83,7 +83,7 @@ pub fn plan(view: &View, plan: &mut Plan) {
             snapshot
                 .all_own(Kind::PersistentVolumeClaim)
                 .map(|(key, _)| key.clone())
-                .filter(|key| names::ordinal(view.name(), &key.name).is_some()),
+                .filter(|key| names::claim_ordinal(view.name(), &key.name).is_some()),
         );
         keys.extend([names::password_secret, names::ca_secret].map(|name| Kind::Secret.named(name(view.name()))));
     }

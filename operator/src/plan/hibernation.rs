@@ -3,7 +3,7 @@
 use howdah_crds::status::Phase;
 use jiff::SignedDuration;
 
-use super::{Errand, Plan, Step, workload};
+use super::{Errand, Plan, Step, claims, workload};
 use crate::view::View;
 
 /// How long the primary gets to archive. What it does not is archived when the cluster wakes.
@@ -14,7 +14,7 @@ pub fn plan(view: &View, plan: &mut Plan) {
     let in_time = snapshot.since(snapshot.status.hibernating_since.as_ref()) < FLUSHING;
     let archives = view.settings.backup.is_some() && view.primary_phase() == Some(Phase::Serving) && in_time;
     let flush = view.primary().filter(|_| archives).and_then(|primary| primary.address()).map(str::to_owned);
-    view.everyone().for_each(|instance| plan.push(workload::claim(view, instance)));
+    view.everyone().for_each(|instance| plan.push(claims::steps(view, instance)));
     let steps: Vec<Step> = view.everyone().filter_map(|instance| workload::stateful_set(view, instance)).collect();
     if flush.is_some() && !steps.is_empty() {
         plan.waits.push("The primary archives its last commits, and then the instances stop.".to_owned());

@@ -3,6 +3,7 @@
 pub mod accept;
 mod annotations;
 pub mod backup;
+mod claims;
 pub mod departure;
 pub mod drift;
 mod hibernation;
@@ -13,6 +14,7 @@ pub mod request;
 mod restore;
 mod rollout;
 pub mod route;
+mod upgrade;
 mod volumes;
 pub mod workload;
 
@@ -164,6 +166,7 @@ pub enum StallReason {
     CannotStart,
     Unschedulable,
     CannotSwitchOver,
+    CannotUpgrade,
 }
 
 impl StallReason {
@@ -256,12 +259,17 @@ pub fn without_cluster(objects: &BTreeMap<Key, Value>, name: &str, absence: &str
 pub fn lookups(view: &View) -> Vec<Key> {
     let mut keys = vec![Kind::ServiceAccount.named(view.account())];
     keys.extend(moves::successors_due(view).flat_map(|ordinal| objects::instance_keys(view.name(), ordinal)));
+    // The cache lacks a stranger's claim.
+    let ordinals = view.everyone().map(|it| it.ordinal).chain(moves::successors_due(view));
+    let instances = ordinals.map(|ordinal| view.snapshot.instance(ordinal));
+    keys.extend(instances.filter(|it| view.has_wal_volume(it)).map(|it| it.wal_claim_key()));
     [keys, backup::lookups(view), restore::lookups(view)].concat()
 }
 
 fn has_its_names(view: &View, plan: &mut Plan) -> bool {
     let mut taken = objects::keys(view.name(), view.settings.instances);
     taken.extend(view.everyone().flat_map(|instance| objects::instance_keys(view.name(), instance.ordinal)));
+    taken.extend(view.everyone().filter(|it| view.has_wal_volume(it)).map(|it| it.wal_claim_key()));
     taken.retain(|key| view.snapshot.is_foreign(key));
     if !taken.is_empty() {
         plan.stalls.push(StallReason::NameTaken.because(format!(

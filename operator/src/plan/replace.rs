@@ -9,7 +9,7 @@ use howdah_crds::status::ConditionType;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use super::{Event, Plan, StallReason, Step, Write, drift, workload};
+use super::{Event, Plan, StallReason, Step, Write, claims, drift, workload};
 use crate::change::moves;
 use crate::objects::workload::TURN_LABEL;
 use crate::objects::{Object, instance_keys, pod};
@@ -107,7 +107,7 @@ fn begin(view: &View, old: &Instance, plan: &mut Plan) {
     if let Some(hindrance) = hindrance(view, old, plan) {
         return plan.waits.push(hindrance);
     }
-    let Some([claim, mut set]) = build(view, old, plan) else { return };
+    let Some((claims, mut set)) = build(view, old, plan) else { return };
     if let Write::Create(object) = &mut set.write {
         object["metadata"]["labels"][TURN_LABEL] = "true".into();
     }
@@ -115,13 +115,14 @@ fn begin(view: &View, old: &Instance, plan: &mut Plan) {
         "{} lost its node {node} at {since:.0}, so {} is built to replace it. The old volume is kept until then.",
         old.name, set.key.name
     );
-    plan.in_turn = vec![claim.announced(Event::warning("Replacing", note)), set];
+    plan.in_turn = claims.into_iter().chain([set.announced(Event::warning("Replacing", note))]).collect();
 }
 
-/// Makes the claim and the StatefulSet of the next instance for this one's seat.
-pub(super) fn build(view: &View, old: &Instance, plan: &mut Plan) -> Option<[Step; 2]> {
+/// Makes the claims and the StatefulSet of the next instance for this one's seat.
+pub(super) fn build(view: &View, old: &Instance, plan: &mut Plan) -> Option<(Vec<Step>, Step)> {
     let new = view.snapshot.instance(Seat::of(old.ordinal).next(view.snapshot));
-    let keys = instance_keys(view.name(), new.ordinal);
+    let mut keys = instance_keys(view.name(), new.ordinal).to_vec();
+    keys.extend(view.has_wal_volume(&new).then(|| new.wal_claim_key()));
     if let Some(key) = keys.iter().find(|key| view.snapshot.objects.contains_key(key)) {
         plan.stalls.push(StallReason::NameTaken.because(format!(
             "Howdah needs the name of {key}, which it did not make, to replace {}. Delete it.",
@@ -129,7 +130,8 @@ pub(super) fn build(view: &View, old: &Instance, plan: &mut Plan) -> Option<[Ste
         )));
         return None;
     }
-    Some([workload::claim(view, &new)?, Step { event: None, ..workload::stateful_set(view, &new)? }])
+    let claims = claims::steps(view, &new).into_iter().map(|step| Step { event: None, ..step });
+    Some((claims.collect(), workload::stateful_set(view, &new)?))
 }
 
 /// The old instance still holds the seat, so it can simply rejoin if its node comes back.
@@ -223,7 +225,8 @@ fn remove(view: &View, instance: &Instance, event: Event, plan: &mut Plan) {
 
 fn deletion(view: &View, instance: &Instance, event: Event) -> impl Iterator<Item = Step> {
     let claim = Step::delete(view.snapshot, instance.claim_key()).map(|step| step.announced(event));
-    Step::delete(view.snapshot, instance.set_key()).into_iter().chain(claim)
+    let wal = Step::delete(view.snapshot, instance.wal_claim_key());
+    Step::delete(view.snapshot, instance.set_key()).into_iter().chain(wal).chain(claim)
 }
 
 fn set_turn(view: &View, instance: &Instance, held: bool) -> Option<Step> {

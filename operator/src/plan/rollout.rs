@@ -5,7 +5,7 @@ use howdah_quorum::{Request, Verb};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{Event, Plan, Progress, StallReason, Step, Turn, Write, drift, replace, workload};
+use super::{Event, Plan, Progress, StallReason, Step, Turn, Write, drift, replace, upgrade, workload};
 use crate::change::moves::{self, Misfit};
 use crate::change::needs::{self, Need};
 use crate::change::{Next, Wait, tuning};
@@ -26,6 +26,7 @@ pub fn plan(view: &View, next: &Next, plan: &mut Plan) {
     }
     plan.progress = progress(view, next);
     plan.waits.extend(describe(view, next));
+    upgrade::report_aftercare(view, plan);
     match next {
         Next::Done | Next::Wait(_) => {}
         Next::Renew(all) => all.iter().for_each(|(instance, need)| plan.push(renew(view, instance, *need))),
@@ -35,11 +36,12 @@ pub fn plan(view: &View, next: &Next, plan: &mut Plan) {
         }
         Next::Move(old, misfit) => {
             let note = format!("{} {}, so another instance is built to replace it.", old.name, why(view, *misfit));
-            if let Some([claim, set]) = replace::build(view, old, plan) {
-                plan.push([claim.announced(Event::normal("Moving", note)), set]);
+            if let Some((claims, set)) = replace::build(view, old, plan) {
+                plan.push(claims.into_iter().chain([set.announced(Event::normal("Moving", note))]));
             }
         }
         Next::SwitchOver(heir) => plan.push(switch_over(view, heir)),
+        Next::Upgrade(step) => upgrade::plan(view, step, plan),
         Next::GiveUpSwitching => plan.stalls.push(StallReason::CannotSwitchOver.because(
             "The primary is still outdated after three elections, so no more switchovers are asked for. See the \
              agents' logs for why the standby did not take over. Any edit of the spec tries again.",
@@ -55,6 +57,8 @@ fn progress(view: &View, next: &Next) -> Progress {
         Next::Done => Progress::Done,
         Next::Wait(Wait::Window(_)) => Progress::Deferred,
         Next::SwitchOver(_) => Progress::Switching,
+        Next::Upgrade(_) => Progress::Changing,
+        _ if view.upgrade().is_some() => Progress::Changing,
         _ if shrinks || view.everyone().any(differs) || !tuning::fallbacks(view).is_empty() => Progress::Changing,
         _ if view.everyone().any(|it| needs::has_old_agent(view, it)) => Progress::UpdatingAgents,
         _ => Progress::Done,
@@ -63,7 +67,7 @@ fn progress(view: &View, next: &Next) -> Progress {
 
 fn describe(view: &View, next: &Next) -> Option<String> {
     Some(match next {
-        Next::Done | Next::GiveUpSwitching | Next::Wait(Wait::Rival) => return None,
+        Next::Done | Next::GiveUpSwitching | Next::Upgrade(_) | Next::Wait(Wait::Rival) => return None,
         Next::Wait(Wait::Instance(_) | Wait::Primary) if !view.rivals.is_empty() => return None,
         Next::Wait(Wait::Instance(it)) => format!("The change goes on once {} works with it.", it.name),
         Next::Wait(Wait::Primary) => "The change goes on once the primary has its clients and its copies.".to_owned(),
@@ -71,6 +75,7 @@ fn describe(view: &View, next: &Next) -> Option<String> {
         Next::Wait(Wait::Window(opening)) => {
             let outdated = view.instances.iter().filter(|it| needs::need(view, it).is_some()).map(|it| &it.name);
             let what = Some(in_words(outdated)).filter(|it| !it.is_empty()).map(|it| format!("The restart of {it}"));
+            let what = what.or(view.upgrade().map(|it| format!("The upgrade to PostgreSQL {}", it.to)));
             let what = what.unwrap_or_else(|| "The switchover".to_owned());
             format!("{what} waits for spec.maintenanceWindow, which opens at {opening:.0}.")
         }
@@ -87,6 +92,7 @@ fn describe(view: &View, next: &Next) -> Option<String> {
 fn renewal(view: &View, instance: &Instance, need: Need) -> String {
     let name = &instance.name;
     match need {
+        Need::Pod if view.upgrade().is_some() => format!("{name} gets a new pod, with both versions of PostgreSQL."),
         Need::Pod => format!("{name} gets a new pod, because {} was made for an earlier spec.", names::pod(name)),
         Need::Image => format!("{name} restarts with the image {}.", view.settings.image),
         Need::Restart => format!("{name} restarts for {}.", in_words(instance.pending_restart())),
@@ -103,6 +109,7 @@ fn why(view: &View, misfit: Misfit) -> String {
         Misfit::Class => format!("has a volume of another class than {class}"),
         Misfit::TooLarge => format!("has a volume larger than {wanted}"),
         Misfit::TooSmall => format!("has a volume that its class cannot expand to {wanted}"),
+        Misfit::Wal => "does not keep its WAL as spec.storage.wal asks".to_owned(),
         Misfit::Drained => "is on a cordoned node, and commits cannot do without it".to_owned(),
     }
 }
@@ -116,7 +123,13 @@ fn renew(view: &View, instance: &Instance, need: Need) -> Option<Step> {
         Need::Pod => Step::delete(view.snapshot, instance.pod_key())?,
         Need::Image => {
             let marks = json!({"labels": {REVISION_LABEL: revision}, "annotations": {pod::IMAGE_ANNOTATION: image}});
-            swap(view, instance, pod::POSTGRES, marks, json!({"containers": [{"name": pod::POSTGRES, "image": image}]}))?
+            swap(
+                view,
+                instance,
+                pod::POSTGRES,
+                marks,
+                json!({"containers": [{"name": pod::POSTGRES, "image": image}]}),
+            )?
         }
         Need::Restart => return None,
     };

@@ -1,26 +1,21 @@
-//! Keeps each instance's claim, StatefulSet and pod.
+//! Keeps each instance's claims, StatefulSet and pod.
 
 use howdah_crds::names::ROLE_LABEL;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Event, Plan, Progress, Step, drift, route};
-use crate::change::{moves, needs};
-use crate::objects::workload::{self, STORAGE_ANNOTATION, size, storage_request};
-use crate::objects::{Object, labels, pod};
+use super::{Event, Plan, Step, claims, drift, route};
+use crate::change::needs;
+
+use crate::objects::{Object, labels, pod, workload};
 use crate::snapshot::Instance;
 use crate::view::View;
 
 pub fn plan(view: &View, plan: &mut Plan) {
     for instance in &view.instances {
         keep(view, instance, plan);
-        let is_small = instance.capacity().is_some_and(|bytes| bytes < view.settings.volume_bytes);
-        if is_small && moves::volume_misfit(view, instance).is_none() && !instance.claim_is_deleted() {
-            let (name, wanted) = (&instance.name, size(view.settings.volume_bytes));
-            plan.waits.push(format!("The volume of {name} grows to {wanted}: see `kubectl describe pvc {name}`."));
-            plan.progress = plan.progress.max(Progress::Changing);
-        }
+        claims::report_growth(view, instance, plan);
     }
 }
 
@@ -29,34 +24,10 @@ pub(super) fn keep(view: &View, instance: &Instance, plan: &mut Plan) {
     let set = if has_turn { current_set(view, instance) } else { stateful_set(view, instance) };
     // A pod is all that keeps a deleted claim's data, so its fate is left to `volumes`.
     let replacement = if set.is_none() && !instance.claim_is_deleted() { replace_pod(view, instance) } else { None };
-    plan.push(claim(view, instance));
+    plan.push(claims::steps(view, instance));
     plan.push(set);
     if !plan.touches(&instance.pod_key()) {
         plan.push(replacement.or_else(|| label_pod(view, instance)));
-    }
-}
-
-pub(super) fn claim(view: &View, instance: &Instance) -> Option<Step> {
-    let (wanted, request) = (workload::claim(view, instance), storage_request(&view.settings));
-    let Some(live) = &instance.claim else {
-        return drift::ensure(view.snapshot, &wanted.annotated(STORAGE_ANNOTATION, request));
-    };
-    let (name, bytes) = (&instance.name, view.settings.volume_bytes);
-    let can_grow = instance.capacity().is_some_and(|held| held < bytes) && moves::volume_misfit(view, instance).is_none();
-    if instance.claim_is_deleted() {
-        None
-    } else if !instance.is_provisioned()
-        && live.annotations().get(STORAGE_ANNOTATION).is_some_and(|old| *old != request)
-    {
-        let note = format!("Replacing the unbound claim {name}, which was made for an earlier spec.storage.");
-        Some(Step::delete(view.snapshot, instance.claim_key())?.announced(Event::normal("ReplacingClaim", note)))
-    } else if can_grow && instance.claimed_bytes() != Some(bytes) {
-        // It may also be less than an expansion that has failed.
-        let json = json!({"spec": {"resources": {"requests": {"storage": size(bytes)}}}});
-        let event = Event::normal("Growing", format!("The volume of {name} grows to {}.", size(bytes)));
-        Some(drift::ensure(view.snapshot, &Object { key: instance.claim_key(), json })?.announced(event))
-    } else {
-        drift::ensure(view.snapshot, &wanted.metadata_only())
     }
 }
 

@@ -6,7 +6,7 @@ use howdah_proto::ProblemKind;
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{ContainerStatus, PodCondition};
 
-use crate::objects::pod::{AGENT, INSTALL, POSTGRES};
+use crate::objects::pod::{AGENT, INSTALL, OLD_POSTGRES, POSTGRES};
 use crate::snapshot::Instance;
 use crate::view::View;
 
@@ -51,6 +51,7 @@ pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
             Phase::Opening => "keeps clients out until enough standbys follow it".to_owned(),
             Phase::Blocked => "has too few standbys to commit".to_owned(),
             Phase::Stopping => "is stopping".to_owned(),
+            Phase::Upgrading => "is stopped for the major upgrade".to_owned(),
             Phase::Streaming | Phase::Serving => "has not acted on the leadership record yet".to_owned(),
         }
     } else if !view.is_voter(instance) {
@@ -103,6 +104,7 @@ fn container_obstacle(pod: &str, container: &ContainerStatus) -> Option<String> 
         "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
             let source = match name.as_str() {
                 POSTGRES => "spec.image",
+                OLD_POSTGRES => "status.image",
                 INSTALL | AGENT => "the operator's HOWDAH_AGENT_IMAGE",
                 _ => "spec.podTemplate",
             };

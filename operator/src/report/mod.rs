@@ -16,12 +16,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 pub use self::pace::{next_look, patience};
 use crate::change::needs;
+use crate::claim::Claim;
 use crate::objects::all_instances_as_text;
 use crate::objects::workload::size;
 use crate::plan::accept::Verdict;
 use crate::plan::{Event, Plan, Progress, Stall, StallReason};
 use crate::seat::Seat;
 use crate::snapshot::Snapshot;
+use crate::version;
 use crate::view::View;
 
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -85,6 +87,7 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
         Some(first) => Finding::yes(&format!("{:?}", first.reason), sentences(stalls.iter().map(|it| &it.message))),
         None => Finding::no("NotStalled", ""),
     };
+    let none_is_lost = verdict.view.iter().flat_map(View::everyone).all(|it| it.lost_since.is_none());
     let reconciling = if stalled.is_true() {
         Finding::no("Stalled", "See the condition Stalled.")
     } else if (healthy.is_true() || healthy.reason == HIBERNATED) && plan.waits.is_empty() {
@@ -92,10 +95,11 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
     } else {
         let is_said = healthy.is_true() || [CHANGING, DEFERRED, HIBERNATED].contains(&healthy.reason.as_str());
         let trouble = (!is_said).then_some(&healthy.message);
+        // An edit of a cluster that is well can be what it then waits for, as with a new instance.
         let is_changing = match snapshot.status.condition(ConditionType::Reconciling).map(|it| it.reason.as_str()) {
             Some(CHANGING) => true,
             Some(REPAIRING) => false,
-            _ => verdict.spec != snapshot.status.accepted_spec,
+            _ => verdict.spec != snapshot.status.accepted_spec && none_is_lost,
         };
         let reason = match snapshot.deletion {
             Some(_) => "Deleting",
@@ -126,13 +130,18 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
 fn note_change(view: &View, progress: Progress, status: &mut PostgresClusterStatus) {
     let snapshot = view.snapshot;
     let all_work = view.instances.iter().all(|instance| view.works(instance));
-    if !snapshot.status.established || all_work && view.instances.iter().all(|it| needs::has_current_pod(view, it)) {
-        status.image = Some(view.settings.image.clone());
+    let former =
+        version::in_status(snapshot).filter(|old| snapshot.status.established && Some(*old) < view.major_version());
+    status.former_images.extend(former.map(|version| version.to_string()).zip(snapshot.status.image.clone()));
+    let is_rolled_out = all_work && view.instances.iter().all(|it| needs::has_current_pod(view, it));
+    if !snapshot.status.established || former.is_some() || is_rolled_out {
+        status.image = Some(view.running_image().to_owned());
     }
     if status.agent_image.is_none() || all_work && !view.instances.iter().any(|it| needs::has_old_agent(view, it)) {
         status.agent_image = Some(view.agent_image().to_owned());
     }
-    let first = status.switchover_epoch.filter(|_| snapshot.status.observed_generation == snapshot.generation);
+    let is_same_change = snapshot.status.observed_generation == snapshot.generation && former.is_none();
+    let first = status.switchover_epoch.filter(|_| is_same_change);
     status.switchover_epoch = match progress {
         Progress::Switching => first.or(status.epoch),
         Progress::Changing => first,
@@ -143,12 +152,18 @@ fn note_change(view: &View, progress: Progress, status: &mut PostgresClusterStat
 }
 
 fn size_ignored(view: Option<&View>) -> Finding {
-    let sizes = view.map(|view| (view.settings.volume_bytes, view.volume_bytes()));
-    match sizes.filter(|(wanted, kept)| wanted < kept) {
-        Some((wanted, kept)) => Finding::yes(
+    let ignored = |view: &View| {
+        let data = ("size", view.settings.volume_bytes, view.volume_bytes());
+        let kept = view.everyone().filter_map(|it| it.wal_claim.as_ref()?.size()).max();
+        let wal = view.settings.wal.as_ref().zip(kept).filter(|_| !view.settings.allow_shrink);
+        let wal = wal.map(|(wal, kept)| ("wal.size", wal.bytes, kept));
+        [data].into_iter().chain(wal).find(|(_, wanted, kept)| wanted < kept)
+    };
+    match view.and_then(ignored) {
+        Some((field, wanted, kept)) => Finding::yes(
             "VolumesAreLarger",
             format!(
-                "spec.storage.size is {}, and the volumes keep their {}. Set it to that, or set \
+                "spec.storage.{field} is {}, and the volumes keep their {}. Set it to that, or set \
                  spec.storage.allowShrink to have the instances replaced one at a time.",
                 size(wanted),
                 size(kept)
@@ -160,7 +175,7 @@ fn size_ignored(view: Option<&View>) -> Finding {
 
 fn describe(view: &View, status: &mut PostgresClusterStatus) {
     status.durability = Some(view.settings.durability);
-    status.postgres_version = view.major_version();
+    status.postgres_version = view.major_version().and_then(|version| version.try_into().ok());
     if let Some(restore) = view.snapshot.status.restore.as_ref().filter(|it| it.stage != Stage::Opening) {
         (status.primary, status.incarnation) = (None, Some(restore.old_incarnation.clone()));
     }

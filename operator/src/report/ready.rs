@@ -28,6 +28,9 @@ pub(super) fn ready(view: &View) -> Finding {
     if view.hibernates() && !still_serves {
         return Finding::no(super::HIBERNATED, "The cluster is stopped. To start it, remove spec.hibernate.");
     }
+    if view.primary_phase() == Some(Phase::Upgrading) {
+        return Finding::no("Upgrading", "The instances are stopped for the major upgrade.");
+    }
     let Some(record) = view.founded() else { return unrecorded(view) };
     let Some(primary) = view.primary() else {
         return no_quorum(view, record).unwrap_or_else(|| Finding::no("Electing", "A new primary is being elected."));

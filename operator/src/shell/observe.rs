@@ -12,6 +12,7 @@ use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{Context, Error, agents, backups, call};
+use crate::claim::Claim;
 use crate::kind::Key;
 use crate::objects::{instance_keys, keys};
 use crate::plan::Turn;
@@ -93,6 +94,7 @@ async fn objects(context: &Context, snapshot: &Snapshot) -> Result<BTreeMap<Key,
     needed.extend(ordinals.iter().flat_map(|ordinal| instance_keys(name, *ordinal)));
     let mut wanted: BTreeSet<Key> = keys(name, MAX_INSTANCES).into_iter().chain(needed.clone()).collect();
     wanted.remove(&snapshot.record_key());
+    wanted.extend(ordinals.iter().map(|ordinal| snapshot.instance(*ordinal).wal_claim_key()));
     let found = try_join_all(wanted.into_iter().map(async |key| {
         let object = match context.cache.get(&snapshot.namespace, &key) {
             None if needed.contains(&key) => read(context, &snapshot.namespace, &key).await?,
@@ -126,9 +128,10 @@ async fn warning(
     snapshot: &Snapshot,
     instance: &Instance<'_>,
 ) -> Result<Option<(String, String)>, Error> {
-    let subject = match (&instance.pod, &instance.set, &instance.claim) {
+    let unbound = instance.claim.iter().chain(&instance.wal_claim).find(|claim| !claim.is_provisioned());
+    let subject = match (&instance.pod, &instance.set, unbound) {
         (None, Some(set), _) if !snapshot.spec.hibernate => &set.metadata,
-        (Some(_), _, Some(claim)) if !instance.is_provisioned() => &claim.metadata,
+        (Some(_), _, Some(claim)) => &claim.metadata,
         _ => return Ok(None),
     };
     if snapshot.since(subject.creation_timestamp.as_ref()) < GRACE {

@@ -48,7 +48,7 @@ fn one_repository_block_brings_schedules_and_then_the_status_rests() {
 #[test]
 fn schedules_follow_the_spec_and_the_version_with_no_restart() {
     let mut world = World::backed_up();
-    world.answer(1).postgres_version = Some("16.9".into());
+    world.snapshot.status.postgres_version = Some(16);
     assert_eq!(world.settle(), ["reset CronJob shop-backup-daily", "delete CronJob shop-backup-weekly"]);
     let long = |last: &str| json!({"name": format!("{}{last}", "x".repeat(39)), "cron": "0 2 * * 7", "timeZone": "asia/tokyo"});
     world.snapshot.status.backup = None;

@@ -19,7 +19,7 @@ fn memory(size: &str) -> Value {
 }
 
 #[track_caller]
-fn assert_settled(live: &Live) {
+pub fn assert_settled(live: &Live) {
     live.world.expect(Stalled, "False NotStalled", "");
     live.world.expect(Healthy, "True AllInstancesReady", "");
     live.world.expect(Reconciling, "False Settled", "");
@@ -301,7 +301,8 @@ fn a_bad_template_stays_with_its_canary_through_an_outage_and_a_revert_heals_bes
     let primary = live.world.silence(1);
     live.world.unschedule(2);
     live.world.wait(60);
-    assert!(live.world.settle().iter().all(|write| !write.contains("Pod ") && !write.contains("StatefulSet")));
+    let writes = live.world.settle();
+    assert!(writes.iter().all(|write| !write.contains("delete Pod ") && !write.contains("StatefulSet")), "{writes:?}");
 
     live.world.snapshot.answers.insert("shop-1".to_owned(), primary);
     live.world.edit_spec(json!({"image": null}));
@@ -385,4 +386,26 @@ fn any_run_of_edits_ends_in_the_last_one_though_the_operator_keeps_dying() {
             assert_eq!(class, spec.storage.class_name.as_deref().unwrap_or("plain"));
         }
     }
+}
+
+#[test]
+fn a_volume_for_wal_is_added_grown_and_removed_with_its_instance() {
+    let mut live = Live::of(crate::world::World::healthy_with(2, json!({"storage": {"className": "elastic"}})), 18);
+    let wal = |size: &str| json!({"storage": {"wal": {"size": size}}});
+    assert_eq!(live.edit(wal("1Gi")), "pod 12, stop 2, pod 11, switchover 11, stop 1");
+    assert_eq!(live.world.names(PersistentVolumeClaim), ["shop-11", "shop-11-wal", "shop-12", "shop-12-wal"]);
+    assert_eq!(live.edit(wal("2Gi")), "");
+    assert_eq!(live.world.get(PersistentVolumeClaim, "shop-12-wal")["status"]["capacity"]["storage"], "2Gi");
+    assert_eq!(live.world.config().wal_scale_bytes, Some(4 << 30));
+    assert_eq!(live.edit(wal("1Gi")), "");
+    live.world.expect(SizeIgnored, "True VolumesAreLarger", "spec.storage.wal.size is 1Gi");
+
+    delete_claim(&mut live, "shop-12-wal");
+    assert!(live.world.pass().contains(&"delete Pod shop-12-0".to_owned()));
+    live.world.remove(PersistentVolumeClaim, "shop-12-wal");
+    assert_eq!(live.settle(), "pod 12");
+
+    assert_eq!(live.edit(json!({"storage": {"wal": null}})), "pod 22, stop 12, pod 21, switchover 21, stop 11");
+    assert_eq!(live.world.names(PersistentVolumeClaim), ["shop-21", "shop-22"]);
+    assert_settled(&live);
 }

@@ -6,7 +6,7 @@ use howdah_crds::pod::{AgentConfig, Tuning};
 use howdah_crds::status::ConditionType::Reconciling;
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::*;
-use howdah_proto::{Loaded, Problem, ProblemKind};
+use howdah_proto::{Loaded, Problem, ProblemKind, UpgradeChore, UpgradeChoreStage};
 use howdah_quorum::{Claim, MemberId, Record, quorum_copies};
 use serde_json::{Value, json};
 
@@ -21,6 +21,11 @@ pub struct Live {
     pub story: Vec<String>,
     servers: BTreeMap<u64, Server>,
     containers: u32,
+    /// What the primary has against a major upgrade.
+    pub objection: Option<Problem>,
+    /// How many more attempts at one are abandoned.
+    pub mishaps: u32,
+    version: u32,
 }
 
 #[derive(Clone)]
@@ -39,7 +44,13 @@ fn connections(tuning: &Tuning) -> u32 {
 impl Live {
     /// Led by shop-1, on volumes of the class `plain`, which cannot grow.
     pub fn new(instances: u64) -> Self {
-        let mut live = Self { world: World::healthy(instances), story: vec![], servers: [].into(), containers: 0 };
+        Self::of(World::healthy(instances), 18)
+    }
+
+    pub fn of(world: World, version: u32) -> Self {
+        let instances = world.snapshot.spec.instances.unsigned_abs().into();
+        let mut live =
+            Self { world, story: vec![], servers: [].into(), containers: 0, objection: None, mishaps: 0, version };
         live.world.snapshot.expandable_classes = ["elastic".to_owned()].into();
         (1..=instances).for_each(|n| live.furnish(n));
         live.settle();
@@ -88,6 +99,7 @@ impl Live {
             .collect();
         assert!(stopped.len() <= 1 || self.world.snapshot.spec.hibernate, "{stopped:?} stop at once: {:?}", self.story);
         self.servers.values_mut().for_each(|server| server.rounds_down = server.rounds_down.saturating_sub(1));
+        self.upgrade();
         self.vote(&config);
         self.report(&config);
         self.world.wait(1);
@@ -115,10 +127,16 @@ impl Live {
         let name = format!("shop-{n}");
         let class =
             self.world.get(PersistentVolumeClaim, &name)["spec"]["storageClassName"].as_str().unwrap_or("plain");
-        self.world.edit(PersistentVolumeClaim, &name, json!({"spec": {"storageClassName": class}}));
+        let bound = json!({"spec": {"storageClassName": class, "volumeName": "pv"}});
+        self.claims(n).iter().for_each(|claim| self.world.edit(PersistentVolumeClaim, claim, bound.clone()));
         self.run_container(n, "initContainerStatuses", "agent");
         self.run_container(n, "containerStatuses", "postgres");
         self.launch(n);
+    }
+
+    fn claims(&self, n: u64) -> Vec<String> {
+        let volumes = self.pod(n)["spec"]["volumes"].as_array().unwrap();
+        volumes.iter().filter_map(|it| Some(it["persistentVolumeClaim"]["claimName"].as_str()?.to_owned())).collect()
     }
 
     fn run_container(&mut self, n: u64, list: &str, name: &str) {
@@ -167,6 +185,9 @@ impl Live {
                 self.world.start(n);
                 self.furnish(n);
             }
+        }
+        for name in self.world.names(PersistentVolumeClaim).into_iter().map(|name| name.to_string()).collect::<Vec<_>>()
+        {
             let size = &self.world.get(PersistentVolumeClaim, &name)["spec"]["resources"]["requests"];
             self.world.edit(PersistentVolumeClaim, &name, json!({"status": {"capacity": size}}));
         }
@@ -180,6 +201,24 @@ impl Live {
                 self.launch(n);
             }
         }
+    }
+
+    fn upgrade(&mut self) {
+        let Some(record) = self.world.record().filter(|record| record.upgrading_into().is_some()) else { return };
+        let version = record.upgrade.as_ref().unwrap().version;
+        assert!(self.ordinals(Pod).into_iter().all(|n| self.has_both_versions(n)), "{:?}", self.story);
+        if self.mishaps > 0 {
+            self.mishaps -= 1;
+            self.story.push("mishap".to_owned());
+            return self.world.publish(&record.abandoned("shop-2: it restarted", false));
+        }
+        self.story.push(format!("upgrade {version}"));
+        self.version = version;
+        self.world.publish(&record.upgraded("7002".into()).unwrap());
+    }
+
+    fn has_both_versions(&self, n: u64) -> bool {
+        self.pod(n)["spec"]["containers"][1]["name"] == "old-postgres"
     }
 
     fn vote(&mut self, config: &AgentConfig) {
@@ -226,7 +265,9 @@ impl Live {
             (answer.member, answer.has_data, answer.record) = (Some(MemberId(n)), true, record.clone());
             (answer.ready, answer.phase) = (is_up, if is_up { phase } else { Phase::Waiting });
             (answer.loaded, answer.problem) = (is_up.then(|| self.loaded(n, config)), refuses.then_some(problem));
-            answer.postgres_version = Some("18.1".to_owned());
+            answer.postgres_version = Some(format!("{}.1", self.version));
+            let chore = UpgradeChore { stage: UpgradeChoreStage::Checked.into(), problem: self.objection.clone() };
+            answer.upgrade_chore = self.has_both_versions(n).then_some(chore);
             self.world.snapshot.answers.remove(&name);
             self.world.snapshot.answers.extend(has_agent.then_some((name, answer)));
             let status = if is_up && has_agent { "True" } else { "False" };

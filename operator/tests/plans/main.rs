@@ -16,5 +16,6 @@ mod restores;
 mod secrets;
 mod stage;
 mod status;
+mod upgrades;
 mod volumes;
 mod world;

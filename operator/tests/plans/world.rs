@@ -41,6 +41,8 @@ pub fn empty_answer() -> Answer {
         archive: None,
         progress: None,
         loaded: None,
+        data_version: None,
+        upgrade_chore: None,
     }
 }
 
@@ -74,6 +76,7 @@ impl World {
         let environment = Environment {
             agent_image: "howdah:1".into(),
             postgres_image: "postgres:18".into(),
+            major_images: [(16, "postgres:16".into()), (17, "postgres:17".into())].into(),
             cluster_domain: Some("corp.example".into()),
         };
         let mut world = Self { snapshot, environment, writes_left: None, flushes: 0 };
@@ -83,7 +86,12 @@ impl World {
 
     /// Every pod runs, and no volume has data.
     pub fn started(instances: u64) -> Self {
+        Self::started_with(instances, json!({}))
+    }
+
+    fn started_with(instances: u64, fields: Value) -> Self {
         let mut world = Self::new(json!({"instances": instances}));
+        world.edit_spec(fields);
         world.settle();
         (1..=instances).for_each(|ordinal| world.start(ordinal));
         world
@@ -91,7 +99,11 @@ impl World {
 
     /// Led by shop-1.
     pub fn healthy(instances: u64) -> Self {
-        let mut world = Self::started(instances);
+        Self::healthy_with(instances, json!({}))
+    }
+
+    pub fn healthy_with(instances: u64, fields: Value) -> Self {
+        let mut world = Self::started_with(instances, fields);
         world.settle();
         let copies = if instances == 1 { 1 } else { instances.div_ceil(2).max(2) as usize };
         let claim = Claim { voters: (1..=instances).map(member).collect(), copies };

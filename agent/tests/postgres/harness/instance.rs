@@ -68,9 +68,11 @@ pub struct Instance {
     pub ip: IpAddr,
     pub log: PathBuf,
     pub bin: PathBuf,
+    /// The version to upgrade to, and its programs. A second runner then has `bin`.
+    pub next: Option<(u32, PathBuf)>,
     name: String,
     access: Arc<Access>,
-    runner: Option<Child>,
+    runners: Vec<Child>,
     agent: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -79,13 +81,14 @@ impl Instance {
         let dir = root.join(name);
         let layout = Layout {
             volume: dir.join("volume"),
+            wal_volume: None,
             run: dir.join("run"),
             secrets: root.join("secrets"),
             claims: super::backups::claims(root),
         };
         fs::create_dir_all(layout.volume.join("lost+found")).unwrap();
         let (log, name, access) = (dir.join("log"), name.to_owned(), Arc::new(access));
-        Self { layout, ip, log, bin: postgres_bin(), name, access, runner: None, agent: None }
+        Self { layout, ip, log, bin: postgres_bin(), next: None, name, access, runners: vec![], agent: None }
     }
 
     fn open_log(&self) -> File {
@@ -95,30 +98,52 @@ impl Instance {
     pub fn start(&mut self) {
         let _first_start = fs::remove_dir_all(&self.layout.run);
         fs::create_dir(&self.layout.run).unwrap();
-        self.runner = Some(self.spawn_runner(&self.layout.run));
+        self.runners = match &self.next {
+            Some((_, next)) => {
+                vec![self.spawn(&self.layout.run, "old", &self.bin), self.spawn(&self.layout.run, "new", next)]
+            }
+            None => vec![self.spawn_runner(&self.layout.run)],
+        };
         self.start_agent();
     }
 
     pub fn spawn_runner(&self, run: &Path) -> Child {
+        self.spawn(run, "sole", &self.bin)
+    }
+
+    fn spawn(&self, run: &Path, post: &str, bin: &Path) -> Child {
         let mut command = Command::new(runner());
+        command.args(["--post", post]);
         command.arg("--volume").arg(&self.layout.volume).arg("--run").arg(run).current_dir(run);
-        command.env_clear().env("PATH", &self.bin).stdout(self.open_log()).stderr(self.open_log());
+        command
+            .env_clear()
+            .env("PATH", format!("{}:/usr/bin:/bin", bin.display()))
+            .stdout(self.open_log())
+            .stderr(self.open_log());
         command.spawn().unwrap()
     }
 
     pub fn start_agent(&mut self) {
-        let (kill, killed) = oneshot::channel::<()>();
-        let pod = Pod { instance: self.name.as_str().into(), uid: "pod".to_owned(), ip: self.ip, owns_network: false };
+        let (kill, mut killed) = oneshot::channel::<()>();
+        let upgrade_to = self.next.as_ref().map(|(version, _)| *version);
+        let pod = Pod {
+            instance: self.name.as_str().into(),
+            uid: "pod".to_owned(),
+            ip: self.ip,
+            owns_network: false,
+            upgrade_to,
+        };
         let (layout, access, log) = (self.layout.clone(), self.access.clone(), self.open_log());
         let thread = std::thread::spawn(move || {
             let subscriber = tracing_subscriber::fmt().with_ansi(false).with_writer(Mutex::new(log)).finish();
             let _logging = tracing::subscriber::set_default(subscriber);
-            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            // As under the supervisor, nothing of an agent that has ended is left when the next starts.
+            while tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
                 tokio::select! {
-                    result = howdah_agent::run(pod, layout, access) => panic!("the agent ended: {result:?}"),
-                    _ = killed => {}
+                    result = howdah_agent::run(pod.clone(), layout.clone(), access.clone()) => result.map(|()| true).unwrap(),
+                    _ = &mut killed => false,
                 }
-            });
+            }) {}
         });
         self.agent = Some((kill, thread));
     }
@@ -142,12 +167,11 @@ impl Instance {
                 .parse()
                 .ok()
         };
-        let Some(runner) = &self.runner else { return };
+        let is_runner = |pid: i32| self.runners.iter().any(|runner| runner.id() as i32 == pid);
         let all = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        let mut ours: Vec<i32> = all
-            .filter(|pid| std::iter::successors(parent_of(pid), parent_of).any(|it| it == runner.id() as i32))
-            .collect();
-        ours.sort_by_key(|pid| parent_of(pid) != Some(runner.id() as i32));
+        let mut ours: Vec<i32> =
+            all.filter(|pid| std::iter::successors(parent_of(pid), parent_of).any(is_runner)).collect();
+        ours.sort_by_key(|pid| !parent_of(pid).is_some_and(is_runner));
         for pid in ours {
             let _already_exited = kill_process(Pid::from_raw(pid).unwrap(), signal);
         }
@@ -157,7 +181,7 @@ impl Instance {
     pub fn crash(&mut self) {
         self.kill_agent();
         self.signal_postgres(Signal::KILL);
-        if let Some(mut runner) = self.runner.take() {
+        for mut runner in self.runners.drain(..) {
             runner.kill().unwrap();
             runner.wait().unwrap();
         }
@@ -165,9 +189,10 @@ impl Instance {
 
     /// Stops as a pod does: the runner is told, and the agent outlives it.
     pub async fn terminate(&mut self) {
-        let mut runner = self.runner.take().unwrap();
-        kill_process(Pid::from_child(&runner), Signal::INT).unwrap();
-        assert!(tokio::task::spawn_blocking(move || runner.wait()).await.unwrap().unwrap().success());
+        self.runners.iter().for_each(|runner| kill_process(Pid::from_child(runner), Signal::INT).unwrap());
+        for mut runner in std::mem::take(&mut self.runners) {
+            assert!(tokio::task::spawn_blocking(move || runner.wait()).await.unwrap().unwrap().success());
+        }
         self.kill_agent();
     }
 

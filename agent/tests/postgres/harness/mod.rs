@@ -67,6 +67,7 @@ impl Cluster {
             max_lag_bytes: 1 << 20,
             failover_after_millis: 3000,
             volume_bytes: 256 << 20,
+            wal_scale_bytes: None,
             huge_pages: false,
             tuning: Tuning {
                 parameters: [("shared_buffers".to_owned(), "16MB".to_owned())].into(),
@@ -77,6 +78,7 @@ impl Cluster {
             leaving: [].into(),
             cordoned: [].into(),
             allow_collation_change: false,
+            version: None,
             initdb: vec![],
             archive: None,
             bootstrap: Default::default(),

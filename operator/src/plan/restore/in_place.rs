@@ -238,7 +238,7 @@ impl Run<'_> {
         // No client has reached the new volumes, and no founder can any longer make them count.
         let is_new = |it: &Instance| i64::try_from(it.ordinal).is_ok_and(|ordinal| ordinal > self.current.boundary);
         let new = seat::everyone_ever(snapshot).into_iter().filter(is_new);
-        let keys = new.flat_map(|instance| [instance.set_key(), instance.claim_key()]);
+        let keys = new.flat_map(|instance| [instance.set_key()].into_iter().chain(instance.claim_keys()));
         let mut steps: Vec<Step> = keys.filter_map(|key| Step::delete(snapshot, key)).collect();
         steps.extend(drift::ensure(snapshot, &shared::config(view)));
         if !steps.is_empty() {

@@ -8,12 +8,13 @@ use howdah_crds::status::ConditionType;
 use howdah_crds::{PostgresClusterSpec, unknown_spec_fields};
 use serde_json::{Value, json};
 
-use super::{CLUSTER_DELETED, Halt, fail, fits, has_version, progress, succeed};
+use super::{CLUSTER_DELETED, Halt, fail, fits, progress, succeed};
 use crate::kind::Kind;
 use crate::objects::{Object, merge, workload};
 use crate::plan::request::Restore;
 use crate::plan::{Event, Step};
 use crate::snapshot::{RESTORE_ANNOTATION, Snapshot};
+use crate::version;
 use crate::view::{View, in_words};
 
 /// Whether the restore has made its cluster already.
@@ -40,7 +41,7 @@ pub(super) fn spec(view: &View, restore: &Restore, goal: &Goal, found: Option<&R
     } else if overrides.get("bootstrap").is_some() {
         return Err(refuse("the restore sets spec.bootstrap.".to_owned()));
     }
-    let mut spec = json!(copy(view, restore, goal));
+    let mut spec = json!(copy(view, restore, goal, found));
     if overrides.is_object() {
         merge::patch(&mut spec, overrides);
     }
@@ -51,14 +52,11 @@ pub(super) fn spec(view: &View, restore: &Restore, goal: &Goal, found: Option<&R
     trial.check_templates().map_err(|flaws| refuse(flaws.to_string()))?;
     if let Some(found) = found {
         fits(found, trial.settings.volume_bytes, "Raise spec.overrides.storage.size")?;
-        if trial.settings.image == view.proven_image() {
-            has_version(view, found)?;
-        }
     }
     Ok(json!(typed))
 }
 
-fn copy(view: &View, restore: &Restore, goal: &Goal) -> PostgresClusterSpec {
+fn copy(view: &View, restore: &Restore, goal: &Goal, found: Option<&RestorePlan>) -> PostgresClusterSpec {
     let mut spec = view.spec.clone();
     let source = FromRepository {
         repository: spec.backup.take().map(|backup| backup.repository),
@@ -70,7 +68,13 @@ fn copy(view: &View, restore: &Restore, goal: &Goal) -> PostgresClusterSpec {
     spec.bootstrap = Bootstrap { restore: Some(source), ..Bootstrap::default() };
     (spec.instances, spec.durability, spec.on_delete) = (1, None, OnDelete::default());
     (spec.hibernate, spec.maintenance_window) = (false, None);
-    spec.image = Some(view.proven_image().to_owned());
+    let older = found
+        .map(|found| found.postgres_version.unsigned_abs())
+        .filter(|it| view.major_version().is_some_and(|now| now != *it));
+    let image =
+        older.map_or(Some(view.proven_image()), |older| version::image_for(view.snapshot, view.environment, older));
+    // With no version of its own, it takes that of the backup.
+    (spec.image, spec.postgres.version) = (image.map(str::to_owned), None);
     spec.storage.size = workload::size(view.volume_bytes()).into();
     // A cloud trusts an account by its name.
     let repository = view.settings.backup.as_ref().map(|backup| &backup.repository);

@@ -74,6 +74,9 @@ fn advance(view: &View, restore: &Restore, plan: &mut Plan) -> Result<(), Halt> 
     if let Some(other) = view.snapshot.status.restore.as_ref().or(plan.restore.as_ref()) {
         return Err(Halt::Wait(format!("Waiting for the restore {} to finish.", other.name)));
     }
+    if view.is_upgrading() {
+        return Err(Halt::Wait("Waiting for the major upgrade to end.".to_owned()));
+    }
     let Some(backup) = &view.settings.backup else {
         return Err(Halt::Wait(format!("The cluster {name} has no repository: set its spec.backup.repository.")));
     };
@@ -146,10 +149,10 @@ fn fits(found: &RestorePlan, volume_bytes: u64, remedy: &str) -> Result<(), Halt
 }
 
 fn has_version(view: &View, found: &RestorePlan) -> Result<(), Halt> {
-    match view.major_version().filter(|version| *version != found.postgres_version) {
+    match view.major_version().filter(|version| *version != found.postgres_version.unsigned_abs()) {
         Some(version) => Err(Halt::Refuse(format!(
-            "The backup is of PostgreSQL {}, and the cluster runs {version}. Restore into a new cluster, with such an \
-             image in spec.overrides.image.",
+            "The backup is of PostgreSQL {}, and the cluster runs {version}. Restore into a new cluster, which gets \
+             the version of the backup.",
             found.postgres_version
         ))),
         None => Ok(()),

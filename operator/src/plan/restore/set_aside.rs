@@ -62,7 +62,15 @@ pub fn plan(view: &View, plan: &mut Plan) {
         } else if is_due && restore.is_none() && view.primary_phase() == Some(Phase::Serving) {
             let note = format!("Deleted the claim {}, which a restore had set aside.", instance.name);
             let step = Step::delete(snapshot, instance.claim_key());
-            plan.push(step.map(|step| step.announced(Event::normal("OldVolumeDeleted", note))));
+            let step = step.map(|step| step.announced(Event::normal("OldVolumeDeleted", note)));
+            plan.push(Step::delete(snapshot, instance.wal_claim_key()).into_iter().chain(step));
+        } else if instance.wal_claim.is_some() {
+            // So that one selector finds both.
+            let json = json!({"metadata": {"labels": {LABEL: label(&instance)}}});
+            plan.push(
+                drift::ensure(snapshot, &Object { key: instance.wal_claim_key(), json })
+                    .map(|step| Step { event: None, ..step }),
+            );
         }
     }
 }

@@ -1,0 +1,103 @@
+//! What `pg_upgrade` leaves for a person to do: updating the extensions, and gathering statistics.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use howdah_crds::pod::PEER_ROLE;
+use howdah_proto::UpgradeChoreStage::Finishing;
+use howdah_quorum::Incarnation;
+use tokio::time::{sleep, timeout};
+
+use super::Upgrader;
+use crate::Layout;
+use crate::postgres::sql;
+use crate::problem::BadSpec;
+
+const PAUSE: Duration = Duration::from_secs(30);
+const DEADLINE: Duration = Duration::from_secs(24 * 3600);
+/// From this version on, `pg_upgrade` carries over enough statistics to plan with.
+const KEEPS_STATISTICS: u32 = 18;
+
+const NOTE: &str = "SELECT coalesce(shobj_description(oid, 'pg_authid'), '') FROM pg_roles WHERE rolname = $1";
+const UPDATES: &str = "
+    SELECT format('ALTER EXTENSION %I UPDATE', name) FROM pg_available_extensions JOIN pg_extension ON extname = name
+    WHERE installed_version <> default_version ORDER BY oid";
+
+/// Each is noted in the data once it is done, so that a later primary knows.
+#[derive(Clone, Copy)]
+enum Done {
+    Statistics,
+    All,
+}
+
+/// For as long as this instance is the primary.
+pub async fn keep(upgrader: &Upgrader, incarnation: &Incarnation) -> Result<Infallible> {
+    while let Err(error) = timeout(DEADLINE, finish(upgrader, incarnation)).await.map_err(Into::into).flatten() {
+        upgrader.tell(Finishing, Some(&error));
+        sleep(PAUSE).await;
+    }
+    upgrader.postgres.upgrade_chore.send_replace(None);
+    std::future::pending().await
+}
+
+async fn finish(upgrader: &Upgrader, incarnation: &Incarnation) -> Result<()> {
+    let layout = &upgrader.postgres.layout;
+    let note = |done| match done {
+        Done::Statistics => format!("{incarnation} has statistics"),
+        Done::All => format!("{incarnation} is upgraded"),
+    };
+    let noted: String = sql::connect(layout).await?.query_one(NOTE, &[&PEER_ROLE]).await?.try_get(0)?;
+    if noted == note(Done::All) {
+        return Ok(());
+    } else if noted != note(Done::Statistics) {
+        upgrader.tell(Finishing, None);
+    }
+    let extensions = update_extensions(layout).await;
+    if noted != note(Done::Statistics) {
+        // Rough statistics come quickly, and are far better than none.
+        let rough =
+            (upgrader.postgres.config()?.1.major < KEEPS_STATISTICS).then_some("SET default_statistics_target = 1;");
+        for setting in rough.into_iter().chain([""]) {
+            for database in sql::databases(layout).await? {
+                let client = sql::connect_for_long(layout, &database).await?;
+                client.batch_execute(setting).await?;
+                client.batch_execute("ANALYZE").await?;
+            }
+        }
+        write_note(layout, &note(Done::Statistics)).await?;
+    }
+    extensions?;
+    write_note(layout, &note(Done::All)).await
+}
+
+async fn write_note(layout: &Layout, note: &str) -> Result<()> {
+    let client = sql::connect(layout).await?;
+    let quote = "SELECT format('COMMENT ON ROLE %I IS %L', $1::text, $2::text)";
+    Ok(client.batch_execute(client.query_one(quote, &[&PEER_ROLE, &note]).await?.try_get(0)?).await?)
+}
+
+/// One that fails holds up no other.
+async fn update_extensions(layout: &Layout) -> Result<()> {
+    let mut outcome = Ok(());
+    for database in sql::databases(layout).await? {
+        let client = sql::connect_for_long(layout, &database).await?;
+        // Clients would queue behind a lock that it waits for.
+        client.batch_execute("SET lock_timeout = '2s'").await?;
+        for update in sql::column(&client, UPDATES).await? {
+            let Err(error) = client.batch_execute(&update).await else { continue };
+            let what = format!("{update} fails in the database {database:?}");
+            // These classes are of locks, and of a server that is short of something or stopping.
+            let is_passing = |code: &str| ["40", "53", "55", "57"].iter().any(|class| code.starts_with(class));
+            outcome = outcome.and(match error.as_db_error().filter(|it| !is_passing(it.code().code())) {
+                Some(refusal) => Err(BadSpec(format!(
+                    "spec.postgres.version: the upgrade is done, but {what}: {}. Update or drop the extension",
+                    refusal.message()
+                ))
+                .into()),
+                None => Err(error).context(what),
+            });
+        }
+    }
+    outcome
+}

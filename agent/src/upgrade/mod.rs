@@ -1,0 +1,262 @@
+//! Major upgrades.
+//!
+//! The operator marks one as under way in the record. The primary then [leads](lead) and the standbys [follow], each
+//! building the new data beside the old. However an attempt ends, the agent starts afresh, and [settles](settle) its
+//! volume as the record has decided. So an agent that is killed takes the same path as one that is not.
+
+mod aftercare;
+mod bundle;
+mod check;
+mod follow;
+mod lead;
+mod relay;
+mod runners;
+mod settle;
+mod workshop;
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::StreamExt;
+use howdah_proto::{Phase, UpgradeChore, UpgradeChoreStage};
+use howdah_quorum::{Door, Incarnation, Lsn, Record};
+use rustix::process::Signal;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+pub use self::relay::Relay;
+pub use self::runners::Runners;
+use self::settle::Journal;
+pub use self::settle::settle;
+use self::workshop::Workshop;
+use crate::archiving::Desk;
+use crate::driver::within_deadline;
+use crate::net::peers::Addresses;
+use crate::net::server::Outlook;
+use crate::postgres::{AFTERMATH, DEADLINE, Postgres, args, conf, datadir, sql};
+use crate::problem::{self, BadSpec};
+use crate::runner::client::Runner;
+use crate::{ControlPlane, files};
+
+/// The longest that clients are kept out before the old version comes back.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(3600);
+const LONGEST_REASON: usize = 1000;
+
+pub struct Upgrader {
+    postgres: Arc<Postgres>,
+    /// The runner of the version to upgrade to.
+    next: Option<Runner>,
+    relay: Relay,
+    addresses: Addresses,
+    desk: Desk,
+    outlook: watch::Sender<Option<Outlook>>,
+    halting: Notify,
+}
+
+fn record_of(outlook: &Option<Outlook>) -> Option<&Record> {
+    outlook.as_ref()?.report.record.as_ref()
+}
+
+fn is_in(phase: Phase) -> impl Fn(&Option<Outlook>) -> bool {
+    move |outlook| outlook.as_ref().is_some_and(|it| it.status.phase() == phase)
+}
+
+/// Waits for the API for as long as it is down.
+async fn read_record(control: &dyn ControlPlane) -> Record {
+    loop {
+        match within_deadline("read the record", control.read()).await {
+            Some(record) => return record,
+            None => sleep(Duration::from_millis(500)).await,
+        }
+    }
+}
+
+/// Whether it worked shows in the next read.
+async fn swap(control: &dyn ControlPlane, from: &Record, to: &Record) {
+    within_deadline("swap the record", control.swap(from.serial, to)).await;
+}
+
+impl Upgrader {
+    pub fn new(
+        postgres: Arc<Postgres>,
+        next: Option<Runner>,
+        relay: Relay,
+        addresses: Addresses,
+        desk: Desk,
+        outlook: watch::Sender<Option<Outlook>>,
+    ) -> Self {
+        Self { postgres, next, relay, addresses, desk, outlook, halting: Notify::new() }
+    }
+
+    /// Lets `protocol` run until an upgrade needs postgres stopped. Returns when that attempt is over.
+    pub async fn run(self, protocol: impl Future<Output = Result<()>>) -> Result<()> {
+        let drive = async {
+            tokio::select! {
+                result = protocol => return result,
+                () = self.halting.notified() => {}
+            }
+            let record = record_of(&self.outlook.borrow()).cloned();
+            let id = self.outlook.borrow().as_ref().and_then(|it| it.report.id);
+            self.outlook.send_replace(Some(settle::halted(&self.postgres.pod, id, record)));
+            pending().await
+        };
+        tokio::select! {
+            result = drive => result,
+            result = Box::pin(async { self.attempt(&self.order().await?).await }) => result,
+        }
+    }
+
+    /// Does the chores until the API confirms that an upgrade is under way.
+    async fn order(&self) -> Result<Record> {
+        let mut outlooks = self.outlook.subscribe();
+        loop {
+            let under_way = |it: &Option<Outlook>| record_of(it).is_some_and(|it| it.upgrading_into().is_some());
+            let known = tokio::select! {
+                failed = self.chores() => match failed? {},
+                known = async { outlooks.wait_for(under_way).await.map(|it| record_of(&it).cloned()) } => known?,
+            };
+            let record = read_record(&*self.postgres.control).await;
+            if known.as_ref() == Some(&record) {
+                return Ok(record);
+            }
+            sleep(AFTERMATH).await;
+        }
+    }
+
+    async fn chores(&self) -> Result<Infallible> {
+        sleep(AFTERMATH).await;
+        if let Err(error) = workshop::clear(&self.postgres.layout, self.next.as_ref()).await {
+            tracing::warn!("cannot clear what an upgrade left: {error:#}");
+        }
+        let mut outlooks = self.outlook.subscribe();
+        loop {
+            let serves = is_in(Phase::Serving);
+            let record = record_of(&*outlooks.wait_for(&serves).await?).cloned().context("there is no record")?;
+            let work = async {
+                match &self.next {
+                    Some(next) => check::keep(self, next).await,
+                    None if record.upgraded_to().is_some() => aftercare::keep(self, &record.incarnation).await,
+                    None => pending().await,
+                }
+            };
+            let deposed = |it: &Option<Outlook>| !serves(it) && !is_in(Phase::Blocked)(it);
+            tokio::select! {
+                failed = work => return failed,
+                changed = async { outlooks.wait_for(deposed).await.map(drop) } => changed?,
+            }
+            self.postgres.upgrade_chore.send_replace(None);
+        }
+    }
+
+    fn tell(&self, stage: UpgradeChoreStage, failure: Option<&anyhow::Error>) {
+        let chore = Some(UpgradeChore { stage: stage.into(), problem: failure.map(problem::of_error) });
+        if self.postgres.upgrade_chore.send_replace(chore.clone()) != chore {
+            tracing::info!(?stage, failure = failure.map(|it| format!("{it:#}")), "a chore of the major upgrade");
+        }
+    }
+
+    async fn attempt(&self, record: &Record) -> Result<()> {
+        let control = &*self.postgres.control;
+        let decided = async {
+            let mut records = control.records().filter(|(seen, _)| std::future::ready(seen.serial > record.serial));
+            records.next().await
+        };
+        tracing::info!("a major upgrade begins");
+        let failure = tokio::select! {
+            result = self.take_part(record) => result.err(),
+            Some(_) = decided => None,
+        };
+        if let Some(error) = failure {
+            tracing::warn!("leaving the major upgrade: {error:#}");
+            let mut why = format!("{}: {error:#}", self.postgres.pod.instance);
+            why.truncate(why.floor_char_boundary(LONGEST_REASON));
+            swap(control, record, &record.abandoned(&why, error.is::<BadSpec>())).await;
+        }
+        Ok(())
+    }
+
+    async fn take_part(&self, record: &Record) -> Result<()> {
+        let id = self.outlook.borrow().as_ref().and_then(|it| it.report.id);
+        let id = id.filter(|id| record.claim.lists(*id)).context("it does not vote")?;
+        let next = self.next.as_ref().context("its pod lacks the new version")?;
+        let into = record.upgrading_into().context("no upgrade is under way")?;
+        let workshop = Workshop::open(&self.postgres, next).await?;
+        let attempt = Attempt { upgrader: self, record, into, workshop };
+        if record.is_led_by(id) { attempt.lead().await } else { attempt.follow(id).await }
+    }
+}
+
+/// One instance's part in one attempt.
+struct Attempt<'a> {
+    upgrader: &'a Upgrader,
+    record: &'a Record,
+    into: &'a Incarnation,
+    workshop: Workshop<'a>,
+}
+
+/// The part of a stopped server's control file on which all instances must agree.
+struct Ending {
+    checkpoint: Lsn,
+    control: String,
+}
+
+impl Attempt<'_> {
+    /// How long another instance may be silent.
+    fn patience(&self) -> Duration {
+        (self.upgrader.postgres.configuration.borrow().policy.after * 2).max(Duration::from_secs(5))
+    }
+
+    /// The next agent writes `pg_hba.conf` anew.
+    async fn shut_out_clients(&self) -> Result<()> {
+        let postgres = &self.upgrader.postgres;
+        files::replace(&postgres.layout.hba_conf(), conf::hba_conf(&self.workshop.config, Door::Closed))?;
+        postgres.runner.signal(Signal::HUP).await?;
+        let end = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity \
+            WHERE backend_type = 'client backend' AND application_name <> 'howdah-agent' AND usename <> $1";
+        let work = async {
+            let client = sql::connect(&postgres.layout).await?;
+            while client.query_one(end, &[&howdah_crds::pod::PEER_ROLE]).await?.try_get::<_, i64>(0)? > 0 {
+                sleep(Duration::from_millis(10)).await;
+            }
+            Ok(())
+        };
+        timeout(DEADLINE, work).await.context("a session does not end")?
+    }
+
+    /// From here on, nothing but the record's decision starts postgres again.
+    async fn halt(&self) -> Result<()> {
+        let Upgrader { postgres, outlook, halting, .. } = self.upgrader;
+        let journal = Journal::new(self.record.incarnation.clone(), self.into.clone());
+        postgres.volume.with(move |layout| journal.save(layout)).await?;
+        halting.notify_one();
+        Ok(outlook.subscribe().wait_for(is_in(Phase::Upgrading)).await.map(drop)?)
+    }
+
+    async fn ending(&self, state: &str) -> Result<Ending> {
+        const SHARED: [&str; 4] = [
+            "Database system identifier:",
+            "Latest checkpoint location:",
+            "Latest checkpoint's TimeLineID:",
+            "Data page checksum version:",
+        ];
+        let postgres = &self.upgrader.postgres;
+        let output = postgres.runner.check("pg_controldata", args![postgres.layout.data().display()], "").await?;
+        let field = |name| datadir::control_field(&output, name).with_context(|| format!("pg_control lacks {name}"));
+        ensure!(
+            field("Database cluster state:")? == state && !output.contains("WARNING"),
+            "postgres did not stop cleanly"
+        );
+        let control = SHARED.into_iter().map(field).collect::<Result<Vec<_>>>()?.join(" ");
+        Ok(Ending { checkpoint: field(SHARED[1])?.parse()?, control })
+    }
+}
+
+async fn in_time(outage: impl Future<Output = Result<()>>) -> Result<()> {
+    match timeout(LONGEST_OUTAGE, outage).await {
+        Ok(result) => result,
+        Err(_) => bail!(BadSpec("spec.postgres.version: the upgrade took over an hour".to_owned())),
+    }
+}

@@ -1,0 +1,215 @@
+//! Major upgrades, from the oldest version that Howdah supports to the newest.
+
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, ensure};
+use howdah_crds::pod::AgentConfig;
+use howdah_proto::UpgradeChoreStage;
+use howdah_quorum::{Upgrade, UpgradeStage};
+
+use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin};
+
+const VERSION: &str = "SELECT current_setting('server_version_num')::int / 10000";
+const FIXTURES: &str = "
+    CREATE EXTENSION citext VERSION '1.4';
+    CREATE UNLOGGED TABLE scratch AS SELECT 1 AS v;
+    CREATE TABLE wide AS SELECT n, repeat(md5(n::text), 200) AS body FROM generate_series(1, 2000) n;
+    CREATE INDEX ON wide (n);
+    SELECT lo_from_bytea(77, 'large');
+    VACUUM wide";
+
+/// A cluster that serves from the old version, in pods that have the new one too.
+async fn prepared(size: usize, adjust: impl FnOnce(&mut AgentConfig), wal_volumes: bool) -> Cluster {
+    let mut cluster = Cluster::new(size, adjust);
+    for n in 0..size {
+        (cluster[n].bin, cluster[n].next) = (old_postgres_bin(), Some((18, postgres_bin())));
+        cluster[n].layout.wal_volume = wal_volumes.then(|| cluster[n].layout.volume.with_file_name("wal"));
+        cluster[n].layout.wal_volume.iter().for_each(|volume| std::fs::create_dir(volume).unwrap());
+        cluster[n].start();
+    }
+    cluster.healthy().await;
+    cluster[0].connect("app").await.unwrap().batch_execute("CREATE TABLE t (v bigint)").await.unwrap();
+    cluster.write().await;
+    cluster
+}
+
+/// Returns the primary's objection, or nothing once it has none.
+async fn verdict(cluster: &Cluster, mentioning: Option<&str>) -> Option<String> {
+    let primary = cluster.healthy().await;
+    eventually("the check", async || {
+        let chore = cluster[primary].status().await?.upgrade_chore.context("there is no chore")?;
+        let objection = chore.problem.as_ref().map(|problem| problem.message.clone());
+        let is_awaited = |words| objection.as_ref().is_some_and(|it| it.contains(words));
+        ensure!(mentioning.map_or(chore.stage() == UpgradeChoreStage::Checked, is_awaited), "{chore:?}");
+        Ok(objection)
+    })
+    .await
+}
+
+fn begin(cluster: &Cluster) {
+    let stage = UpgradeStage::UnderWay { next: "second".into() };
+    let upgrade = Upgrade { version: 18, order: "test".to_owned(), attempt: 1, stage };
+    cluster.register.record.send_modify(|record| *record = record.upgrading(upgrade));
+}
+
+async fn outcome(cluster: &Cluster) -> UpgradeStage {
+    cluster.record_where(|record| record.upgrading_into().is_none()).await.upgrade.unwrap().stage
+}
+
+async fn assert_all_run(cluster: &Cluster, size: usize, version: &str) -> usize {
+    // An agent that has yet to hear of the outcome still looks healthy.
+    eventually("the journals to go", async || {
+        ensure!((0..size).all(|n| !cluster[n].layout.volume.join("upgrade.json").exists()));
+        Ok(())
+    })
+    .await;
+    let primary = cluster.assert_nothing_lost().await;
+    for n in 0..size {
+        cluster.answers(n, VERSION, version).await;
+    }
+    primary
+}
+
+async fn inode_of_wide(cluster: &Cluster, n: usize) -> u64 {
+    let path = eventually("the table", async || cluster[n].sql("SELECT pg_relation_filepath('wide')").await).await;
+    std::fs::metadata(cluster[n].layout.data().join(path)).unwrap().ino()
+}
+
+#[tokio::test]
+async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
+    let mut cluster = prepared(3, |_| {}, true).await;
+    for statement in FIXTURES.split(';') {
+        cluster[0].sql(statement).await.unwrap();
+    }
+    let inodes = [inode_of_wide(&cluster, 0).await, inode_of_wide(&cluster, 1).await, inode_of_wide(&cluster, 2).await];
+    let (before, clones) = (cluster.record(), cluster[1].logged("action=\"clone"));
+    begin(&cluster);
+    assert_eq!(outcome(&cluster).await, UpgradeStage::Done);
+    let primary = assert_all_run(&cluster, 3, "18").await;
+    assert_eq!((cluster.record().incarnation.0.as_str(), cluster.record().claim), ("second", before.claim));
+    for (n, inode) in inodes.into_iter().enumerate() {
+        assert_eq!(inode_of_wide(&cluster, n).await, inode);
+        let wal = cluster[n].layout.data().join("pg_wal").read_link().unwrap();
+        assert_eq!(wal.parent(), cluster[n].layout.wal_volume.as_deref());
+    }
+    assert_eq!(cluster[1].logged("action=\"clone"), clones);
+    let current = "SELECT installed_version = default_version FROM pg_available_extensions WHERE name = 'citext'";
+    cluster.answers(primary, current, "t").await;
+    cluster
+        .answers(primary, "SELECT last_analyze IS NOT NULL FROM pg_stat_user_tables WHERE relname = 'wide'", "t")
+        .await;
+    cluster.answers(primary, "SELECT count(*) FROM scratch", "1").await;
+
+    cluster[primary].crash();
+    let heir = cluster.write().await;
+    let sound = "CREATE EXTENSION amcheck; SELECT count(*) || encode(lo_get(77), 'escape') || (SELECT count(*) FROM scratch) \
+        || bt_index_parent_check('wide_n_idx', true)::text || (SELECT count(*) FROM verify_heapam('wide')) FROM wide";
+    assert_eq!(cluster[heir].sql(sound).await.unwrap(), "2000large00");
+    (cluster[primary].bin, cluster[primary].next) = (postgres_bin(), None);
+    cluster[primary].start();
+    assert_all_run(&cluster, 3, "18").await;
+    let left = |n: usize| std::fs::read_dir(cluster[n].layout.wal_volume.as_ref().unwrap()).unwrap().count();
+    assert_eq!(([0, 1, 2].map(left), cluster[heir].layout.volume.join("upgrade").exists()), ([2; 3], false));
+}
+
+#[tokio::test]
+async fn what_the_new_version_cannot_take_is_named_while_the_old_one_serves() {
+    let cluster = prepared(
+        1,
+        |config| {
+            config.tuning.parameters.insert("wal_level".to_owned(), "logical".to_owned());
+            config.initdb = vec!["--encoding=LATIN1".to_owned(), "--locale=C".to_owned()];
+        },
+        false,
+    )
+    .await;
+    let started = cluster[0].sql("SELECT pg_postmaster_start_time()").await.unwrap();
+    // Any edit of the parameters has the primary check again at once.
+    let edit = |name: &str, value: Option<&str>| {
+        cluster.register.config.send_modify(|config| {
+            config.tuning.parameters.remove(name);
+            config.tuning.parameters.extend(value.map(|value| (name.to_owned(), value.to_owned())));
+        });
+    };
+    for (n, (cause, words, cure)) in [
+        ("CREATE TABLE r (c regproc)", "public.r.c", "DROP TABLE r"),
+        ("CREATE EXTENSION adminpack", "lacks the extension \"adminpack\"", "DROP EXTENSION adminpack"),
+        (
+            "SELECT pg_create_logical_replication_slot('s', 'pgoutput')",
+            "slots [\"s\"]",
+            "SELECT pg_drop_replication_slot('s')",
+        ),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        cluster[0].sql(cause).await.unwrap();
+        edit("work_mem", Some(&format!("{}MB", n + 1)));
+        assert!(verdict(&cluster, Some(words)).await.unwrap().starts_with("spec."));
+        cluster[0].sql(cure).await.unwrap();
+    }
+    edit("force_parallel_mode", Some("off"));
+    verdict(&cluster, Some("force_parallel_mode")).await;
+    edit("force_parallel_mode", None);
+    verdict(&cluster, None).await;
+    assert_eq!(cluster[0].sql("SELECT pg_postmaster_start_time()").await.unwrap(), started);
+
+    begin(&cluster);
+    assert_eq!(outcome(&cluster).await, UpgradeStage::Done);
+    assert_all_run(&cluster, 1, "18").await;
+    cluster
+        .answers(0, "SELECT current_setting('server_encoding') || current_setting('data_checksums')", "LATIN1on")
+        .await;
+}
+
+#[tokio::test]
+async fn a_failure_after_the_files_are_linked_goes_back_and_so_does_a_lost_primary() {
+    let mut cluster = prepared(2, |_| {}, false).await;
+    let is_linking = |cluster: &Cluster| cluster[0].layout.data().join("global/pg_control.old").exists();
+    let linked = async |cluster: &Cluster| {
+        let soon = async {
+            while !is_linking(cluster) {
+                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+            }
+        };
+        tokio::time::timeout(std::time::Duration::from_secs(150), soon).await.unwrap();
+    };
+    for lose_primary in [false, true] {
+        begin(&cluster);
+        // Without the API nothing can be decided, so the fault is sure to come first.
+        cluster.phase(0, howdah_proto::Phase::Upgrading).await;
+        cluster.set_api_down(true);
+        linked(&cluster).await;
+        let victim = usize::from(!lose_primary);
+        cluster[victim].crash();
+        cluster.set_api_down(false);
+        assert!(matches!(outcome(&cluster).await, UpgradeStage::Abandoned { lasting: false, .. }));
+        if !lose_primary {
+            cluster.phase(0, howdah_proto::Phase::Opening).await;
+        }
+        cluster[victim].start();
+        if assert_all_run(&cluster, 2, "14").await != 0 {
+            cluster.ask(howdah_quorum::Verb::Switchover, 0);
+            cluster.record_where(|record| record.primary.as_ref().is_some_and(|it| it.instance.0 == "db-0")).await;
+            cluster.healthy().await;
+        }
+    }
+    begin(&cluster);
+    assert_eq!(outcome(&cluster).await, UpgradeStage::Done);
+    // One that dies between the decision and its own part of it finishes when it is back.
+    cluster[1].crash();
+    cluster[1].start();
+    assert_all_run(&cluster, 2, "18").await;
+}
+
+#[tokio::test]
+async fn a_schema_that_fails_only_when_it_is_restored_leaves_a_single_instance_as_it_was() {
+    let cluster = prepared(1, |_| {}, false).await;
+    cluster[0].sql("CREATE VIEW v AS SELECT pg_is_in_backup()").await.unwrap();
+    begin(&cluster);
+    let UpgradeStage::Abandoned { why, lasting: true } = outcome(&cluster).await else {
+        panic!("{:?}", cluster.record())
+    };
+    assert!(why.contains("pg_is_in_backup"), "{why}");
+    assert_all_run(&cluster, 1, "14").await;
+}

@@ -1,0 +1,113 @@
+//! Major upgrades, and which version a cluster gets.
+
+use howdah_crds::status::ConditionType::{Reconciling, Stalled};
+use howdah_operator::kind::Kind::*;
+use howdah_proto::{Problem, ProblemKind};
+use serde_json::{Value, json};
+
+use crate::changes::assert_settled;
+use crate::live::Live;
+use crate::world::World;
+
+const THERE: &str = "pod 3, pod 2, switchover 2, pod 1";
+const BACK: &str = "pod 3, pod 1, switchover 1, pod 2";
+
+fn version(major: u32) -> Value {
+    json!({"postgres": {"version": major}})
+}
+
+fn on_16() -> Live {
+    Live::of(World::healthy_with(3, version(16)), 16)
+}
+
+fn images(world: &World, instance: &str) -> Vec<String> {
+    let containers = world.get(StatefulSet, instance)["spec"]["template"]["spec"]["containers"].as_array().unwrap();
+    containers.iter().map(|container| container["image"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn the_pods_get_both_versions_and_lose_the_old_one_afterwards() {
+    let mut live = on_16();
+    assert_eq!(live.edit(version(17)), format!("{THERE}, upgrade 17, {BACK}"));
+    assert_eq!(
+        live.edit(json!({"postgres": {"version": "18"}, "image": "mine:2"})),
+        format!("{THERE}, upgrade 18, {BACK}")
+    );
+    assert_settled(&live);
+    let status = &live.world.snapshot.status;
+    assert_eq!((status.postgres_version, status.image.as_deref()), (Some(18), Some("mine:2")));
+    assert_eq!(json!(status.former_images), json!({"16": "postgres:16", "17": "postgres:17"}));
+    assert_eq!(live.edit(json!({"postgres": null, "image": null})), "");
+    assert_eq!(images(&live.world, "shop-2"), ["mine:2"]);
+}
+
+#[test]
+fn what_does_not_fit_the_data_changes_nothing() {
+    for (edit, words) in [
+        (version(15), "cannot be downgraded"),
+        (json!({"postgres": {"version": 15}, "image": "mine:1"}), "cannot be downgraded"),
+        (json!({"postgres": null, "image": "postgres:18"}), "by setting spec.postgres.version to 18"),
+        (json!({"image": "postgres:18"}), "change both together"),
+        (json!({"postgres": {"version": "17.5"}}), "must be a major version"),
+    ] {
+        let mut live = on_16();
+        live.world.environment.major_images.insert(15, "postgres:15".to_owned());
+        assert_eq!(live.edit(edit), "");
+        live.world.expect(Stalled, "True InvalidSpec", words);
+    }
+}
+
+#[test]
+fn a_check_that_fails_leaves_the_old_version_serving_and_reverting_heals() {
+    let mut live = on_16();
+    live.objection = Some(Problem { kind: ProblemKind::BadSpec.into(), message: "it lacks postgis".to_owned() });
+    assert_eq!(live.edit(version(18)), THERE);
+    live.world.expect(Stalled, "True CannotUpgrade", "stays on PostgreSQL 16. it lacks postgis.");
+    assert_eq!(images(&live.world, "shop-1"), ["postgres:18", "postgres:16"]);
+    assert_eq!(live.world.snapshot.status.image.as_deref(), Some("postgres:16"));
+    assert_eq!(live.edit(version(16)), BACK);
+    assert_eq!(images(&live.world, "shop-1"), ["postgres:16"]);
+    assert_settled(&live);
+}
+
+#[test]
+fn an_upgrade_is_tried_three_times_for_each_edit_and_only_in_the_window() {
+    let mut live = on_16();
+    live.mishaps = 4;
+    assert_eq!(live.edit(version(18)), format!("{THERE}, mishap, mishap, mishap"));
+    live.world.expect(Stalled, "True CannotUpgrade", "shop-2: it restarted");
+    assert_eq!(live.edit(json!({"maintenanceWindow": {"cron": "0 12 * * *", "duration": "1h"}})), "");
+    live.world.expect(Reconciling, "True Deferred", "The upgrade to PostgreSQL 18 waits");
+    assert_eq!(live.edit(json!({"maintenanceWindow": null})), format!("mishap, upgrade 18, {BACK}"));
+}
+
+#[test]
+fn an_edit_that_comes_while_the_agents_are_at_it_waits_and_is_judged_by_the_outcome() {
+    for succeeds in [false, true] {
+        let mut live = on_16();
+        live.objection = Some(Problem::default());
+        live.edit(version(18));
+        live.world.answer(2).upgrade_chore.as_mut().unwrap().problem = None;
+        assert_eq!(live.world.settle(), ["patch ConfigMap shop-leadership"]);
+        live.world.edit_spec(json!({"postgres": {"version": 16}, "hibernate": !succeeds}));
+        assert_eq!(live.world.settle(), [""; 0]);
+        live.world.edit_spec(json!({"hibernate": false}));
+        live.mishaps = u32::from(!succeeds);
+        assert_eq!(live.settle(), format!("{}, {BACK}", if succeeds { "upgrade 18" } else { "mishap" }));
+        assert_eq!(images(&live.world, "shop-1"), [if succeeds { "postgres:18" } else { "postgres:16" }]);
+        assert_eq!(live.world.snapshot.status.is(Stalled), succeeds);
+    }
+}
+
+#[test]
+fn kept_or_restored_data_decides_the_version_unless_the_spec_asks_for_a_later_one() {
+    for (spec, expected) in [(json!({}), vec!["postgres:16"]), (version(18), vec!["postgres:18", "postgres:16"])] {
+        let mut world = World::started(1);
+        world.edit_spec(spec);
+        world.answer(1).data_version = Some(16);
+        world.settle();
+        world.snapshot.answers.clear();
+        world.settle();
+        assert_eq!(images(&world, "shop-1"), expected);
+    }
+}
