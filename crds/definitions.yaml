@@ -126,7 +126,7 @@ spec:
                     nullable: true
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
-                    - message: 'must be a period from 1s to 3650d, such as 36h, 30d, 4w or 6 months: a bare m could mean minutes or months'
+                    - message: must be a period from 1s to 3650d, as a whole number with its unit, such as 36h, 30d, 4w or 6 months (a bare m could mean minutes or months)
                       rule: type(self) == string && !self.matches('^ *[0-9.]+ *[mM]? *$')
                   schedules:
                     description: When backups are taken. Unset, a full one is taken weekly and an incremental one daily, or before PostgreSQL 17 a full one daily, at a time that follows from the cluster's name.
@@ -321,9 +321,8 @@ spec:
                           message: must be an address such as https://s3.example.com, with its scheme and with no password or query
                           rule: '!has(self.endpoint) || self.endpoint.matches(''^ *$|^ *https?://[^@?#]+$'')'
                       target:
-                        default:
-                          inclusive: false
                         description: Where to stop. Unset, it is the latest commit.
+                        nullable: true
                         properties:
                           backup:
                             description: The end of a backup, given by its id or by the name of its PostgresBackup.
@@ -358,6 +357,8 @@ spec:
                         x-kubernetes-validations:
                         - message: must have at most one of time, lsn, xid, restorePoint and backup
                           rule: '(has(self.time) ? 1 : 0) + (has(self.lsn) ? 1 : 0) + (has(self.xid) ? 1 : 0) + (has(self.restorePoint) ? 1 : 0) + (has(self.backup) ? 1 : 0) <= 1'
+                        - message: 'names nothing: give it a time, lsn, xid, restorePoint or backup, or leave it out for the latest commit'
+                          rule: has(self.time) || has(self.lsn) || has(self.xid) || has(self.restorePoint) || has(self.backup)
                         - fieldPath: .time
                           message: 'has no time zone, and so is ambiguous: write it as 2026-12-24 17:59:00+01, 2026-12-24T16:59:00Z or 2026-12-24 17:59 Europe/Berlin'
                           rule: '!has(self.time) || !self.time.matches(''^ *[0-9]{4}-[0-9]+-[0-9]+([Tt ][0-9:., ]*)?$'')'
@@ -1100,6 +1101,10 @@ spec:
     - jsonPath: .status.duration
       name: Duration
       type: string
+    - jsonPath: .status.id
+      name: Id
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -1258,7 +1263,7 @@ spec:
                 - message: 'must be a cluster''s name: at most 40 lower-case letters, digits and hyphens, starting with a letter'
                   rule: self.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')
               fromBackup:
-                description: The id of the backup to start from, as when a later one is damaged. Unset, it is the newest that ends before the target.
+                description: 'The backup to start from, as when a later one is damaged: an id, or the name of a PostgresBackup. Unset, it is the newest that ends before the target.'
                 maxLength: 253
                 nullable: true
                 type: string
@@ -1296,9 +1301,8 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               target:
-                default:
-                  inclusive: false
                 description: Where to stop. Unset, it is the latest commit.
+                nullable: true
                 properties:
                   backup:
                     description: The end of a backup, given by its id or by the name of its PostgresBackup.
@@ -1333,6 +1337,8 @@ spec:
                 x-kubernetes-validations:
                 - message: must have at most one of time, lsn, xid, restorePoint and backup
                   rule: '(has(self.time) ? 1 : 0) + (has(self.lsn) ? 1 : 0) + (has(self.xid) ? 1 : 0) + (has(self.restorePoint) ? 1 : 0) + (has(self.backup) ? 1 : 0) <= 1'
+                - message: 'names nothing: give it a time, lsn, xid, restorePoint or backup, or leave it out for the latest commit'
+                  rule: has(self.time) || has(self.lsn) || has(self.xid) || has(self.restorePoint) || has(self.backup)
                 - fieldPath: .time
                   message: 'has no time zone, and so is ambiguous: write it as 2026-12-24 17:59:00+01, 2026-12-24T16:59:00Z or 2026-12-24 17:59 Europe/Berlin'
                   rule: '!has(self.time) || !self.time.matches(''^ *[0-9]{4}-[0-9]+-[0-9]+([Tt ][0-9:., ]*)?$'')'

@@ -66,6 +66,7 @@ impl Driver {
         let mut secrets = self.postgres.secrets.clone();
         let mut busy = self.observer.lock().await.busy.subscribe();
         let mut restarting = self.postgres.restarting.subscribe();
+        let mut parted = self.postgres.has_parted.subscribe();
         let mut event = Event::Tick;
         loop {
             let looked = matches!(event, Event::Observed(_));
@@ -74,22 +75,23 @@ impl Driver {
             }
             self.publish(looked);
             event = tokio::select! {
-                Some(finished) = self.effects.join_next() => {
-                    let (event, failure) = finished.context("an effect's task failed")?;
-                    if matches!(event, Event::Acted(_)) {
-                        self.failure = failure;
-                    }
-                    event
-                }
-                Some(report) = reports.recv() => Event::Heard(report),
-                Some((record, requests)) = records.next() => Event::Watched(record, requests),
-                Ok(()) = busy.changed() => Event::Busy,
-                Ok(()) = runner.changed() => Event::Changed,
-                Ok(()) = restarting.changed() => Event::Changed,
-                Ok(()) = configuration.changed() => Event::Configured(configuration.borrow().policy.clone()),
-                Ok(()) = secrets.changed() => Event::Configured(configuration.borrow().policy.clone()),
-                () = sleep(self.node.pace()) => Event::Tick,
-            };
+                            Some(finished) = self.effects.join_next() => {
+                                let (event, failure) = finished.context("an effect's task failed")?;
+                                if matches!(event, Event::Acted(_)) {
+                                    self.failure = failure;
+                                }
+                                event
+                            }
+                            Some(report) = reports.recv() => Event::Heard(report),
+                            Some((record, requests)) = records.next() => Event::Watched(record, requests),
+                            Ok(()) = busy.changed() => Event::Busy,
+                            Ok(()) = runner.changed() => Event::Changed,
+                            Ok(()) = restarting.changed() => Event::Changed,
+            Ok(()) = parted.changed() => Event::Changed,
+                            Ok(()) = configuration.changed() => Event::Configured(configuration.borrow().policy.clone()),
+                            Ok(()) = secrets.changed() => Event::Configured(configuration.borrow().policy.clone()),
+                            () = sleep(self.node.pace()) => Event::Tick,
+                        };
         }
     }
 

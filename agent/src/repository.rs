@@ -47,6 +47,7 @@ pub async fn access(config: &RepositoryConfig, layout: &Layout, secrets: &dyn Se
 async fn secret(secrets: &dyn SecretSource, field: &str, name: Option<&str>) -> Result<Option<SecretData>> {
     let Some(name) = name else { return Ok(None) };
     let read = timeout(DEADLINE, secrets.secret(name)).await.context("the Kubernetes API did not answer").flatten();
-    let missing = || BadSpec(format!("repository.{field}: there is no Secret {name}. Create it, or correct the name"));
+    let missing =
+        || BadSpec(format!("the repository's {field}: there is no Secret {name}. Create it, or correct the name"));
     Ok(Some(read.with_context(|| format!("cannot read the Secret {name}"))?.ok_or_else(missing)?))
 }

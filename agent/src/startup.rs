@@ -7,7 +7,7 @@ use anyhow::Result;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::archiving::{Archiver, Desk};
+use crate::archiving::{Archiver, Desk, parting};
 use crate::driver::Driver;
 use crate::net::peers::{self, Addresses};
 use crate::net::server::{self, Outlook, Service};
@@ -85,11 +85,13 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             data_version: watch::Sender::default(),
             upgrade_chore: watch::Sender::default(),
             restarting: watch::Sender::default(),
+            has_parted: watch::Sender::default(),
             secrets,
             logical_slots,
             control,
             progress: Default::default(),
         });
+        tokio::spawn(parting::keep(postgres.clone(), desk.clone(), outlooks.clone()));
         tokio::spawn(pending::keep(postgres.clone(), outlooks));
         let driver = Driver::new(postgres.clone(), desk.clone(), outlook.clone());
         Upgrader::new(postgres, next, relay, addresses, desk, outlook).run(driver.run(reports)).await

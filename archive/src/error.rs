@@ -15,13 +15,13 @@ pub enum Error {
     #[error("{0}")]
     Refused(String),
     #[error(
-        "{object} in the repository is damaged: {why}. Put back a good copy, or set fromBackup to a backup that does \
-         not need it"
+        "{object} in the repository is damaged: {why}. Put back a good copy, or take a full backup. A new restore can \
+         also start from an earlier backup, with fromBackup"
     )]
     Damaged { object: String, why: String },
     #[error(
-        "{object} is missing from the repository. Put it back, or set fromBackup to a backup that does not need it, \
-         and check that no lifecycle rule deletes objects"
+        "{object} is missing from the repository. Check that no lifecycle rule deletes objects. Put it back, or take \
+         a full backup. A new restore can also start from an earlier backup, with fromBackup"
     )]
     Missing { object: String },
     #[error(

@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, PATIENCE_SECONDS, Record};
 use crate::lab::images::Image;
 use crate::wait::until;
 
-/// Each can be made any number of times, on a cluster that began with [`spec`].
+/// Each can be made any number of times on a cluster that began with [`spec`], but `Major` once after [`old_spec`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Change {
     /// The image goes from one minor release to another, and back
@@ -32,6 +32,10 @@ pub enum Change {
     Move,
     /// The cluster hibernates, and wakes
     Hibernate,
+    /// A volume for WAL is added, and removed
+    Wal,
+    /// A new cluster is upgraded from one major version to the next
+    Major,
 }
 
 impl fmt::Display for Change {
@@ -42,6 +46,10 @@ impl fmt::Display for Change {
 
 pub fn spec() -> Value {
     json!({"storage": {"size": "1Gi", "className": "xfs"}, "image": Image::Postgres.name()})
+}
+
+pub fn old_spec() -> Value {
+    json!({"storage": spec()["storage"], "image": Image::PostgresDebian.name()})
 }
 
 impl Change {
@@ -68,6 +76,10 @@ impl Change {
             }
             Self::Move => json!({"storage": {"className": other("/storage/className", "xfs", "ext4")}}),
             Self::Hibernate => json!({"hibernate": spec["hibernate"] != true}),
+            Self::Wal => {
+                json!({"storage": {"wal": spec["storage"]["wal"].is_null().then(|| json!({"size": "512Mi"}))}})
+            }
+            Self::Major => json!({"image": Image::Postgres.name(), "postgres": {"version": 18}}),
         }
     }
 }
@@ -93,6 +105,15 @@ impl Cluster {
         })
         .await?;
         self.wait_healthy().await
+    }
+
+    /// Waits until the agents are at a major upgrade, or have been.
+    pub async fn wait_for_upgrade(&self) -> Result<()> {
+        until(&format!("the upgrade of {} to begin", self.name), 2 * PATIENCE_SECONDS, || async {
+            ensure!(!self.record().await?.upgrade.is_null(), "{}", self.resource().await?["status"]["conditions"]);
+            Ok(())
+        })
+        .await
     }
 
     /// Waits until every agent runs this image.
@@ -123,8 +144,18 @@ impl Cluster {
         let is_earlier = spec["image"] == Image::EarlierMinor.name();
         let versions = self.ask_all("SHOW server_version_num").await?;
         ensure!(versions.iter().all(|it| (it == "180003") == is_earlier), "{versions:?} run for {}", spec["image"]);
+        let major = spec["postgres"]["version"].as_u64().map(|major| major.to_string()).unwrap_or_default();
+        ensure!(versions.iter().all(|it| it.starts_with(&major)), "{versions:?} run, and not {major}");
+        let has_wal_volume = !spec["storage"]["wal"].is_null();
         for voter in &record.voters {
+            let wal = self.shell(&voter.instance, "realpath $PGDATA/pg_wal").await?;
+            ensure!(
+                wal.starts_with("/var/lib/howdah-wal/") == has_wal_volume,
+                "{} has its WAL in {wal}",
+                voter.instance
+            );
             let (pod, claim) = (self.pod(&voter.instance).await?, self.api().get(Kind::CLAIM, &voter.instance).await?);
+            ensure!(pod.items("/spec/containers").len() == 1, "{} has kept the old version", voter.instance);
             let pairs = [
                 (pod.text("/spec/containers/0/resources/requests/memory"), spec.text("/resources/requests/memory")),
                 (claim.text("/spec/storageClassName"), spec.text("/storage/className")),
@@ -134,7 +165,10 @@ impl Cluster {
         }
         let claims = self.objects(Kind::CLAIM).await?;
         let kept = claims.iter().filter(|claim| claim.text("/metadata/deletionTimestamp").is_empty()).count();
-        ensure!(kept == record.voters.len(), "{kept} claims are left for {record:?}");
+        ensure!(
+            kept == record.voters.len() * (1 + usize::from(has_wal_volume)),
+            "{kept} claims are left for {record:?}"
+        );
         Ok(())
     }
 }

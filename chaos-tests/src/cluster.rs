@@ -32,6 +32,8 @@ pub struct Record {
     pub primary: Option<Member>,
     pub voters: Vec<Member>,
     pub copies: usize,
+    #[serde(default)]
+    pub upgrade: Value,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]

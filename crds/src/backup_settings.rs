@@ -18,8 +18,8 @@ pub(crate) const URL_ADVICE: &str =
     "must be s3://, gs:// or az://, then a bucket and perhaps a prefix, such as s3://backups/shop";
 pub(crate) const ENDPOINT_ADVICE: &str =
     "must be an address such as https://s3.example.com, with its scheme and with no password or query";
-pub(crate) const RETENTION_ADVICE: &str = "must be a period from 1s to 3650d, such as 36h, 30d, 4w or 6 months: \
-    a bare m could mean minutes or months";
+pub(crate) const RETENTION_ADVICE: &str = "must be a period from 1s to 3650d, as a whole number with its unit, such as 36h, \
+    30d, 4w or 6 months (a bare m could mean minutes or months)";
 pub(crate) const SCHEDULE_NAME_ADVICE: &str = "must be at most 40 lower-case letters, digits and hyphens";
 pub(crate) const BOOTSTRAP_ADVICE: &str = "must have at most one of initdb, restore and clone";
 pub(crate) const CLUSTER_NAME_ADVICE: &str =
@@ -219,7 +219,7 @@ pub(crate) fn source(spec: &Bootstrap, backup: Option<&Backup>, flaws: &mut Flaw
                 goal: Goal {
                     incarnation: id(&restore.incarnation, &field("incarnation"), flaws),
                     backup: id(&restore.from_backup, &field("fromBackup"), flaws),
-                    ..restore.target.goal(&field("target"), flaws)
+                    ..restore.target.as_ref().map(|it| it.goal(&field("target"), flaws)).unwrap_or_default()
                 },
                 initialize_if_empty: restore.if_empty == IfEmpty::Initialize,
                 succeeds: None,

@@ -158,8 +158,8 @@ pub struct FromRepository {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repository: Option<Repository>,
     /// Where to stop. Unset, it is the latest commit.
-    #[serde(default)]
-    pub target: RestoreTarget,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<RestoreTarget>,
     /// Which life of the data. Unset, it is the one that was live at the target.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]

@@ -31,17 +31,14 @@ const ABBREVIATIONS: [(i8, &[&str]); 13] = [
 ];
 
 /// Beside ISO 8601. None has the day and the month as numbers before the year, since their order differs by country.
-const LAYOUTS: [&str; 6] = [
-    "%Y-%m-%d %H:%M:%S%.f",
-    "%Y-%m-%d %H:%M",
-    "%Y/%m/%d %H:%M:%S%.f",
-    "%a %b %d %H:%M:%S%.f %Y",
-    "%a %d %b %H:%M:%S%.f %Y",
-    "%a, %d %b %Y %H:%M:%S",
-];
+const DATES: [&str; 8] =
+    ["%Y-%m-%d", "%Y/%m/%d", "%a, %d %b %Y", "%a %d %b %Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"];
+const DATES_BEFORE_YEAR: [&str; 2] = ["%a %b %d", "%a %d %b"];
+const TIMES: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
 
 /// The error is advice that follows a field's name.
 pub fn parse_instant(text: &str) -> Result<Timestamp, &'static str> {
+    let text = mend_zone(text.trim());
     let words: Vec<&str> = text.split_whitespace().collect();
     let text = words.join(" ");
     if let Ok(instant) = text.parse() {
@@ -51,8 +48,9 @@ pub fn parse_instant(text: &str) -> Result<Timestamp, &'static str> {
         return Err(NO_ZONE_ADVICE);
     }
     // Go writes an abbreviation after the offset.
-    if let [date, time, offset, _] = words[..]
+    if let [date, time, offset, name] = words[..]
         && offset.starts_with(['+', '-'])
+        && (offset.starts_with(name) || name.len() >= 3 && name.bytes().all(|c| c.is_ascii_uppercase()))
     {
         return parse_instant(&format!("{date} {time} {offset}"));
     }
@@ -66,11 +64,28 @@ pub fn parse_instant(text: &str) -> Result<Timestamp, &'static str> {
     time_zone(zone).ok_or(ZONE_ADVICE)?.to_ambiguous_timestamp(wall).unambiguous().map_err(|_| CLOCK_CHANGE_ADVICE)
 }
 
+/// Writes out a zone that follows the time with no space: `UTC`, or an offset of one digit.
+fn mend_zone(text: &str) -> String {
+    match text.as_bytes() {
+        [.., b':', _, _, sign @ (b'+' | b'-'), hour] | [.., b' ', sign @ (b'+' | b'-'), hour]
+            if hour.is_ascii_digit() =>
+        {
+            format!("{}{}0{}", &text[..text.len() - 2], char::from(*sign), char::from(*hour))
+        }
+        [.., b'0'..=b'9', b'U', b'T', b'C'] => text.replace("UTC", " UTC"),
+        _ => text.to_owned(),
+    }
+}
+
 fn wall_clock(text: &str) -> Option<DateTime> {
     // jiff would drop an offset or a zone in silence.
     let has_zone = text.contains('[') || text.parse::<Timestamp>().is_ok();
     let iso = text.parse().ok().filter(|_| !has_zone);
-    let other = || LAYOUTS.iter().find_map(|layout| DateTime::strptime(layout, text).ok());
+    let layouts = TIMES.into_iter().flat_map(|time| {
+        let year_last = DATES_BEFORE_YEAR.map(|date| format!("{date} {time} %Y"));
+        DATES.map(|date| format!("{date} {time}")).into_iter().chain(year_last)
+    });
+    let other = || layouts.into_iter().find_map(|layout| DateTime::strptime(layout, text).ok());
     iso.or_else(other).filter(|wall: &DateTime| wall.year() >= 1970)
 }
 

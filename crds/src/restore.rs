@@ -21,6 +21,8 @@ use crate::units::{parse_period, text_of};
 pub(crate) const DESTINATION_ADVICE: &str = "must have either into, which names a new cluster, or inPlace";
 pub(crate) const OVERRIDES_ADVICE: &str = "applies only with into: remove it";
 pub(crate) const SAME_NAME_ADVICE: &str = "must name a new cluster: to restore over this one, use inPlace";
+pub(crate) const NO_TARGET_ADVICE: &str =
+    "names nothing: give it a time, lsn, xid, restorePoint or backup, or leave it out for the latest commit";
 pub(crate) const ONE_TARGET_ADVICE: &str = "must have at most one of time, lsn, xid, restorePoint and backup";
 pub(crate) const LSN_ADVICE: &str = "must be an LSN as PostgreSQL writes it, such as 0/3000060";
 const KEEP_ADVICE: &str = "must be a period from 0s to 3650d, with its unit, such as 30m, 24h, 7d or 1 month";
@@ -54,10 +56,10 @@ pub struct PostgresRestoreSpec {
     #[schemars(length(max = 64))]
     pub incarnation: Option<String>,
     /// Where to stop. Unset, it is the latest commit.
-    #[serde(default)]
-    pub target: RestoreTarget,
-    /// The id of the backup to start from, as when a later one is damaged. Unset, it is the newest that ends before
-    /// the target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<RestoreTarget>,
+    /// The backup to start from, as when a later one is damaged: an id, or the name of a PostgresBackup. Unset, it is
+    /// the newest that ends before the target.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub from_backup: Option<String>,
@@ -133,7 +135,11 @@ impl RestoreTarget {
             ("backup", self.backup.as_ref().map(backup).map(|it| it.ok_or("must be a backup's id or name"))),
         ];
         let mut chosen = choices.into_iter().filter_map(|(field, target)| Some((field, target?)));
-        let target = chosen.next().and_then(|(field, target)| flaws.take(format!("{path}.{field}"), target));
+        let first = chosen.next();
+        if first.is_none() {
+            flaws.add(path, NO_TARGET_ADVICE);
+        }
+        let target = first.and_then(|(field, target)| flaws.take(format!("{path}.{field}"), target));
         if chosen.next().is_some() {
             flaws.add(path, ONE_TARGET_ADVICE);
         }
@@ -159,7 +165,11 @@ impl PostgresRestoreSpec {
         let mut flaws = Flaws::default();
         let incarnation = id(&self.incarnation, "spec.incarnation", &mut flaws);
         let backup = id(&self.from_backup, "spec.fromBackup", &mut flaws);
-        let goal = Goal { incarnation, backup, ..self.target.goal("spec.target", &mut flaws) };
+        let goal = Goal {
+            incarnation,
+            backup,
+            ..self.target.as_ref().map(|it| it.goal("spec.target", &mut flaws)).unwrap_or_default()
+        };
         let destination = match (given(&self.into), &self.in_place) {
             (Some(name), None) => {
                 if !is_cluster_name(name) {

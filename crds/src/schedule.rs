@@ -50,7 +50,8 @@ impl Cron {
             alone[index] = fields[index];
             schedule(alone, "*").ok_or_else(|| bad(what))?;
         }
-        let days = weekdays(&weekday).ok_or_else(|| bad("weekday (0-6, or sun to sat)"))?;
+        let days = weekdays(&weekday)
+            .ok_or_else(|| bad("weekday (0-7, or sun to sat; a range cannot wrap, so write sat,sun)"))?;
         let names = days.iter().map(|day| WEEKDAYS[day % 7]).collect::<Vec<_>>().join(",");
         let is_any = |field: &str| field.split(',').any(|part| part == "*" || part == "*/1");
         let alternatives = if is_any(day) || is_any(&weekday) {

@@ -227,6 +227,11 @@ pub fn bootstrap_rules() -> Value {
 pub fn target_rules() -> Value {
     json!([
         at_most_one(&["time", "lsn", "xid", "restorePoint", "backup"], ONE_TARGET_ADVICE),
+        // kubectl drops a field with no value, such as a time that a template has lost.
+        rule(
+            "has(self.time) || has(self.lsn) || has(self.xid) || has(self.restorePoint) || has(self.backup)",
+            crate::restore::NO_TARGET_ADVICE
+        ),
         field_rule("time", "!self.time.matches('^ *[0-9]{4}-[0-9]+-[0-9]+([Tt ][0-9:., ]*)?$')", NO_ZONE_ADVICE),
         field_rule("lsn", "self.lsn.matches('^ *[0-9a-fA-F]{1,8}/[0-9a-fA-F]{1,8} *$')", LSN_ADVICE),
     ])

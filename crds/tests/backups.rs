@@ -99,6 +99,15 @@ fn a_time_is_read_as_it_was_meant() {
         "Thu Dec 24 16:59:00 UTC 2026",
         "Thu Dec 24 08:59:00.000 2026 PST",
         "Thu, 24 Dec 2026 17:59:00 +0100",
+        "Thu Dec 24 04:59:00 PM UTC 2026",
+        "Thu 24 Dec 2026 04:59:00 PM UTC",
+        "2026-12-24 5:59 PM +0100",
+        "24 Dec 2026 16:59:00 UTC",
+        "December 24, 2026 16:59 UTC",
+        "2026/12/24 16:59 UTC",
+        "2026-12-24 16:59:00UTC",
+        "2026-12-24 17:59:00+1",
+        "2026-12-24 19:59:00 +0300 +03",
     ];
     for text in spellings {
         assert_eq!(parse_instant(text), Ok(meant), "{text}");
@@ -117,6 +126,8 @@ fn a_time_is_read_as_it_was_meant() {
         ("12/11/2026 17:59 UTC", "must be"),
         ("10/11/12 17:59:00 UTC", "must be"),
         ("2026-02-30 17:59 UTC", "must be"),
+        ("2026-12-24 05:59:00 +0100 PM", "must be"),
+        ("2026-12-24 05:59:00 +0100 garbage", "must be"),
         ("yesterday", "must be"),
         ("", "must be"),
     ];
@@ -229,7 +240,8 @@ fn a_restore_has_one_target_and_a_blank_one_is_not_the_latest() {
             .map(|it| it.0.target)
             .map_err(|it| it.to_string())
     };
-    assert_eq!(target(json!({})), Ok(Target::Latest));
+    assert_eq!(target(json!(null)), Ok(Target::Latest));
+    assert!(target(json!({})).unwrap_err().starts_with("spec.target names nothing"));
     assert_eq!(target(json!({"lsn": "1/a0"})), Ok(Target::Lsn(0x1_0000_00a0)));
     assert_eq!([json!({"xid": 742}), json!({"xid": "742"})].map(target), [Ok(Target::Xid(742)), Ok(Target::Xid(742))]);
     assert_eq!(target(json!({"restorePoint": "it's $(x)"})), Ok(Target::RestorePoint("it's $(x)".into())));

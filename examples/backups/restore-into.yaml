@@ -7,3 +7,5 @@ spec:
   into: shop-copy
   overrides:
     storage: {size: 20Gi}
+  # incarnation: f51c0e7a9b3d2c44            # by default, the one that was live at the target
+  # fromBackup: before-migration             # by default, the newest before the target

@@ -14,6 +14,8 @@ pub type Flush = oneshot::Sender<Result<(), String>>;
 
 #[derive(Clone)]
 pub struct Desk {
+    /// The pod is stopping, and this is its last flush.
+    pub(super) is_parting: watch::Sender<bool>,
     /// No WAL before this need be kept for the repository. A standby has it from its primary.
     pub archived: watch::Sender<Option<Lsn>>,
     pub status: watch::Sender<Option<Archive>>,
@@ -26,8 +28,8 @@ pub struct Desk {
 impl Desk {
     pub fn new() -> (Self, mpsc::Receiver<Flush>) {
         let (flushes, asked) = mpsc::channel(MOST_FLUSHES);
-        let (archived, status, surveys, survey_failure) = Default::default();
-        (Self { archived, status, flushes, surveys, survey_failure }, asked)
+        let (is_parting, archived, status, surveys, survey_failure) = Default::default();
+        (Self { is_parting, archived, status, flushes, surveys, survey_failure }, asked)
     }
 
     pub async fn flush(&self) -> Result<(), String> {

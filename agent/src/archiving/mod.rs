@@ -7,6 +7,7 @@ mod backlog;
 mod desk;
 mod fetch;
 mod hold;
+pub mod parting;
 mod ship;
 mod survey;
 

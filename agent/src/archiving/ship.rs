@@ -123,7 +123,9 @@ impl<'a> Shipper<'a> {
                 mark_due = Instant::now() + MARK_PERIOD;
                 if let Some((mark, seen)) = briefly(mark(layout, snapshot.as_deref().filter(|_| !asked))).await? {
                     let stale = self.access.as_ref().is_some_and(|(_, read)| read.elapsed() >= SECRETS_PERIOD);
-                    if (asked || stale) && self.read_secrets().await? {
+                    // They may be going with the namespace.
+                    let is_parting = *self.archiver.desk.is_parting.borrow();
+                    if (asked || stale) && !is_parting && self.read_secrets().await? {
                         return Ok(());
                     }
                     snapshot = Some(seen);

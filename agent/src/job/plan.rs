@@ -26,9 +26,9 @@ pub(super) async fn run(job: &Job, name: &str, goal: &Goal, incarnation: &str) -
             report(job, name, PostgresRestoreStatus { plan, message: caveat, ..checking }).await
         }
         Err(error) if restore::is_lasting(&error) => {
-            let reason = format!("{error:#}");
+            let reason = format!("spec.target cannot be reached: {error:#}");
             let sentences = [reason.trim_end_matches('.'), "Nothing was changed"];
-            let message = sentences.into_iter().chain(caveat.as_deref()).collect::<Vec<_>>().join(". ");
+            let message = sentences.into_iter().chain(caveat.as_deref()).collect::<Vec<_>>().join(". ") + ".";
             let (phase, finished) = (RestorePhase::Failed, Some(Time(jiff::Timestamp::now())));
             report(job, name, PostgresRestoreStatus { phase, message: Some(message.clone()), finished, ..checking })
                 .await?;

@@ -60,6 +60,8 @@ pub struct Postgres {
     pub upgrade_chore: watch::Sender<Option<UpgradeChore>>,
     /// The process id of a postgres that is to be stopped, and then started if it may be.
     pub restarting: watch::Sender<Option<u32>>,
+    /// The pod has been told to stop, and archiving no longer holds that up.
+    pub has_parted: watch::Sender<bool>,
     pub secrets: watch::Receiver<Arc<Secrets>>,
     pub logical_slots: watch::Receiver<Vec<LogicalSlot>>,
     pub control: Arc<dyn ControlPlane>,

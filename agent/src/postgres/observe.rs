@@ -146,7 +146,7 @@ impl Observer {
             Some(state) => state,
             None => self.postgres.runner.current().await?,
         };
-        self.stopping = runner.stopping;
+        self.stopping = runner.stopping && *self.postgres.has_parted.borrow();
         if runner.postgres_pid.is_none() {
             self.session = None;
             return self.look_at_files().await;

@@ -56,7 +56,7 @@ pub fn explain_full(error: anyhow::Error) -> anyhow::Error {
 pub fn goal(goal: &repository::Goal, cluster: Option<String>) -> Result<Goal> {
     Ok(Goal {
         incarnation: goal.incarnation.as_deref().map(str::parse).transpose()?,
-        backup: goal.backup.as_deref().map(str::parse).transpose()?,
+        backup: goal.backup.as_deref().map(str::parse).transpose().context("fromBackup names no backup")?,
         target: match goal.target.clone() {
             repository::Target::Latest => Target::Latest,
             repository::Target::Time(time) => Target::Time(time),

@@ -202,3 +202,12 @@ async fn a_commit_is_archived_unasked_even_while_the_backups_cannot_be_read() {
     set_mode(0o660);
     cluster.archive_where(is_restorable).await;
 }
+
+#[tokio::test]
+async fn the_last_commits_are_archived_when_all_pods_stop_at_once() {
+    let mut cluster = Cluster::running(3, archived).await;
+    cluster.flush().await;
+    let end = cluster[cluster.write().await].sql("SELECT pg_current_wal_lsn()").await.unwrap();
+    cluster.terminate().await;
+    assert!(cluster.catalog().await.wal.last() >= Some(end.parse::<Lsn>().unwrap().segment()));
+}

@@ -99,6 +99,18 @@ impl Repository {
             }
             Target::Lsn(_) | Target::Xid(_) | Target::RestorePoint(_) | Target::Backup(_) => {}
         }
+        if let Some(backup) = &goal.backup
+            && let Some(holder) = self.holder_of(backup).await?
+        {
+            // It says where to start, and must not choose another history unasked.
+            lives.retain(|life| life.incarnation.id == holder);
+            if lives.is_empty() {
+                return Err(Error::Impossible(format!(
+                    "fromBackup {backup} is of the incarnation {holder}, and the target is in another, as after a restore \
+                     or an upgrade. Name a backup of that one, or set incarnation to {holder} to get its own history"
+                )));
+            }
+        }
         // A restored cluster uses these numbers over again.
         let recurs = matches!(goal.target, Target::Lsn(_) | Target::Xid(_));
         let (mut found, mut misses) = (None::<Plan>, Vec::new());
@@ -137,7 +149,7 @@ impl Repository {
             _ => None,
         };
         let mut named = goal.incarnation.clone();
-        if let Some(backup) = goal.backup.as_ref().or(by_id.as_ref()).filter(|_| named.is_none()) {
+        if let Some(backup) = by_id.as_ref().filter(|_| named.is_none()) {
             named = self.holder_of(backup).await?;
         }
         let Some(id) = named.as_ref().or(head) else {

@@ -17,10 +17,10 @@ pub enum Miss {
         .ancestor.as_ref().map(|id| format!(", or set incarnation to {id}, which it was restored from")).unwrap_or_default()
     )]
     NoBackup { incarnation: IncarnationId, ancestor: Option<IncarnationId> },
-    #[error(
-        "there is no backup {0:?}. Name a PostgresBackup that succeeded and is within the retention, or its status.id"
-    )]
-    NoSuchBackup(String),
+    #[error("there is no backup {name:?}. Name one that succeeded and is within the retention, such as {known:?}")]
+    NoSuchBackup { name: String, known: Vec<String> },
+    #[error("fromBackup {0} does not lead to the target. Leave it out, or name a backup that ends before the target")]
+    Elsewhere(BackupId),
     #[error("{target} is before the oldest backup, which ends at {earliest}. Choose that or a later target")]
     TooEarly { target: String, earliest: String },
     #[error(
@@ -95,7 +95,7 @@ impl Planner<'_> {
         if let Some(id) = &self.goal.backup
             && self.catalog.ids().all(|known| known != id)
         {
-            return Ok(Err(Miss::NoSuchBackup(id.to_string())));
+            return Ok(Err(self.no_such(id.as_str())));
         }
         if let Target::Backup(name) = &self.goal.target {
             return self.to_backup(name.trim());
@@ -151,7 +151,10 @@ impl Planner<'_> {
         let flawed = self.catalog.manifests.iter().rfind(|manifest| self.allows(&manifest.id) && fits(manifest));
         match flawed.and_then(|manifest| self.catalog.objection(&manifest.id)) {
             Some(objection) => Err(objection),
-            None => Ok(Err(Miss::TooEarly { target: target.to_string(), earliest: earliest.to_string() })),
+            None => Ok(Err(match self.goal.backup.clone() {
+                Some(pinned) => Miss::Elsewhere(pinned),
+                None => Miss::TooEarly { target: target.to_string(), earliest: earliest.to_string() },
+            })),
         }
     }
 
@@ -167,7 +170,14 @@ impl Planner<'_> {
             last_segment: backup.end.lsn.last_segment().max(backup.start.lsn.segment()),
             stop: Stop::Consistent,
         });
-        Ok(route.ok_or_else(|| Miss::NoSuchBackup(name.to_owned())))
+        let exists = by_id.is_some() || self.catalog.manifests.iter().any(|it| it.name == name);
+        let elsewhere = self.goal.backup.clone().filter(|_| exists).map(Miss::Elsewhere);
+        Ok(route.ok_or_else(|| elsewhere.unwrap_or_else(|| self.no_such(name))))
+    }
+
+    fn no_such(&self, name: &str) -> Miss {
+        let known = self.catalog.usable().rev().take(5).map(|manifest| manifest.id.to_string()).collect();
+        Miss::NoSuchBackup { name: name.to_owned(), known }
     }
 
     /// PostgreSQL stops at a time only when it meets a transaction that ended after it.

@@ -131,7 +131,13 @@ async fn the_incarnation_is_the_one_that_was_live_and_a_fork_must_be_named() {
         fails(route(goal(Target::Xid(9)), head).await, "transaction 9 is not in the WAL");
     }
     backup(&b, 1, 5, None).await;
+    let old = a.catalog().await.unwrap().manifests[0].id.clone();
+    let from = |backup: &howdah_archive::BackupId, goal: Goal| Goal { backup: Some(backup.clone()), ..goal };
     for head in [None, Some("b")] {
+        fails(route(from(&old, Goal::default()), head).await, "is of the incarnation a, and the target is in another");
+        assert_eq!(route(from(&old, goal(time(2, 0))), head).await.unwrap(), "a: at-1 to 3");
+        fails(route(from(&old, goal(time(0, 0))), head).await, "does not lead to the target");
+
         assert_eq!(route(Goal::default(), head).await.unwrap(), "b: at-5 to 6");
         assert_eq!(route(goal(time(6, 0)), head).await.unwrap(), "b: at-5 to 6");
         assert_eq!(route(goal(Target::Xid(1002)), head).await.unwrap(), "a: at-1 to 2");

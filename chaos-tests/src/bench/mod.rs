@@ -6,6 +6,7 @@ pub mod failover;
 mod footprint;
 mod howdah;
 pub mod load;
+pub mod major;
 mod patroni;
 mod steps;
 mod subject;

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::in_namespace;
 use super::verdict::{Findings, Target, Unit};
+use super::{in_namespace, major};
 use crate::changes::{self, Change};
 use crate::cluster::Cluster;
 use crate::lab::Lab;
@@ -15,7 +15,7 @@ use crate::progress::step;
 use crate::workload::Style;
 
 /// A shorter pause between two commits is the busy lab's, and no interruption.
-const GAP: Duration = Duration::from_millis(400);
+pub(super) const GAP: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Case {
@@ -29,6 +29,8 @@ pub enum Case {
     Grow,
     /// Howdah is replaced by its other build, and back
     Howdah,
+    /// From 17 to 18 with 500 tables, at one size of data and at ten times that
+    Major,
 }
 
 impl Case {
@@ -42,6 +44,7 @@ impl Case {
             Self::Reload => Change::Reload,
             Self::Scale => Change::Scale,
             Self::Grow => Change::Grow,
+            Self::Major => Change::Major,
             Self::Howdah => return None,
         })
     }
@@ -60,10 +63,14 @@ struct Runs {
 }
 
 /// `builds` are two images of Howdah, the first of which is installed.
-pub async fn run(lab: &Lab, cases: &[Case], runs: usize, builds: [&str; 2]) -> Result<Findings> {
+pub async fn run(lab: &Lab, cases: &[Case], runs: usize, major: &major::Plan, builds: [&str; 2]) -> Result<Findings> {
     lab.provide(Image::EarlierMinor).await?;
     let mut findings = Findings::default();
     for case in cases {
+        if *case == Case::Major {
+            major::run(lab, major, &mut findings).await?;
+            continue;
+        }
         let namespace = Namespace::create(lab, "bench").await?;
         let measured = in_namespace(&namespace, measure(&namespace, *case, runs, builds)).await?;
         if *case == Case::Howdah {

@@ -16,7 +16,7 @@ use crate::cluster::Cluster;
 use crate::diagnostics;
 use crate::lab::images::Image;
 use crate::namespace::Namespace;
-use crate::progress::step;
+
 use crate::workload::Style;
 
 const FAULTS: [Fault; 8] = [
@@ -30,7 +30,7 @@ const FAULTS: [Fault; 8] = [
     Fault::StopOperator,
 ];
 
-/// Makes each change `rounds` times, on one cluster. It ends at the first that goes wrong.
+/// Makes each change `rounds` times, on one cluster unless it is a major upgrade. It ends at the first that goes wrong.
 pub async fn run(
     namespace: &Namespace,
     all: &[Change],
@@ -39,20 +39,32 @@ pub async fn run(
     interrupts: &mut Interrupts,
 ) -> Result<()> {
     namespace.lab.provide(Image::EarlierMinor).await?;
-    let cluster = namespace.apply_cluster("shop", changes::spec()).await?;
-    step("Create a cluster", cluster.wait_changed()).await?;
+    let (mut cluster, mut made) = (None::<Cluster>, 0);
     say(&format!("The seed is {seed}.\n"));
     let mut rng = StdRng::seed_from_u64(seed);
     for change in (0..rounds).flat_map(|_| all) {
+        let cluster = match cluster.take() {
+            Some(current) if *change != Change::Major => cluster.insert(current),
+            former => {
+                if let Some(former) = former {
+                    former.discard().await?;
+                }
+                made += 1;
+                let spec = if *change == Change::Major { changes::old_spec() } else { changes::spec() };
+                let new = namespace.apply_cluster(&format!("shop{made}"), spec).await?;
+                new.wait_changed().await?;
+                cluster.insert(new)
+            }
+        };
         say(&format!("{change:10}"));
         let began = Instant::now();
-        let outcome = interrupts.unless(play(&cluster, *change, all, &mut rng)).await;
+        let outcome = interrupts.unless(play(cluster, *change, all, &mut rng)).await;
         if let Some(Ok(story)) = outcome {
             say(&format!("ok {:>4} s  {story}\n", began.elapsed().as_secs()));
             continue;
         }
         say("FAILED\n");
-        OnLab(&cluster).end_faults().await?;
+        OnLab(cluster).end_faults().await?;
         let error = outcome.and_then(Result::err).context("the run was interrupted")?;
         return Err(error).context(diagnostics::save(namespace, "chaos-changes").await);
     }
@@ -62,12 +74,17 @@ pub async fn run(
 async fn play(cluster: &Cluster, change: Change, all: &[Change], rng: &mut StdRng) -> Result<String> {
     let writer = cluster.database("rw").await?.start_writing(Style::Reconnecting).await?;
     cluster.begin(change).await?;
-    last(rng, 0..8_000).await;
+    if change == Change::Major {
+        cluster.wait_for_upgrade().await?;
+    }
+    last(rng, if change == Change::Major { 0..12_000 } else { 0..8_000 }).await;
     let mut story = Vec::new();
     if change == Change::Hibernate {
         cluster.begin(change).await?;
         last(rng, 0..4_000).await;
-    } else if let Some(other) = all.choose(rng).filter(|it| **it != Change::Hibernate && rng.random_bool(0.3)) {
+    } else if let Some(other) =
+        all.choose(rng).filter(|it| ![Change::Hibernate, Change::Major].contains(it) && rng.random_bool(0.3))
+    {
         cluster.begin(*other).await?;
         story.push(format!("also {other}"));
     }
@@ -81,6 +98,9 @@ async fn play(cluster: &Cluster, change: Change, all: &[Change], rng: &mut StdRn
     story.push(format!("{fault} {} {}", if struck.is_ok() { "struck" } else { "missed" }, victim.instance));
 
     cluster.wait_changed().await.with_context(|| story.join(", "))?;
+    if change == Change::Major {
+        story.push(format!("done at attempt {}", cluster.record().await?.upgrade["attempt"]));
+    }
     let ledger = writer.stop().await?;
     ledger.ensure_nothing_lost().await?;
     cluster.ensure_instances_agree(&ledger.query()).await?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{numbers, or_all};
-use crate::bench::{backup, create, failover, load, upgrade};
+use crate::bench::{backup, create, failover, load, major, upgrade};
 use crate::lab::{self, Build, Cache};
 use crate::namespace::Namespace;
 
@@ -73,6 +73,12 @@ enum Suite {
         /// How often to make each change
         #[arg(long, default_value_t = 6, value_parser = numbers::whole(1_u8..=50))]
         runs: u8,
+        /// How often to make a major upgrade at each size, which takes a new cluster each time
+        #[arg(long, default_value_t = 2, value_parser = numbers::whole(1_u8..=20))]
+        major_runs: u8,
+        /// Leave the major upgrade's larger size out
+        #[arg(long)]
+        quick: bool,
     },
     /// How soon a new cluster is Ready and Healthy
     Create {
@@ -103,14 +109,18 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
             let sizes = [size << 20].into_iter().chain((!quick).then_some((10 * size) << 20)).collect();
             backup::run(&lab, &backup::Plan { sizes, runs: runs.into(), alone }).await?
         }
-        Suite::Upgrade { cases, runs } => {
+        Suite::Upgrade { cases, runs, major_runs, quick } => {
+            let major = major::Plan {
+                sizes: [512].into_iter().chain((!quick).then_some(5120)).collect(),
+                runs: major_runs.into(),
+            };
             let (cases, installed) = (or_all(cases), lab.installed_image().await?);
             let mut other = installed.clone();
             if cases.contains(&upgrade::Case::Howdah) {
                 let build = if dev_build { Build::Release } else { Build::OnMachine };
                 other = lab::build_howdah(&Cache::locate()?, build).await?;
             }
-            upgrade::run(&lab, &cases, runs.into(), [&installed, &other]).await?
+            upgrade::run(&lab, &cases, runs.into(), &major, [&installed, &other]).await?
         }
         Suite::Create { runs } => create::run(&lab, runs).await?,
     };

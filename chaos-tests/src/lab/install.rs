@@ -137,7 +137,7 @@ impl Lab {
     }
 }
 
-/// The install manifest as a stream of JSON objects, with the operator's own image and the two that it hands out replaced.
+/// The install manifest as a stream of JSON objects, with the operator's own image and those that it hands out replaced.
 fn with_images(manifest: &str, howdah: &str, postgres: &str) -> Result<String> {
     let documents = serde_yaml_ng::Deserializer::from_str(manifest).map(Value::deserialize);
     let mut objects = documents.collect::<Result<Vec<_>, _>>()?;
@@ -149,7 +149,11 @@ fn with_images(manifest: &str, howdah: &str, postgres: &str) -> Result<String> {
         .context("the manifest has no Deployment of the operator")?;
     operator["image"] = howdah.into();
     operator["imagePullPolicy"] = "IfNotPresent".into();
-    for (name, image) in [("HOWDAH_AGENT_IMAGE", howdah), ("HOWDAH_POSTGRES_IMAGE", postgres)] {
+    for (name, image) in [
+        ("HOWDAH_AGENT_IMAGE", howdah),
+        ("HOWDAH_POSTGRES_IMAGE", postgres),
+        ("HOWDAH_POSTGRES_17_IMAGE", Image::PostgresDebian.name()),
+    ] {
         let variable =
             operator["env"].as_array_mut().and_then(|env| env.iter_mut().find(|entry| entry["name"] == name));
         variable.with_context(|| format!("the operator's container does not set {name}"))?["value"] = image.into();

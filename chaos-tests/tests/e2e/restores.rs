@@ -34,7 +34,6 @@ fn a_deleted_namespace_never_comes_back_empty_and_only_a_deleted_cluster_takes_i
             assert_eq!(account.text("/metadata/annotations/example.com~1role"), name);
         }
         shop.database("rw").await?.query_patiently("CREATE TABLE words AS SELECT 'kept' AS word").await?;
-        shop.wait_for_object(&shop.app_psql("SELECT pg_walfile_name(pg_switch_wal())").await?).await?;
 
         namespace.recreate().await?;
         repository.install(&namespace).await?;

@@ -290,7 +290,12 @@ fn no_edit_stops_the_pod_that_holds_the_last_copy_or_removes_the_copies_that_wil
     let mut live = Live::new(3);
     delete_claim(&mut live, "shop-1");
     live.world.edit_spec(json!({"instances": 1}));
-    let deleted: Vec<String> = live.world.pass().into_iter().filter(|write| write.starts_with("delete")).collect();
+    let deleted: Vec<String> = live
+        .world
+        .pass()
+        .into_iter()
+        .filter(|write| write.starts_with("delete") && !write.contains("Budget"))
+        .collect();
     assert_eq!((deleted, live.world.config().leaving.len()), (vec!["delete Pod shop-1-0".to_owned()], 0));
 }
 

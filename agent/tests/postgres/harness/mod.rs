@@ -124,6 +124,10 @@ impl Cluster {
         cluster
     }
 
+    pub async fn terminate(&mut self) {
+        futures::future::join_all(self.instances.iter_mut().map(Instance::terminate)).await;
+    }
+
     pub fn record(&self) -> Record {
         self.register.record.borrow().clone()
     }

@@ -162,3 +162,31 @@ fn every_node_is_drained_and_replaced_in_turn_under_load() {
         Ok(())
     });
 }
+
+#[test]
+fn a_volume_for_wal_is_added_survives_the_loss_of_its_claim_and_is_removed() {
+    beside_others(async |test| {
+        let mut spec = changes::spec();
+        spec["instances"] = json!(2);
+        let shop = test.cluster(spec).await?;
+        let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        shop.begin(Change::Wal).await?;
+        let before = shop.wait_changed().await?;
+        shop.ensure_as_specified().await?;
+
+        let standby = before.standbys()[0];
+        shop.api().delete(Kind::CLAIM, &format!("{}-wal", standby.instance)).await?;
+        until("the standby to vote as another member", PATIENCE_SECONDS, || async {
+            let record = shop.record().await?;
+            ensure!(record.voters.len() == 2 && !record.voters.contains(standby), "{record:?}");
+            Ok(())
+        })
+        .await?;
+        shop.wait_changed().await?;
+        shop.ensure_as_specified().await?;
+        shop.begin(Change::Wal).await?;
+        shop.wait_changed().await?;
+        shop.ensure_as_specified().await?;
+        writer.stop().await?.ensure_nothing_lost().await
+    });
+}

@@ -5,4 +5,5 @@ mod chaos;
 mod durability;
 mod faults;
 mod in_place;
+mod major;
 mod replacement;

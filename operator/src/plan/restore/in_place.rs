@@ -198,7 +198,9 @@ impl Run<'_> {
         // With the record lost, only a rebuilt one can tell whether clients have written to the new volumes.
         let is_unfounded =
             self.new_record().is_some() || self.entry(RECORD_KEY).is_none() && self.entry(FORMER_KEY).is_some();
-        let why = view.founding_failure().or(self.wanted().is_none().then_some(CALLED_OFF));
+        // The agent takes it for a bootstrap, which the user did not write.
+        let failure = view.founding_failure().map(|why| why.trim_start_matches("spec.bootstrap.restore: "));
+        let why = failure.or(self.wanted().is_none().then_some(CALLED_OFF));
         match why.filter(|_| is_unfounded && !view.everyone().any(knows_of_data)) {
             Some(why) => self.turn_back(why, plan),
             None => {

@@ -106,16 +106,22 @@ fn advance(view: &View, restore: &Restore, plan: &mut Plan) -> Result<(), Halt> 
 }
 
 /// The repository may hold the backup of an earlier PostgresBackup of the same name.
-fn by_id(snapshot: &Snapshot, goal: Goal) -> Result<Goal, Halt> {
-    let Target::Backup(name) = &goal.target else { return Ok(goal) };
-    let Some(backup) = Backup::all(&snapshot.objects).into_iter().find(|it| it.name() == name) else { return Ok(goal) };
-    match (backup.status.phase, backup.status.id) {
-        (BackupPhase::Succeeded, Some(id)) => Ok(Goal { target: Target::Backup(id), ..goal }),
-        (BackupPhase::Pending | BackupPhase::Running, _) => Err(Halt::Wait(format!("Waiting for the backup {name}."))),
-        (BackupPhase::Succeeded | BackupPhase::Failed, _) => {
-            Err(Halt::Refuse(format!("The backup {name} failed. Name another in spec.target.backup.")))
-        }
+fn by_id(snapshot: &Snapshot, mut goal: Goal) -> Result<Goal, Halt> {
+    let target = if let Target::Backup(name) = &mut goal.target { Some(name) } else { None };
+    for (field, name) in [("target.backup", target), ("fromBackup", goal.backup.as_mut())] {
+        let Some(name) = name else { continue };
+        let Some(backup) = Backup::all(&snapshot.objects).into_iter().find(|it| it.name() == name) else { continue };
+        *name = match (backup.status.phase, backup.status.id) {
+            (BackupPhase::Succeeded, Some(id)) => id,
+            (BackupPhase::Pending | BackupPhase::Running, _) => {
+                return Err(Halt::Wait(format!("Waiting for the backup {name}.")));
+            }
+            (BackupPhase::Succeeded | BackupPhase::Failed, _) => {
+                return Err(Halt::Refuse(format!("The backup {name} failed. Name another in spec.{field}.")));
+            }
+        };
     }
+    Ok(goal)
 }
 
 /// The check changes nothing, so a Job that has been deleted is simply made again.

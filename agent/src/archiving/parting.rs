@@ -1,0 +1,41 @@
+//! Archives a primary's last commits when its pod is told to stop, since the volumes may be going too.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use howdah_proto::{Phase, RunnerState};
+use tokio::time::{sleep, timeout};
+
+use super::Desk;
+use crate::net::server::Outlooks;
+use crate::postgres::Postgres;
+
+/// The primary serves meanwhile.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// All pods may be stopping, and the primary archives only what enough standbys have.
+const LINGERING: Duration = Duration::from_secs(2);
+
+pub async fn keep(postgres: Arc<Postgres>, desk: Desk, outlooks: Outlooks) -> Result<Infallible> {
+    let mut states = postgres.runner.states();
+    let is_stopping = |state: &Option<RunnerState>| state.as_ref().is_some_and(|state| state.stopping);
+    loop {
+        states.wait_for(is_stopping).await?;
+        let phase = outlooks.borrow().as_ref().map(|outlook| outlook.status.phase());
+        match phase.filter(|_| postgres.configuration.borrow().latest.archive.is_some()) {
+            Some(Phase::Serving) => {
+                desk.is_parting.send_replace(true);
+                let flushed =
+                    timeout(PATIENCE, desk.flush()).await.unwrap_or_else(|_| Err("it took too long".to_owned()));
+                flushed.unwrap_or_else(|why| tracing::warn!("stopping with commits that are not archived: {why}"));
+                desk.is_parting.send_replace(false);
+            }
+            Some(Phase::Streaming) => sleep(LINGERING).await,
+            _ => {}
+        }
+        postgres.has_parted.send_replace(true);
+        states.wait_for(|state| !is_stopping(state)).await?;
+        postgres.has_parted.send_replace(false);
+    }
+}

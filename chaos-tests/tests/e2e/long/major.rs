@@ -1,0 +1,57 @@
+//! A major upgrade from Debian's packages, whose libraries the new image lacks.
+
+use howdah_chaos::api::Object;
+use howdah_chaos::backups::Repository;
+use howdah_chaos::changes::{self, Change};
+use howdah_chaos::cluster::PATIENCE_SECONDS;
+use howdah_chaos::lab::images::Image;
+use howdah_chaos::wait::until;
+use howdah_chaos::workload::Style;
+use serde_json::json;
+
+use crate::harness::ahead_of_others;
+
+const VERSION: &str = "SELECT current_setting('server_version_num')::int / 10000";
+
+#[test]
+fn an_upgrade_waits_until_the_data_fits_and_backups_of_both_versions_restore() {
+    ahead_of_others(async |test| {
+        let namespace = test.namespace().await?;
+        let repository = Repository::plain(&namespace)?.install(&namespace).await?;
+        let spec = json!({"storage": changes::spec()["storage"], "postgres": {"version": 17}, "backup": {"repository": repository}});
+        let shop = namespace.apply_cluster("shop", spec).await?;
+        let first = shop.first_backup().await?;
+        let before = shop.wait_changed().await?;
+        let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        shop.app_psql("CREATE TABLE odd (f regproc)").await?;
+
+        shop.begin(Change::Major).await?;
+        shop.wait_for_words("Stalled", "public.odd.f").await?;
+        assert_eq!(shop.ask_all(VERSION).await?, ["17"; 3]);
+        let time = shop.app_psql("SELECT now()").await?;
+        shop.app_psql("DROP TABLE odd").await?;
+        shop.wait_for_upgrade().await?;
+        assert_eq!(shop.wait_changed().await?.voters, before.voters);
+        shop.ensure_as_specified().await?;
+        let ledger = writer.stop().await?;
+        ledger.ensure_nothing_lost().await?;
+        shop.ensure_instances_agree(&ledger.query()).await?;
+
+        until("a backup of the new version", PATIENCE_SECONDS, || async {
+            let backups = shop.good_backups().await?;
+            anyhow::ensure!(backups.iter().any(|(_, it)| it["incarnation"] != first["incarnation"]), "{backups:?}");
+            Ok(())
+        })
+        .await?;
+        shop.edit(json!({"postgres": {"version": 17}, "image": Image::PostgresDebian.name()})).await?;
+        shop.wait_for_words("Stalled", "cannot be downgraded").await?;
+
+        for (name, target, expected) in [("older", json!({"time": time}), "17|t"), ("latest", json!(null), "18|f")] {
+            namespace.restore(name, json!({"cluster": "shop", "into": name, "target": target})).await?.success()?;
+            let copy = namespace.cluster(name);
+            assert_eq!(copy.app_psql(&format!("{VERSION}, to_regclass('odd') IS NOT NULL")).await?, expected);
+        }
+        assert_eq!(shop.resource().await?.text("/status/formerImages/17"), Image::PostgresDebian.name());
+        Ok(())
+    });
+}
