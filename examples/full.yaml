@@ -22,10 +22,12 @@ spec:
     size: 1Gi
     # className: fast          # default: the default StorageClass
     allowShrink: false
+    wal: {size: 512Mi}         # default: WAL is kept with the data
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 512Mi}
   postgres:
+    version: 18
     parameters:
       max_connections: 50
       jit: off

@@ -1,6 +1,8 @@
-//! Major upgrades, from the oldest version that Howdah supports to the newest.
+//! Major upgrades. `./dev test` goes from the oldest version that Howdah supports to the newest. The first test takes
+//! any other pair too.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use howdah_crds::pod::AgentConfig;
@@ -18,11 +20,16 @@ const FIXTURES: &str = "
     SELECT lo_from_bytea(77, 'large');
     VACUUM wide";
 
+fn major(bin: &Path) -> u32 {
+    let output = std::process::Command::new(bin.join("postgres")).arg("--version").output().unwrap();
+    String::from_utf8(output.stdout).unwrap().split([' ', '.']).nth(2).unwrap().parse().unwrap()
+}
+
 /// A cluster that serves from the old version, in pods that have the new one too.
 async fn prepared(size: usize, adjust: impl FnOnce(&mut AgentConfig), wal_volumes: bool) -> Cluster {
     let mut cluster = Cluster::new(size, adjust);
     for n in 0..size {
-        (cluster[n].bin, cluster[n].next) = (old_postgres_bin(), Some((18, postgres_bin())));
+        (cluster[n].bin, cluster[n].next) = (old_postgres_bin(), Some((major(&postgres_bin()), postgres_bin())));
         cluster[n].layout.wal_volume = wal_volumes.then(|| cluster[n].layout.volume.with_file_name("wal"));
         cluster[n].layout.wal_volume.iter().for_each(|volume| std::fs::create_dir(volume).unwrap());
         cluster[n].start();
@@ -48,7 +55,7 @@ async fn verdict(cluster: &Cluster, mentioning: Option<&str>) -> Option<String> 
 
 fn begin(cluster: &Cluster) {
     let stage = UpgradeStage::UnderWay { next: "second".into() };
-    let upgrade = Upgrade { version: 18, order: "test".to_owned(), attempt: 1, stage };
+    let upgrade = Upgrade { version: major(&postgres_bin()), order: "test".to_owned(), attempt: 1, stage };
     cluster.register.record.send_modify(|record| *record = record.upgrading(upgrade));
 }
 
@@ -56,7 +63,7 @@ async fn outcome(cluster: &Cluster) -> UpgradeStage {
     cluster.record_where(|record| record.upgrading_into().is_none()).await.upgrade.unwrap().stage
 }
 
-async fn assert_all_run(cluster: &Cluster, size: usize, version: &str) -> usize {
+async fn assert_all_run(cluster: &Cluster, size: usize, bin: PathBuf) -> usize {
     // An agent that has yet to hear of the outcome still looks healthy.
     eventually("the journals to go", async || {
         ensure!((0..size).all(|n| !cluster[n].layout.volume.join("upgrade.json").exists()));
@@ -65,7 +72,7 @@ async fn assert_all_run(cluster: &Cluster, size: usize, version: &str) -> usize 
     .await;
     let primary = cluster.assert_nothing_lost().await;
     for n in 0..size {
-        cluster.answers(n, VERSION, version).await;
+        cluster.answers(n, VERSION, &major(&bin).to_string()).await;
     }
     primary
 }
@@ -85,7 +92,7 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     let (before, clones) = (cluster.record(), cluster[1].logged("action=\"clone"));
     begin(&cluster);
     assert_eq!(outcome(&cluster).await, UpgradeStage::Done);
-    let primary = assert_all_run(&cluster, 3, "18").await;
+    let primary = assert_all_run(&cluster, 3, postgres_bin()).await;
     assert_eq!((cluster.record().incarnation.0.as_str(), cluster.record().claim), ("second", before.claim));
     for (n, inode) in inodes.into_iter().enumerate() {
         assert_eq!(inode_of_wide(&cluster, n).await, inode);
@@ -107,7 +114,7 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     assert_eq!(cluster[heir].sql(sound).await.unwrap(), "2000large00");
     (cluster[primary].bin, cluster[primary].next) = (postgres_bin(), None);
     cluster[primary].start();
-    assert_all_run(&cluster, 3, "18").await;
+    assert_all_run(&cluster, 3, postgres_bin()).await;
     let left = |n: usize| std::fs::read_dir(cluster[n].layout.wal_volume.as_ref().unwrap()).unwrap().count();
     assert_eq!(([0, 1, 2].map(left), cluster[heir].layout.volume.join("upgrade").exists()), ([2; 3], false));
 }
@@ -156,7 +163,7 @@ async fn what_the_new_version_cannot_take_is_named_while_the_old_one_serves() {
 
     begin(&cluster);
     assert_eq!(outcome(&cluster).await, UpgradeStage::Done);
-    assert_all_run(&cluster, 1, "18").await;
+    assert_all_run(&cluster, 1, postgres_bin()).await;
     cluster
         .answers(0, "SELECT current_setting('server_encoding') || current_setting('data_checksums')", "LATIN1on")
         .await;
@@ -188,7 +195,7 @@ async fn a_failure_after_the_files_are_linked_goes_back_and_so_does_a_lost_prima
             cluster.phase(0, howdah_proto::Phase::Opening).await;
         }
         cluster[victim].start();
-        if assert_all_run(&cluster, 2, "14").await != 0 {
+        if assert_all_run(&cluster, 2, old_postgres_bin()).await != 0 {
             cluster.ask(howdah_quorum::Verb::Switchover, 0);
             cluster.record_where(|record| record.primary.as_ref().is_some_and(|it| it.instance.0 == "db-0")).await;
             cluster.healthy().await;
@@ -199,7 +206,7 @@ async fn a_failure_after_the_files_are_linked_goes_back_and_so_does_a_lost_prima
     // One that dies between the decision and its own part of it finishes when it is back.
     cluster[1].crash();
     cluster[1].start();
-    assert_all_run(&cluster, 2, "18").await;
+    assert_all_run(&cluster, 2, postgres_bin()).await;
 }
 
 #[tokio::test]
@@ -211,5 +218,19 @@ async fn a_schema_that_fails_only_when_it_is_restored_leaves_a_single_instance_a
         panic!("{:?}", cluster.record())
     };
     assert!(why.contains("pg_is_in_backup"), "{why}");
-    assert_all_run(&cluster, 1, "14").await;
+    assert_all_run(&cluster, 1, old_postgres_bin()).await;
+}
+
+#[tokio::test]
+async fn data_without_checksums_stays_without() {
+    let mut cluster = prepared(1, |_| {}, false).await;
+    cluster.terminate().await;
+    let mut disable = std::process::Command::new(old_postgres_bin().join("pg_checksums"));
+    assert!(disable.args(["--disable", "--no-sync"]).arg(cluster[0].layout.data()).status().unwrap().success());
+    cluster[0].start();
+    cluster.healthy().await;
+    begin(&cluster);
+    assert_eq!(outcome(&cluster).await, UpgradeStage::Done);
+    assert_all_run(&cluster, 1, postgres_bin()).await;
+    cluster.answers(0, "SHOW data_checksums", "off").await;
 }
