@@ -1047,6 +1047,11 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              switchoverSince:
+                description: Since when it has been asking for one in the present epoch.
+                format: date-time
+                nullable: true
+                type: string
               systemId:
                 description: PostgreSQL's system identifier. Once it is set, initdb never runs again for this cluster.
                 nullable: true

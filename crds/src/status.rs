@@ -55,6 +55,9 @@ pub struct PostgresClusterStatus {
     /// The epoch in which the change that is under way first asked for a switchover.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub switchover_epoch: Option<i64>,
+    /// Since when it has been asking for one in the present epoch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switchover_since: Option<Time>,
     /// When the operator began to carry out spec.hibernate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hibernating_since: Option<Time>,

@@ -83,6 +83,7 @@ fn a_schedule_that_a_cronjob_would_refuse_or_never_run_is_refused() {
 fn a_time_is_read_as_it_was_meant() {
     let meant: Timestamp = "2026-12-24T16:59:00Z".parse().unwrap();
     let spellings = [
+        "2026-12-24 05:59:00 +0100 PM",
         "2026-12-24T17:59:00+01:00",
         "2026-12-24 17:59:00+01",
         " 2026-12-24  17:59 +0100 ",
@@ -126,7 +127,6 @@ fn a_time_is_read_as_it_was_meant() {
         ("12/11/2026 17:59 UTC", "must be"),
         ("10/11/12 17:59:00 UTC", "must be"),
         ("2026-02-30 17:59 UTC", "must be"),
-        ("2026-12-24 05:59:00 +0100 PM", "must be"),
         ("2026-12-24 05:59:00 +0100 garbage", "must be"),
         ("yesterday", "must be"),
         ("", "must be"),

@@ -293,9 +293,14 @@ impl<'a> View<'a> {
 
     /// It serves or streams as a voter, and nothing is about to stop it.
     pub fn works(&self, instance: &Instance) -> bool {
+        self.postgres_works(instance) && instance.pod_is_ready()
+    }
+
+    /// The same, whatever the pod's other containers do.
+    pub fn postgres_works(&self, instance: &Instance) -> bool {
         let serves = self.role(instance) == Some(Role::Primary) && self.primary_phase() == Some(Phase::Serving);
         let is_stopping = instance.pod_is_deleted() || instance.claim_is_deleted() || instance.is_swapping_container;
-        let is_ready = instance.pod_is_ready() && instance.answer.is_some_and(|answer| answer.ready);
+        let is_ready = instance.answer.is_some_and(|answer| answer.ready);
         (serves || self.streams(instance)) && self.is_voter(instance) && is_ready && !is_stopping
     }
 

@@ -40,6 +40,7 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "it is moved once, and never stored")]
 pub enum Answer {
     Swapped,
     /// A consistent read: the answer to [`Call::Read`], or to a swap that was refused.

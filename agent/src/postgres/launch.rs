@@ -92,6 +92,14 @@ impl Launches {
 mod tests {
     use super::*;
 
+    /// An agent that is updated in its pod reads what the last one wrote, and so does one that is rolled back.
+    #[test]
+    fn the_stored_form_is_fixed() {
+        let json = serde_json::to_string(&Launch::after(None, &Tuning::default(), Levels::default())).unwrap();
+        let tuning = r#"{"revision":"","parameters":{},"hba":[]}"#;
+        assert_eq!(json, format!(r#"{{"tuning":{tuning},"levels":[0,0,0,0,0],"reached":"Spawned","failures":0}}"#));
+    }
+
     #[test]
     fn a_tuning_is_blamed_at_once_for_what_a_parameter_explains_and_otherwise_at_the_third_failure() {
         let (tuning, other) = (Tuning::default(), Tuning { revision: "2".to_owned(), ..Tuning::default() });

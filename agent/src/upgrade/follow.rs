@@ -41,8 +41,11 @@ impl Attempt<'_> {
         let channel = peers::endpoint(address, &postgres.secrets.borrow())?.connect_lazy();
         let link = Link { client: AgentClient::new(channel), own: Default::default(), primary: Default::default() };
         let work = async {
-            self.workshop.check_room().await?;
-            timeout(CHECKPOINT_DEADLINE, sql::checkpoint(&postgres.layout)).await??;
+            let prepare = async {
+                self.workshop.check_room().await?;
+                sql::checkpoint(&postgres.layout).await
+            };
+            timeout(CHECKPOINT_DEADLINE, prepare).await??;
             link.own.send_replace(UpgradeStep::Ready);
             link.await_primary(UpgradeStep::Ready).await?;
             in_time(self.convert_copy(&link)).await

@@ -9,7 +9,8 @@ pub mod tuning;
 pub mod upgrade;
 
 use howdah_crds::status::Role;
-use jiff::Timestamp;
+use howdah_quorum::Verb;
+use jiff::{SignedDuration, Timestamp};
 
 use self::moves::Misfit;
 use self::needs::{Need, has_current_pod, is_down, need};
@@ -21,6 +22,8 @@ use crate::view::View;
 
 /// A change that has seen so many elections, and still has an outdated primary, asks for no more.
 const MOST_SWITCHOVERS: i64 = 3;
+/// Nor does one whose requests have been refused for so long.
+const LONGEST_REFUSAL: SignedDuration = SignedDuration::from_mins(2);
 
 pub enum Next<'v> {
     Done,
@@ -51,7 +54,7 @@ pub fn next<'v>(view: &'v View) -> Next<'v> {
         return Next::Done;
     }
     if view.is_upgrading() {
-        return Next::Upgrade(upgrade::Step::UnderWay);
+        return Next::Upgrade(upgrade::under_way(view));
     }
     if let Some(repair) = repair(view) {
         return repair;
@@ -73,7 +76,10 @@ pub fn next<'v>(view: &'v View) -> Next<'v> {
     let is_routed =
         view.primary().is_some_and(|it| route::selected(view) == Some(&it.name)) && route::is_followed(view);
     let has_copies = view.record.as_ref().is_some_and(|record| record.claim.copies >= view.full_copies());
-    match order.iter().find(|instance| !view.works(instance) || needs::refuses(view, instance)) {
+    // A pod that an outdated container keeps unready would otherwise never get the edit that cures it.
+    let awaits_cure =
+        |it: &Instance| view.postgres_works(it) && !has_current_pod(view, it) && needs::is_long_unready(view, it);
+    match order.iter().find(|it| !view.works(it) && !awaits_cure(it) || needs::refuses(view, it)) {
         Some(instance) => Next::Wait(Wait::Instance(instance)),
         None if !is_routed || !has_copies => Next::Wait(Wait::Primary),
         None => step,
@@ -91,7 +97,13 @@ fn repair<'v>(view: &'v View) -> Option<Next<'v>> {
     if let Some(broken) = pods.into_iter().find(|(it, _)| is_down(view, it) && may_try_template(view, it)) {
         return Some(Next::Renew(vec![broken]));
     }
-    view.everyone().find(|it| needs::has_old_agent(view, it) && it.is_updating_agent()).map(Next::UpdateAgent)
+    let failed = || {
+        view.everyone().find(|it| needs::has_failed_agent(view, it)).filter(|_| view.snapshot.agent_turns_taken < TURNS)
+    };
+    view.everyone()
+        .find(|it| needs::has_old_agent(view, it) && it.is_updating_agent())
+        .or_else(failed)
+        .map(Next::UpdateAgent)
 }
 
 /// A template that may be at fault gets no second instance, which might otherwise have come back by itself.
@@ -157,7 +169,10 @@ fn step<'v>(view: &'v View, order: &[&'v Instance<'v>]) -> Next<'v> {
 fn switch_over<'v>(view: &View, heir: &'v Instance<'v>) -> Next<'v> {
     let status = &view.snapshot.status;
     let elections = status.switchover_epoch.zip(status.epoch).map_or(0, |(first, now)| now.saturating_sub(first));
-    if elections >= MOST_SWITCHOVERS && status.observed_generation == view.snapshot.generation {
+    let record = view.snapshot.own(&view.snapshot.record_key());
+    let is_asked = record.is_some_and(|it| !it["metadata"]["annotations"][Verb::Switchover.annotation()].is_null());
+    let is_refused = !is_asked && view.snapshot.since(status.switchover_since.as_ref()) >= LONGEST_REFUSAL;
+    if (elections >= MOST_SWITCHOVERS || is_refused) && status.observed_generation == view.snapshot.generation {
         Next::GiveUpSwitching
     } else {
         Next::SwitchOver(heir)

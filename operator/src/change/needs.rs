@@ -61,9 +61,19 @@ pub fn has_current_pod(view: &View, instance: &Instance) -> bool {
     matches!(need(view, instance), None | Some(Need::Restart))
 }
 
+fn agent_image<'a>(instance: &'a Instance) -> Option<&'a String> {
+    instance.pod.as_ref()?.metadata.annotations.as_ref()?.get(AGENT_IMAGE_ANNOTATION)
+}
+
 pub fn has_old_agent(view: &View, instance: &Instance) -> bool {
-    let image = instance.pod.as_ref().and_then(|pod| pod.metadata.annotations.as_ref()?.get(AGENT_IMAGE_ANNOTATION));
-    image.is_some_and(|image| image != view.agent_image()) && !instance.pod_is_deleted()
+    agent_image(instance).is_some_and(|image| image != view.agent_image()) && !instance.pod_is_deleted()
+}
+
+/// Its pod was made during an update of the agents that has since been taken back.
+pub fn has_failed_agent(view: &View, instance: &Instance) -> bool {
+    let is_untried = agent_image(instance) != view.snapshot.status.agent_image.as_ref();
+    let is_silent = instance.answer.is_none() && instance.node().is_some() && instance.lost_since.is_none();
+    has_old_agent(view, instance) && is_untried && is_silent && is_long_unready(view, instance)
 }
 
 fn blames_spec(instance: &Instance) -> bool {
@@ -96,7 +106,7 @@ pub fn is_down(view: &View, instance: &Instance) -> bool {
     // With no primary, a postgres that runs or recovers is needed for the election.
     let may_recover = !is_stopped(instance) || instance.answer.is_some_and(|answer| answer.problem.is_none());
     // All pods are unready for as long as a major upgrade takes.
-    let is_returning = view.was_upgraded() && instance.runs(pod::OLD_POSTGRES);
+    let is_returning = view.was_upgraded() && instance.runs(pod::OLD_POSTGRES) && obstacle(instance).is_none();
     let lingers = is_long_unready(view, instance) && !is_returning && (view.primary_is_up() || !may_recover);
     !is_busy(view, instance) && (cannot_start(instance) || unscheduled(instance).is_some() || lingers)
 }

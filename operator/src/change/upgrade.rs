@@ -5,7 +5,8 @@ use howdah_proto::{ProblemKind, UpgradeChore, UpgradeChoreStage};
 use howdah_quorum::UpgradeStage;
 use serde_json::json;
 
-use crate::objects::fingerprint;
+use crate::objects::{fingerprint, pod};
+use crate::snapshot::Instance;
 use crate::view::View;
 
 /// Each may be an outage.
@@ -21,6 +22,7 @@ pub enum Step {
     /// With the number of the attempt.
     Begin(u32),
     UnderWay,
+    CallOff(String),
     GivenUp(String),
     Finishing,
 }
@@ -44,6 +46,19 @@ pub fn setback<'v>(view: &'v View) -> Option<(u32, &'v str, bool)> {
     let last = view.record.as_ref()?.upgrade.as_ref().filter(|last| last.order == order(view))?;
     let UpgradeStage::Abandoned { why, lasting } = &last.stage else { return None };
     Some((last.attempt, why, *lasting))
+}
+
+/// The agents end an attempt themselves, but none may be left to do so.
+pub fn under_way(view: &View) -> Step {
+    let version = view.record.as_ref().and_then(|record| Some(record.upgrade.as_ref()?.version));
+    let is_gone = |it: &&Instance| it.answer.is_none() && (it.lost_since.is_some() || !it.runs(pod::AGENT));
+    match view.primary().filter(is_gone) {
+        Some(primary) => Step::CallOff(format!("{}: its agent stopped", primary.name)),
+        None if view.snapshot.spec.postgres.major_version() != version => {
+            Step::CallOff("spec.postgres.version was edited".to_owned())
+        }
+        None => Step::UnderWay,
+    }
 }
 
 /// For a cluster that is otherwise as it should be.

@@ -54,20 +54,25 @@ pub fn template(view: &View, instance: &str) -> Result<Value, Flaws> {
     let own = "postgres under containers, and install or agent under initContainers";
     let mut template = layered(layers, user, PATH, own, &mut flaws);
     if let Some((upgrade, containers)) = view.upgrade().zip(template["spec"]["containers"].as_array_mut()) {
-        add_old_version(containers, upgrade.old_image);
+        add_old_version(containers, upgrade.old_image, &view.settings);
     }
     flaws.or(template)
 }
 
-/// It gets all that the user gave the container `postgres`. Only one of the two serves at a time, so it requests next
-/// to nothing, and the pod still fits on its node.
-fn add_old_version(containers: &mut Vec<Value>, image: &str) {
+/// It gets all that the user gave the container `postgres`. Only one of the two serves at a time, so they share the
+/// requests, and the pod still fits on its node.
+fn add_old_version(containers: &mut Vec<Value>, image: &str, settings: &Settings) {
     let Some(new) = containers.iter_mut().find(|container| container["name"] == POSTGRES) else { return };
+    for (name, divisor, unit) in [("cpu", 2, "m"), ("memory", 2000, "")] {
+        if let Some(whole) = settings.requests.get(name).or(settings.limits.get(name)) {
+            new["resources"]["requests"][name] = format!("{}{unit}", whole.amount.thousandths() / divisor).into();
+        }
+    }
     let mut old = new.clone();
     new["args"] = json!(["--post=new"]);
     (old["name"], old["image"], old["args"]) = (json!(OLD_POSTGRES), json!(image), json!(["--post=old"]));
     (old["ports"], old["readinessProbe"]) = (Value::Null, Value::Null);
-    (old["resources"]["requests"]["cpu"], old["resources"]["requests"]["memory"]) = (json!("1m"), json!("1Mi"));
+
     merge::drop_nulls(&mut old);
     containers.push(old);
 }

@@ -4,6 +4,7 @@ use howdah_crds::backup_settings::Source;
 
 use howdah_crds::settings::{Flaws, Settings, given};
 use howdah_crds::{PostgresClusterSpec, image, names};
+use howdah_quorum::Record;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -31,8 +32,11 @@ pub fn accept<'a>(snapshot: &'a Snapshot, environment: &'a Environment) -> Verdi
     let is_untried = !status.established && accepted.is_some_and(|spec| given(&spec.image) == Some(pinned));
     let pinned = if is_untried { &environment.postgres_image } else { pinned };
 
-    // Either outcome of an upgrade must find a spec that fits it.
-    if current.as_ref().is_some_and(View::is_upgrading) {
+    // Either outcome of an upgrade must find a spec that fits it, and `status.image` the image that made the data.
+    let is_unreported = |view: &View| {
+        status.established && version::in_status(snapshot) < view.record.as_ref().and_then(Record::upgraded_to)
+    };
+    if current.as_ref().is_some_and(|view| view.is_upgrading() || is_unreported(view)) {
         return Verdict { view: current, spec: status.accepted_spec.clone(), refusal: None };
     }
     let refusal = match view(snapshot, environment, &snapshot.spec, pinned) {

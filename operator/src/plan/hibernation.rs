@@ -3,7 +3,7 @@
 use howdah_crds::status::Phase;
 use jiff::SignedDuration;
 
-use super::{Errand, Plan, Step, claims, workload};
+use super::{Errand, Plan, Step, claims, replace, workload};
 use crate::view::View;
 
 /// How long the primary gets to archive. What it does not is archived when the cluster wakes.
@@ -16,6 +16,9 @@ pub fn plan(view: &View, plan: &mut Plan) {
     let flush = view.primary().filter(|_| archives).and_then(|primary| primary.address()).map(str::to_owned);
     view.everyone().for_each(|instance| plan.push(claims::steps(view, instance)));
     let steps: Vec<Step> = view.everyone().filter_map(|instance| workload::stateful_set(view, instance)).collect();
+    if steps.is_empty() {
+        view.everyone().for_each(|instance| plan.push(replace::set_turn(view, instance, false)));
+    }
     if flush.is_some() && !steps.is_empty() {
         plan.waits.push("The primary archives its last commits, and then the instances stop.".to_owned());
         plan.errands.push(Errand { flush, steps, request: None });

@@ -116,7 +116,7 @@ pub enum Write {
     Status(Value),
     /// A strategic merge patch that holds its precondition.
     Strategic(Value),
-    /// Replaces a StatefulSet or a CronJob, and then stamps it with this digest of its spec.
+    /// Replaces a StatefulSet or a CronJob, and stamps it with this digest of its spec.
     Reset {
         object: Value,
         digest: String,

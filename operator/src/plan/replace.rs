@@ -229,7 +229,7 @@ fn deletion(view: &View, instance: &Instance, event: Event) -> impl Iterator<Ite
     Step::delete(view.snapshot, instance.set_key()).into_iter().chain(wal).chain(claim)
 }
 
-fn set_turn(view: &View, instance: &Instance, held: bool) -> Option<Step> {
+pub(super) fn set_turn(view: &View, instance: &Instance, held: bool) -> Option<Step> {
     instance.set.as_ref()?;
     let json = json!({"metadata": {"labels": {TURN_LABEL: held.then_some("true")}}});
     let step = drift::ensure(view.snapshot, &Object { key: instance.set_key(), json })?;

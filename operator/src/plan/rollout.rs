@@ -43,8 +43,8 @@ pub fn plan(view: &View, next: &Next, plan: &mut Plan) {
         Next::SwitchOver(heir) => plan.push(switch_over(view, heir)),
         Next::Upgrade(step) => upgrade::plan(view, step, plan),
         Next::GiveUpSwitching => plan.stalls.push(StallReason::CannotSwitchOver.because(
-            "The primary is still outdated after three elections, so no more switchovers are asked for. See the \
-             agents' logs for why the standby did not take over. Any edit of the spec tries again.",
+            "The primary is still outdated after three elections or two minutes of refusals, so no more switchovers are \
+             asked for. See the events and the agents' logs for why the standby did not take over. Any edit of the spec tries again.",
         )),
     }
 }
@@ -56,7 +56,7 @@ fn progress(view: &View, next: &Next) -> Progress {
     match next {
         Next::Done => Progress::Done,
         Next::Wait(Wait::Window(_)) => Progress::Deferred,
-        Next::SwitchOver(_) => Progress::Switching,
+        Next::SwitchOver(_) | Next::GiveUpSwitching => Progress::Switching,
         Next::Upgrade(_) => Progress::Changing,
         _ if view.upgrade().is_some() => Progress::Changing,
         _ if shrinks || view.everyone().any(differs) || !tuning::fallbacks(view).is_empty() => Progress::Changing,

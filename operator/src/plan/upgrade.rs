@@ -24,6 +24,13 @@ pub fn plan(view: &View, step: &Step, plan: &mut Plan) {
                 "Revert the edit, or try again with any other edit of the spec.",
             );
         }
+        Step::CallOff(why) => {
+            let (event, record) = (Event::warning("UpgradeCalledOff", format!("{why}.")), view.record.as_ref());
+            let write =
+                record.and_then(|it| drift::ensure(view.snapshot, &leadership(view, Some(&it.abandoned(why, false)))));
+            plan.push(write.map(|step| step.announced(event)));
+            format!("The upgrade is called off: {why}.")
+        }
         Step::Checking(None) => format!("The primary checks that PostgreSQL {to} can take the data."),
         Step::Checking(Some(why)) => format!("The check for PostgreSQL {to} is tried again: {why}"),
         Step::AwaitArchive => "The upgrade waits until WAL is archived: see the condition Archiving.".to_owned(),

@@ -147,6 +147,8 @@ fn note_change(view: &View, progress: Progress, status: &mut PostgresClusterStat
         Progress::Changing => first,
         Progress::Done | Progress::UpdatingAgents | Progress::Deferred => None,
     };
+    let asking = status.switchover_since.take().filter(|_| is_same_change && snapshot.status.epoch == status.epoch);
+    status.switchover_since = (progress == Progress::Switching).then(|| asking.unwrap_or(seconds(snapshot.now)));
     let since = status.hibernating_since.take().unwrap_or(seconds(snapshot.now));
     status.hibernating_since = view.hibernates().then_some(since);
 }

@@ -147,12 +147,18 @@ pub async fn write(context: &Context, namespace: &str, step: &Step) -> Result<()
             call(api.patch_status(name, &patch, &Patch::Merge(changes))).await.map(|_| "updated the status of")?
         }
         Write::Reset { object, digest } => {
-            let written = call(api.replace(name, &post, &typed(object)?)).await?.metadata;
-            let stamped = json!({"metadata": {
-                "resourceVersion": written.resource_version,
-                "annotations": {STAMP_ANNOTATION: stamp(digest, written.generation.unwrap_or(0))},
-            }});
-            call(api.patch(name, &patch, &Patch::Merge(stamped))).await.map(|_| "replaced")?
+            // The generation that is expected, so that a second write is seldom needed.
+            let (mut object, expected) = (object.clone(), object["metadata"]["generation"].as_i64().unwrap_or(0) + 1);
+            object["metadata"]["annotations"][STAMP_ANNOTATION] = stamp(digest, expected).into();
+            let written = call(api.replace(name, &post, &typed(&object)?)).await?.metadata;
+            if written.generation != Some(expected) {
+                let stamped = json!({"metadata": {
+                    "resourceVersion": written.resource_version,
+                    "annotations": {STAMP_ANNOTATION: stamp(digest, written.generation.unwrap_or(0))},
+                }});
+                call(api.patch(name, &patch, &Patch::Merge(stamped))).await?;
+            }
+            "replaced"
         }
         Write::Delete { uid, resource_version } => {
             let seen = Preconditions { uid: uid.clone(), resource_version: resource_version.clone() };

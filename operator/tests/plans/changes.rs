@@ -414,3 +414,36 @@ fn a_volume_for_wal_is_added_grown_and_removed_with_its_instance() {
     assert_eq!(live.world.names(PersistentVolumeClaim), ["shop-21", "shop-22"]);
     assert_settled(&live);
 }
+
+#[test]
+fn switchovers_that_keep_being_refused_are_given_up() {
+    let mut live = Live::new(2);
+    live.world.edit_spec(json!({"image": "postgres:18.7"}));
+    while live.story.is_empty() || !live.world.snapshot.answers["shop-2"].ready {
+        live.round();
+    }
+    for asks in [true, true, false] {
+        live.world.edit(
+            ConfigMap,
+            "shop-leadership",
+            json!({"metadata": {"annotations": {"howdah.dev/switchover": null}}}),
+        );
+        assert_eq!(live.world.settle().contains(&"patch ConfigMap shop-leadership".to_owned()), asks);
+        live.world.wait(61);
+    }
+    live.world.expect(Stalled, "True CannotSwitchOver", "refusals");
+}
+
+#[test]
+fn a_rollback_mends_a_pod_that_was_made_with_the_bad_agent() {
+    let mut live = Live::new(3);
+    live.world.snapshot.agent_turns_taken = 3;
+    let good = std::mem::replace(&mut live.world.environment.agent_image, BAD.into());
+    live.settle();
+    live.world.remove(Pod, "shop-2-0");
+    assert_eq!(live.settle(), "pod 2");
+    (live.world.environment.agent_image, live.world.snapshot.agent_turns_taken) = (good, 0);
+    live.world.wait(30);
+    assert_eq!(live.settle(), "agent 2");
+    assert_settled(&live);
+}

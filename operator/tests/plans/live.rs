@@ -114,10 +114,15 @@ impl Live {
         self.pod(n)["spec"][list].as_array().unwrap().iter().any(|container| container["image"] == BAD)
     }
 
+    /// Another container may be bad all the same.
+    fn can_serve(&self, n: u64) -> bool {
+        self.pod(n)["spec"]["containers"][usize::from(self.has_both_versions(n))]["image"] != BAD
+    }
+
     fn up(&self) -> Vec<u64> {
         let runs = |(n, server): (&u64, &Server)| {
             let has_pod = self.world.snapshot.objects.contains_key(&Pod.named(format!("shop-{n}-0")));
-            (has_pod && server.rounds_down == 0 && !self.is_bad(*n, "containers")).then_some(*n)
+            (has_pod && server.rounds_down == 0 && self.can_serve(*n)).then_some(*n)
         };
         self.servers.iter().filter_map(runs).collect()
     }
@@ -144,7 +149,10 @@ impl Live {
         let is_bad = self.is_bad(n, if name == "agent" { "initContainers" } else { "containers" });
         let state = if is_bad { json!({"waiting": {"reason": "ImagePullBackOff"}}) } else { json!({"running": {}}) };
         let status = json!({"name": name, "image": BAD, "containerID": self.containers.to_string(), "state": state});
-        self.world.edit(Pod, &format!("shop-{n}-0"), json!({"status": {list: [status]}}));
+        let old = (name == "postgres" && self.has_both_versions(n))
+            .then(|| json!({"name": "old-postgres", "state": {"running": {}}}));
+        let all: Vec<Value> = [status].into_iter().chain(old).collect();
+        self.world.edit(Pod, &format!("shop-{n}-0"), json!({"status": {list: all}}));
     }
 
     fn launch(&mut self, n: u64) {
@@ -270,7 +278,7 @@ impl Live {
             answer.upgrade_chore = self.has_both_versions(n).then_some(chore);
             self.world.snapshot.answers.remove(&name);
             self.world.snapshot.answers.extend(has_agent.then_some((name, answer)));
-            let status = if is_up && has_agent { "True" } else { "False" };
+            let status = if is_up && has_agent && !self.is_bad(n, "containers") { "True" } else { "False" };
             if self.pod(n)["status"]["conditions"][0]["status"] != status {
                 let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": now});
                 self.world.edit(Pod, &format!("shop-{n}-0"), json!({"status": {"conditions": [ready]}}));

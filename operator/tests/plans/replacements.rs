@@ -336,3 +336,15 @@ fn the_last_instance_is_copied_after_a_forced_promotion_though_it_admits_no_clie
     world.settle();
     assert_eq!((turns(&world), peers(&world).as_str()), (1, "1 3 12"));
 }
+
+#[test]
+fn a_cluster_that_hibernates_gives_its_turn_back() {
+    let mut world = World::healthy(3);
+    lose(&mut world, 2, 15);
+    assert_eq!(settle(&mut world), BEGIN);
+    let has_turn = |world: &World| world.snapshot.instance(12).has_turn();
+    assert!(has_turn(&world));
+    world.edit_spec(json!({"hibernate": true}));
+    world.settle();
+    assert!(!has_turn(&world));
+}

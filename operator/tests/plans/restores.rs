@@ -224,7 +224,7 @@ fn a_restore_that_fails_goes_back_and_the_next_in_line_has_its_turn() {
 
 #[test]
 fn only_the_latest_commit_is_worth_waiting_for_a_flush_and_a_missed_one_is_told() {
-    for (target, flushes) in [(json!({}), 1), (json!({"xid": 742}), 0)] {
+    for (target, flushes) in [(json!(null), 1), (json!({"xid": 742}), 0)] {
         let mut world = World::healthy(2).with_backups();
         world.edit(Pod, "shop-1-0", json!({"status": {"podIP": "192.0.2.1"}}));
         checked(&mut world, "undo");

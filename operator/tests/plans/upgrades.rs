@@ -6,8 +6,8 @@ use howdah_proto::{Problem, ProblemKind};
 use serde_json::{Value, json};
 
 use crate::changes::assert_settled;
-use crate::live::Live;
-use crate::world::World;
+use crate::live::{BAD, Live};
+use crate::world::{NOTHING, World};
 
 const THERE: &str = "pod 3, pod 2, switchover 2, pod 1";
 const BACK: &str = "pod 3, pod 1, switchover 1, pod 2";
@@ -81,21 +81,62 @@ fn an_upgrade_is_tried_three_times_for_each_edit_and_only_in_the_window() {
     assert_eq!(live.edit(json!({"maintenanceWindow": null})), format!("mishap, upgrade 18, {BACK}"));
 }
 
+fn under_way() -> Live {
+    let mut live = on_16();
+    live.objection = Some(Problem { kind: ProblemKind::BadSpec.into(), ..Problem::default() });
+    live.edit(version(18));
+    live.world.answer(2).upgrade_chore.as_mut().unwrap().problem = None;
+    assert_eq!(live.world.settle(), ["patch ConfigMap shop-leadership"]);
+    live
+}
+
 #[test]
-fn an_edit_that_comes_while_the_agents_are_at_it_waits_and_is_judged_by_the_outcome() {
-    for succeeds in [false, true] {
-        let mut live = on_16();
-        live.objection = Some(Problem::default());
-        live.edit(version(18));
-        live.world.answer(2).upgrade_chore.as_mut().unwrap().problem = None;
-        assert_eq!(live.world.settle(), ["patch ConfigMap shop-leadership"]);
-        live.world.edit_spec(json!({"postgres": {"version": 16}, "hibernate": !succeeds}));
-        assert_eq!(live.world.settle(), [""; 0]);
-        live.world.edit_spec(json!({"hibernate": false}));
-        live.mishaps = u32::from(!succeeds);
-        assert_eq!(live.settle(), format!("{}, {BACK}", if succeeds { "upgrade 18" } else { "mishap" }));
-        assert_eq!(images(&live.world, "shop-1"), [if succeeds { "postgres:18" } else { "postgres:16" }]);
-        assert_eq!(live.world.snapshot.status.is(Stalled), succeeds);
+fn an_edit_that_comes_while_the_agents_are_at_it_waits_and_has_a_canary_afterwards() {
+    let mut live = under_way();
+    live.world.edit_spec(json!({"hibernate": true}));
+    assert_eq!(live.world.settle(), NOTHING);
+    assert_eq!(live.edit(json!({"hibernate": false, "image": BAD})), "upgrade 18, pod 3");
+    assert_eq!(live.world.snapshot.status.image.as_deref(), Some("postgres:18"));
+}
+
+#[test]
+fn a_revert_or_a_lost_primary_calls_the_upgrade_off_unless_it_is_done() {
+    let mut live = under_way();
+    assert_eq!(live.edit(version(16)), BACK);
+    assert_eq!(images(&live.world, "shop-1"), ["postgres:16"]);
+
+    let mut live = under_way();
+    live.world.silence(2);
+    live.world.remove(Pod, "shop-2-0");
+    live.world.settle();
+    assert_eq!(live.world.record().unwrap().upgrading_into(), None);
+
+    let mut live = under_way();
+    live.round();
+    assert_eq!(live.edit(version(16)), format!("upgrade 18, {BACK}"));
+    live.world.expect(Stalled, "True InvalidSpec", "cannot be downgraded");
+}
+
+#[test]
+fn a_revert_heals_a_pod_that_serves_from_the_old_image_and_cannot_pull_the_new() {
+    for (instances, canary) in [(1, "pod 1"), (3, "pod 3")] {
+        let mut live = Live::of(World::healthy_with(instances, version(16)), 16);
+        live.edit(version(17));
+        assert_eq!(live.edit(json!({"postgres": {"version": 18}, "image": BAD})), canary);
+        live.world.expect(Stalled, "True CannotStart", "cannot pull the image bad");
+        live.world.wait(30);
+        assert_eq!(live.edit(json!({"postgres": {"version": 17}, "image": null})), canary);
+        assert_settled(&live);
+    }
+}
+
+#[test]
+fn the_two_versions_together_request_what_one_did() {
+    let mut live = on_16();
+    live.objection = Some(Problem { kind: ProblemKind::BadSpec.into(), ..Problem::default() });
+    live.edit(json!({"postgres": {"version": 18}, "resources": {"requests": {"cpu": 1}, "limits": {"memory": "1Gi"}}}));
+    for container in live.world.get(Pod, "shop-1-0")["spec"]["containers"].as_array().unwrap() {
+        assert_eq!(container["resources"]["requests"], json!({"cpu": "500m", "memory": "536870912"}));
     }
 }
 
