@@ -1,5 +1,6 @@
 # What the stock postgres image has besides PostgreSQL: its user, its locale, nss_wrapper and its stop signal.
-FROM howdah-lab/debian:13
+ARG PARENT
+FROM ${PARENT}
 RUN groupadd --gid 999 postgres \
  && useradd --uid 999 --gid 999 --home-dir /var/lib/postgresql postgres \
  && apt-get update -qq \

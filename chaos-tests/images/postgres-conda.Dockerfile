@@ -1,4 +1,4 @@
-# Stands in for postgres:18 with conda-forge's build, which works only at the path where it was installed.
+# Stands in for the stock image with conda-forge's build, which works only at the path where it was installed.
 FROM howdah-lab/postgres-base:1
 ARG PREFIX
 COPY . ${PREFIX}

@@ -49,7 +49,7 @@ pub fn spec() -> Value {
 }
 
 pub fn old_spec() -> Value {
-    json!({"storage": spec()["storage"], "image": Image::PostgresDebian.name()})
+    json!({"storage": spec()["storage"], "image": Image::EarlierMajor.name()})
 }
 
 impl Change {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use howdah_proto::UpgradeChoreStage::{Checked, Checking};
 use tokio::time::{sleep, timeout};
 
@@ -14,9 +14,9 @@ use crate::config::Configuration;
 use crate::postgres::copy::run_initdb;
 use crate::postgres::libraries::{self, Libraries};
 use crate::postgres::{args, check, sql};
-use crate::problem::BadSpec;
-use crate::runner::client::Runner;
-use crate::{files, restore};
+use crate::problem::{self, BadSpec};
+use crate::runner::client::{Runner, last_lines};
+use crate::{Layout, files, restore};
 
 const DEADLINE: Duration = Duration::from_secs(3600);
 /// What a check has refused may be put right in SQL, with no edit of the spec.
@@ -57,7 +57,7 @@ const OBSTACLES: [(&str, &str, &str); 3] = [
     ),
 ];
 
-/// For as long as this instance is the primary. The upgrade itself checks again.
+/// For as long as this instance is the primary. The upgrade itself checks again, and does not rehearse.
 pub async fn keep(upgrader: &Upgrader, next: &Runner) -> Result<Infallible> {
     let postgres = &*upgrader.postgres;
     let (mut configuration, mut lives) = (postgres.configuration.clone(), next.lives());
@@ -67,13 +67,18 @@ pub async fn keep(upgrader: &Upgrader, next: &Runner) -> Result<Infallible> {
     loop {
         lives.mark_unchanged();
         let (checked, began) = (inputs(&configuration.borrow()), tokio::time::Instant::now());
-        let verdict = async { Workshop::open(postgres, next).await?.check().await }.await;
+        let verdict = async {
+            let workshop = Workshop::open(postgres, next).await?;
+            workshop.check().await?;
+            timeout(DEADLINE, workshop.rehearse()).await.context("copying the schema took too long")?
+        }
+        .await;
         let verdict = verdict.and(workshop::clear(&postgres.layout, Some(next)).await);
         upgrader.tell(if verdict.is_ok() { Checked } else { Checking }, verdict.as_ref().err());
         tokio::select! {
             changed = async { configuration.wait_for(|it| inputs(it) != checked).await.map(drop) } => changed?,
             changed = lives.changed() => changed?,
-            () = sleep(PAUSE.max(began.elapsed() * 4)), if verdict.is_err() => continue,
+            () = sleep(PAUSE.max(began.elapsed())), if verdict.is_err() => continue,
         }
         upgrader.tell(Checking, None);
     }
@@ -104,6 +109,33 @@ impl Workshop<'_> {
             self.pg_upgrade(Mode::Check).await
         };
         timeout(DEADLINE, work).await.context("the check took too long")?
+    }
+
+    /// Copies the schema into the checked cluster as `pg_upgrade` will, which its own check does not try.
+    async fn rehearse(&self) -> Result<()> {
+        let script = self.layout.volume.join("schema.sql");
+        let run = async |program: &str, server: &Layout, mut args: Vec<String>| {
+            args.extend(args!["--host", server.run.display(), "--username=postgres", "--file", script.display()]);
+            let output = self.next.run_with(program, args, "", &[("PGOPTIONS", sql::OPTIONS)]).await;
+            output.map_err(|status| anyhow!("cannot run {program}: {}", status.message()))
+        };
+        let mut options = args!["--binary-upgrade", "--schema-only", "--quote-all-identifiers", "--no-role-passwords"];
+        options.extend(args!["--no-sync", "--lock-wait-timeout=5000"]);
+        let dumped = run("pg_dumpall", &self.postgres.layout, options).await?;
+        ensure!(dumped.success, "pg_dumpall failed: {}", last_lines(&dumped.stderr));
+        let options =
+            args!["--no-psqlrc", "--quiet", "--output=/dev/null", "--set=ON_ERROR_STOP=1", "--dbname=postgres"];
+        let restored = self.trial(run("psql", &self.layout, options)).await?;
+        // The lines after it quote the statement, which may hold a password.
+        match restored.stderr.lines().find_map(|line| line.split_once("ERROR:")) {
+            _ if restored.success => Ok(()),
+            Some((_, error)) if !error.contains(problem::FULL) => bail!(refusal(format!(
+                "PostgreSQL {0} does not take the schema: {1}. Change what uses that, or use the newest release of {0}",
+                self.new.major,
+                error.trim()
+            ))),
+            _ => bail!("the schema could not be copied"),
+        }
     }
 
     async fn check_obstacles(&self) -> Result<()> {

@@ -27,7 +27,7 @@ const LONGEST_COMPLAINT: usize = 700;
 
 /// A private server has no network, and little memory, since another may be serving beside it. Before 17.6, it also
 /// refuses to limit its slots.
-const PRIVATE: [(&str, &str); 7] = [
+const PRIVATE: [(&str, &str); 8] = [
     ("listen_addresses", ""),
     ("ssl", "off"),
     ("huge_pages", "off"),
@@ -35,6 +35,8 @@ const PRIVATE: [(&str, &str); 7] = [
     ("autovacuum", "off"),
     ("max_slot_wal_keep_size", "-1"),
     ("lc_messages", "C"),
+    // A statement may hold a password.
+    ("log_min_error_statement", "panic"),
 ];
 
 /// Its data directory is the new version's, and its sockets are apart from those of the server in use.

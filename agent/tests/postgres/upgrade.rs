@@ -88,6 +88,12 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     for statement in FIXTURES.split(';') {
         cluster[0].sql(statement).await.unwrap();
     }
+    cluster
+        .register
+        .config
+        .send_modify(|config| _ = config.tuning.parameters.insert("work_mem".to_owned(), "5MB".to_owned()));
+    cluster.answers(0, "SHOW work_mem", "5MB").await;
+    verdict(&cluster, None).await;
     let inodes = [inode_of_wide(&cluster, 0).await, inode_of_wide(&cluster, 1).await, inode_of_wide(&cluster, 2).await];
     let (before, clones) = (cluster.record(), cluster[1].logged("action=\"clone"));
     begin(&cluster);
@@ -140,6 +146,7 @@ async fn what_the_new_version_cannot_take_is_named_while_the_old_one_serves() {
     };
     for (n, (cause, words, cure)) in [
         ("CREATE TABLE r (c regproc)", "public.r.c", "DROP TABLE r"),
+        ("CREATE VIEW v AS SELECT pg_is_in_backup()", "function pg_is_in_backup() does not exist", "DROP VIEW v"),
         ("CREATE EXTENSION adminpack", "lacks the extension \"adminpack\"", "DROP EXTENSION adminpack"),
         (
             "SELECT pg_create_logical_replication_slot('s', 'pgoutput')",
@@ -210,7 +217,7 @@ async fn a_failure_after_the_files_are_linked_goes_back_and_so_does_a_lost_prima
 }
 
 #[tokio::test]
-async fn a_schema_that_fails_only_when_it_is_restored_leaves_a_single_instance_as_it_was() {
+async fn a_schema_that_has_gone_bad_since_the_check_leaves_a_single_instance_as_it_was() {
     let cluster = prepared(1, |_| {}, false).await;
     cluster[0].sql("CREATE VIEW v AS SELECT pg_is_in_backup()").await.unwrap();
     begin(&cluster);

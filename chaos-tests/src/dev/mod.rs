@@ -20,7 +20,7 @@ use crate::topology::s3;
 pub async fn up(build: Build) -> Result<Lab> {
     let cache = Cache::locate()?;
     let (lab, image) = tokio::try_join!(Lab::up(), lab::build_howdah(&cache, build))?;
-    tokio::try_join!(lab.install(&image), lab.provide(Image::PostgresDebian))?;
+    tokio::try_join!(lab.install(&image), lab.provide(Image::EarlierMajor))?;
     Ok(lab)
 }
 
@@ -38,7 +38,7 @@ pub async fn env() -> Result<()> {
     let cache = Cache::locate()?;
     println!("export KUBECONFIG={}", shell_word(&cache.kubeconfig()));
     println!("export PATH={}:\"$PATH\"", shell_word(&cache.tools().join("bin")));
-    println!("export PG_IMAGE={} PG_OLD_IMAGE={}", Image::Postgres.name(), Image::PostgresDebian.name());
+    println!("export PG_IMAGE={} PG_OLD_IMAGE={}", Image::Postgres.name(), Image::EarlierMajor.name());
     println!("export S3_ENDPOINT={} S3_BUCKET={}", s3::endpoint(), s3::BUCKET);
     println!("export S3_TLS_ENDPOINT={} S3_CA_FILE={}", s3::tls_endpoint(), shell_word(&cache.s3_authority()));
     println!("export AWS_ACCESS_KEY_ID={} AWS_SECRET_ACCESS_KEY={}", keys.id, keys.secret);

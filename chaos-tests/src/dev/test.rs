@@ -51,6 +51,8 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
                 tokio::try_join!(
                     lab::prepare(&cache),
                     Image::PostgresDebian.provide(&cache),
+                    Image::EarlierMajor.provide(&cache),
+                    Image::EarlierMinor.provide(&cache),
                     packages::OLD_POSTGRES.provide(&cache),
                     packages::BACKUP_TOOLS.provide(&cache)
                 )

@@ -20,16 +20,22 @@ const RECIPE_LABEL: &str = "dev.howdah.lab.recipe";
 #[derive(Clone, Copy, Debug)]
 pub enum Image {
     Debian,
+    OldDebian,
     Micromamba,
     Rust,
     Host,
     Pause,
     Shell,
     PostgresBase,
+    OldPostgresBase,
     /// The default for clusters on the lab.
     Postgres,
     EarlierMinor,
-    /// An older major, with its programs in `/usr/lib/postgresql/17/bin`.
+    /// It comes from the same source as the default, since a minor release that is newer than that may not upgrade to it.
+    EarlierMajor,
+    /// With another C library, ICU and OpenSSL than the next.
+    PostgresOldDebian,
+    /// With its programs in `/usr/lib/postgresql/17/bin`.
     PostgresDebian,
     /// That one, with what the backup benchmark measures beside Howdah.
     Pgbackrest,
@@ -52,7 +58,11 @@ impl Image {
             Self::PostgresBase => "howdah-lab/postgres-base:1",
             Self::Postgres => "howdah-lab/postgres:18",
             Self::EarlierMinor => "howdah-lab/postgres:18.3",
-            Self::PostgresDebian => "howdah-lab/postgres:17",
+            Self::EarlierMajor => "howdah-lab/postgres:17",
+            Self::OldDebian => "howdah-lab/debian:12",
+            Self::OldPostgresBase => "howdah-lab/postgres-base:bookworm",
+            Self::PostgresOldDebian => "howdah-lab/postgres:15-bookworm",
+            Self::PostgresDebian => "howdah-lab/postgres:17-trixie",
             Self::Pgbackrest => "howdah-lab/pgbackrest:2",
             Self::Patroni => "howdah-lab/patroni:4",
         }
@@ -65,28 +75,48 @@ impl Image {
             Self::Rust => Some("rust:1.95-trixie"),
             Self::Postgres => Some("postgres:18"),
             Self::EarlierMinor => Some("postgres:18.3"),
-            Self::PostgresDebian => Some("postgres:17"),
-            Self::Host | Self::Pause | Self::Shell | Self::PostgresBase | Self::Pgbackrest | Self::Patroni => None,
+            Self::EarlierMajor => Some("postgres:17"),
+            Self::OldDebian => Some("debian:12-slim"),
+            Self::PostgresOldDebian => Some("postgres:15-bookworm"),
+            Self::PostgresDebian => Some("postgres:17-trixie"),
+            Self::Host
+            | Self::Pause
+            | Self::Shell
+            | Self::PostgresBase
+            | Self::OldPostgresBase
+            | Self::Pgbackrest
+            | Self::Patroni => None,
         }
     }
 
     /// The Dockerfile and the image that it builds on. Debian has neither.
     fn recipe(self) -> Option<(&'static str, Self)> {
         Some(match self {
-            Self::Debian => return None,
+            Self::Debian | Self::OldDebian => return None,
             Self::Micromamba => (include_str!("../../images/micromamba.Dockerfile"), Self::Debian),
             Self::Rust => (include_str!("../../images/rust.Dockerfile"), Self::Debian),
             Self::Host => (include_str!("../../images/host.Dockerfile"), Self::Debian),
             Self::Pause => (include_str!("../../images/pause.Dockerfile"), Self::Host),
             Self::Shell => (include_str!("../../images/shell.Dockerfile"), Self::Host),
             Self::PostgresBase => (include_str!("../../images/postgres-base.Dockerfile"), Self::Debian),
-            Self::Postgres | Self::EarlierMinor => {
+            Self::OldPostgresBase => (include_str!("../../images/postgres-base.Dockerfile"), Self::OldDebian),
+            Self::PostgresOldDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::OldPostgresBase),
+            Self::Postgres | Self::EarlierMinor | Self::EarlierMajor => {
                 (include_str!("../../images/postgres-conda.Dockerfile"), Self::PostgresBase)
             }
             Self::PostgresDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::PostgresBase),
             Self::Pgbackrest => (include_str!("../../images/pgbackrest.Dockerfile"), Self::PostgresDebian),
             Self::Patroni => (include_str!("../../images/patroni.Dockerfile"), Self::Postgres),
         })
+    }
+
+    fn packages(self) -> Option<&'static packages::Packages> {
+        match self {
+            Self::Postgres => Some(&packages::POSTGRES),
+            Self::EarlierMinor => Some(&packages::EARLIER_MINOR),
+            Self::EarlierMajor => Some(&packages::EARLIER_MAJOR),
+            _ => None,
+        }
     }
 
     fn recipe_digest(self) -> String {
@@ -122,22 +152,31 @@ impl Image {
             note(&format!("     {stock} cannot be pulled, so a stand-in is built from packages"));
         }
         let scratch = cache.scratch()?;
-        let Some((dockerfile, parent)) = self.recipe() else { return bootstrap_debian(scratch.path()).await };
+        let Some((dockerfile, parent)) = self.recipe() else { return bootstrap_debian(self, scratch.path()).await };
         let (context, ()) = tokio::try_join!(self.context(cache, scratch.path()), parent.provide(cache))?;
+        let arguments = match self {
+            _ if self.packages().is_some() => vec![format!("PREFIX={}", context.display())],
+            Self::PostgresBase | Self::OldPostgresBase => vec![format!("PARENT={}", parent.name())],
+            Self::PostgresOldDebian => vec![format!("PARENT={}", parent.name()), "MAJOR=15".to_owned()],
+            Self::PostgresDebian => vec![format!("PARENT={}", parent.name()), "MAJOR=17".to_owned()],
+            // With no value, Docker takes it from the environment, if it is set there.
+            Self::Patroni => vec!["PIP_INDEX_URL".to_owned()],
+            _ => Vec::new(),
+        };
         docker::build(self.name(), dockerfile, &context)
             .arg(format!("--label={RECIPE_LABEL}={}", self.recipe_digest()))
-            .args(
-                matches!(self, Self::Postgres | Self::EarlierMinor)
-                    .then(|| format!("--build-arg=PREFIX={}", context.display())),
-            )
-            // With no value, Docker takes it from the environment, if it is set there.
-            .args(matches!(self, Self::Patroni).then_some("--build-arg=PIP_INDEX_URL"))
+            .args(arguments.iter().map(|argument| format!("--build-arg={argument}")))
             .done()
             .await
     }
 
     /// Gathers the files that the Dockerfile copies.
     async fn context(self, cache: &Cache, scratch: &Path) -> Result<PathBuf> {
+        if let Some(packages) = self.packages() {
+            let folder = packages.provide(cache).await?;
+            fs::write(folder.join(".dockerignore"), "conda-meta\ninclude\nman\nshare/doc\nshare/man\n**/*.a\n")?;
+            return Ok(folder);
+        }
         match self {
             Self::Micromamba => {
                 let program = which("micromamba").context("with no registry, micromamba must be on PATH")?;
@@ -149,21 +188,8 @@ impl Image {
                 Run::line("cp -a").args([&toolchain.join("bin"), &toolchain.join("lib"), scratch]).done().await?;
                 copy_machine_authorities(scratch)?;
             }
-            Self::Postgres | Self::EarlierMinor => {
-                let packages =
-                    if matches!(self, Self::Postgres) { &packages::POSTGRES } else { &packages::EARLIER_MINOR };
-                let folder = packages.provide(cache).await?;
-                fs::write(folder.join(".dockerignore"), "conda-meta\ninclude\nman\nshare/doc\nshare/man\n**/*.a\n")?;
-                return Ok(folder);
-            }
             Self::Patroni => copy_machine_authorities(scratch)?,
-            Self::Debian
-            | Self::Host
-            | Self::Pause
-            | Self::Shell
-            | Self::PostgresBase
-            | Self::PostgresDebian
-            | Self::Pgbackrest => {}
+            _ => {}
         }
         Ok(scratch.to_owned())
     }
@@ -176,7 +202,7 @@ fn copy_machine_authorities(context: &Path) -> Result<()> {
     Ok(())
 }
 
-async fn bootstrap_debian(scratch: &Path) -> Result<()> {
+async fn bootstrap_debian(image: Image, scratch: &Path) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "with no registry, building Debian from packages needs root");
     if which("debootstrap").is_none() {
         ensure!(which("apt-get").is_some(), "with no registry, debootstrap must be installed");
@@ -187,12 +213,13 @@ async fn bootstrap_debian(scratch: &Path) -> Result<()> {
     }
     let (root, archive) = (scratch.join("root"), scratch.join("root.tar"));
     // In a mount namespace of its own, so that an interrupted run leaves no /proc mounted in the cache.
-    let debootstrap = Run::line("unshare --mount debootstrap --variant=minbase trixie").arg(&root);
+    let release = if matches!(image, Image::OldDebian) { "bookworm" } else { "trixie" };
+    let debootstrap = Run::line("unshare --mount debootstrap --variant=minbase").arg(release).arg(&root);
     debootstrap.deadline(docker::PATIENCE).done().await?;
     // Images are thrown away if a build fails, so dpkg need not wait for the disk.
     fs::write(root.join("etc/dpkg/dpkg.cfg.d/unsafe-io"), "force-unsafe-io\n")?;
     Run::line("tar --create --exclude=*.deb --file").arg(&archive).arg("-C").arg(&root).arg(".").done().await?;
-    Run::line("docker import").arg(&archive).arg(Image::Debian.name()).deadline(docker::PATIENCE).done().await
+    Run::line("docker import").arg(&archive).arg(image.name()).deadline(docker::PATIENCE).done().await
 }
 
 impl Lab {

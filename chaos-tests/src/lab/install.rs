@@ -152,7 +152,7 @@ fn with_images(manifest: &str, howdah: &str, postgres: &str) -> Result<String> {
     for (name, image) in [
         ("HOWDAH_AGENT_IMAGE", howdah),
         ("HOWDAH_POSTGRES_IMAGE", postgres),
-        ("HOWDAH_POSTGRES_17_IMAGE", Image::PostgresDebian.name()),
+        ("HOWDAH_POSTGRES_17_IMAGE", Image::EarlierMajor.name()),
     ] {
         let variable =
             operator["env"].as_array_mut().and_then(|env| env.iter_mut().find(|entry| entry["name"] == name));

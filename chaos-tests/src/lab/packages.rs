@@ -47,6 +47,13 @@ pub static EARLIER_MINOR: Packages = Packages {
     installing: Mutex::const_new(()),
 };
 
+pub static EARLIER_MAJOR: Packages = Packages {
+    folder: "postgres-17",
+    title: "PostgreSQL 17",
+    specs: "postgresql=17",
+    installing: Mutex::const_new(()),
+};
+
 /// The oldest major version that Howdah supports.
 pub static OLD_POSTGRES: Packages = Packages {
     folder: "postgres-14",

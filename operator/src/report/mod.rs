@@ -246,7 +246,9 @@ fn healthy(view: &View, ready: &Finding, plan: &Plan) -> Finding {
     } else if !ready.is_true() {
         Finding::no("NotReady", &ready.message)
     } else if plan.progress >= Progress::Deferred {
-        Finding::no(if plan.progress == Progress::Deferred { DEFERRED } else { CHANGING }, sentences(&plan.waits))
+        let message =
+            if plan.waits.is_empty() { "The spec is not met yet.".to_owned() } else { sentences(&plan.waits) };
+        Finding::no(if plan.progress == Progress::Deferred { DEFERRED } else { CHANGING }, message)
     } else if copies < full || voters != view.instances.len() {
         let message = format!("The record claims {copies} copies on {voters} voters, and the primary is adjusting it.");
         Finding::no("TooFewCopies", message)

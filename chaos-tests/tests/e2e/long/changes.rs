@@ -127,7 +127,9 @@ async fn drain(lab: &Lab, node: Host) -> Result<()> {
 fn every_node_is_drained_and_replaced_in_turn_under_load() {
     alone(async |test| {
         let strict_pair = json!({"instances": 2, "durability": "Strict"});
-        let (three, pair) = tokio::try_join!(test.cluster(json!({})), test.cluster(strict_pair))?;
+        // Otherwise a new volume would be made beside another instance's, and that node could not be drained.
+        let apart = json!({"placement": {"nodes": "Required"}});
+        let (three, pair) = tokio::try_join!(test.cluster(apart), test.cluster(strict_pair))?;
         let single = test.cluster(json!({"instances": 1})).await?;
         let mut writers = Vec::new();
         for cluster in [&three, &pair, &single] {

@@ -1,4 +1,4 @@
-//! A major upgrade from Debian's packages, whose libraries the new image lacks.
+//! Major upgrades.
 
 use howdah_chaos::api::Object;
 use howdah_chaos::backups::Repository;
@@ -43,7 +43,7 @@ fn an_upgrade_waits_until_the_data_fits_and_backups_of_both_versions_restore() {
             Ok(())
         })
         .await?;
-        shop.edit(json!({"postgres": {"version": 17}, "image": Image::PostgresDebian.name()})).await?;
+        shop.edit(json!({"postgres": {"version": 17}, "image": Image::EarlierMajor.name()})).await?;
         shop.wait_for_words("Stalled", "cannot be downgraded").await?;
 
         for (name, target, expected) in [("older", json!({"time": time}), "17|t"), ("latest", json!(null), "18|f")] {
@@ -51,7 +51,33 @@ fn an_upgrade_waits_until_the_data_fits_and_backups_of_both_versions_restore() {
             let copy = namespace.cluster(name);
             assert_eq!(copy.app_psql(&format!("{VERSION}, to_regclass('odd') IS NOT NULL")).await?, expected);
         }
-        assert_eq!(shop.resource().await?.text("/status/formerImages/17"), Image::PostgresDebian.name());
+        assert_eq!(shop.resource().await?.text("/status/formerImages/17"), Image::EarlierMajor.name());
         Ok(())
+    });
+}
+
+/// Neither image has the libraries that the other's programs need, and they sort text by different rules.
+#[test]
+fn debians_packages_are_upgraded_across_releases_once_a_change_of_collation_is_allowed() {
+    ahead_of_others(async |test| {
+        tokio::try_join!(test.lab.provide(Image::PostgresOldDebian), test.lab.provide(Image::PostgresDebian))?;
+        let (old, new) = (Image::PostgresOldDebian.name(), Image::PostgresDebian.name());
+        let mut spec = json!({"instances": 2, "storage": changes::spec()["storage"], "image": old});
+        spec["postgres"] = json!({"initdb": {"locale": "en_US.UTF-8"}});
+        let shop = test.cluster(spec).await?;
+        let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        shop.app_psql("CREATE TABLE words (word text PRIMARY KEY)").await?;
+
+        shop.edit(json!({"image": new, "postgres": {"version": 17}})).await?;
+        shop.wait_for_words("Stalled", "allowCollationChange").await?;
+        assert_eq!(shop.ask_all(VERSION).await?, ["15"; 2]);
+        shop.edit(json!({"postgres": {"allowCollationChange": true}})).await?;
+        shop.wait_for_upgrade().await?;
+        shop.wait_changed().await?;
+        // Until then every session begins with a warning.
+        shop.app_psql("REINDEX DATABASE app").await?;
+        shop.app_psql("ALTER DATABASE app REFRESH COLLATION VERSION").await?;
+        shop.ensure_as_specified().await?;
+        writer.stop().await?.ensure_nothing_lost().await
     });
 }
