@@ -285,6 +285,7 @@ fn keep(view: &View, plan: &mut Plan) {
     let snapshot = view.snapshot;
     let ensure = |object: &Object| drift::ensure(snapshot, object);
     plan.push(route::step(view));
+    route::nudge_others(view).into_iter().for_each(|step| plan.push([step]));
     plan.push(annotations::step(view));
     record::plan(view, plan);
     match secrets::all(view) {

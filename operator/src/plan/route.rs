@@ -3,6 +3,8 @@
 //! The Service in the snapshot was read before the record, and the patch is conditional on that read. So it cannot
 //! undo a move by a primary that the record did not yet name.
 
+use std::collections::BTreeSet;
+
 use howdah_crds::names::INSTANCE_LABEL;
 use howdah_crds::pod::EPOCH_ANNOTATION;
 use howdah_crds::status::ConditionType;
@@ -10,7 +12,9 @@ use howdah_quorum::Epoch;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Event, Step, drift};
-use crate::objects::{Object, one_instance, shared};
+use crate::kind::Kind;
+use crate::objects::{Object, one_instance, pod, shared};
+use crate::snapshot::Instance;
 use crate::view::View;
 
 /// No instance has this name. An empty selector would leave the last endpoints in place.
@@ -36,12 +40,28 @@ pub fn step(view: &View) -> Option<Step> {
 /// After a restart of the API server, Kubernetes can put off a Service's endpoints for up to 1000 s. Any edit of the
 /// Service ends that wait. In an ordinary failover an edit would only cost a turn of kube-proxy, so this holds back.
 fn nudge(view: &View, service: Object) -> Option<Step> {
+    let ready = view.snapshot.status.condition(ConditionType::Ready).filter(|ready| ready.reason == ROUTING)?;
+    remind(view, service, view.snapshot.since(Some(&ready.last_transition_time))).filter(|_| !is_followed(view))
+}
+
+/// The same befalls the other Services. Two new pods then cannot find each other, and readers are sent to old ones.
+pub fn nudge_others(view: &View) -> Vec<Step> {
+    let is_unnamed = |it: &&Instance| it.answer.is_some() && !is_among(it, &view.snapshot.named_addresses);
+    let ages = view.everyone().filter(is_unnamed).filter_map(|it| {
+        let agent = it.containers().find(|status| status.name == pod::AGENT)?;
+        Some(view.snapshot.since(agent.state.as_ref()?.running.as_ref()?.started_at.as_ref()))
+    });
+    let Some(waited) = ages.min() else { return Vec::new() };
+    let services = shared::all(view).into_iter().filter(|object| object.key.kind == Kind::Service);
+    services.filter_map(|service| remind(view, service, waited)).collect()
+}
+
+/// Ever less often.
+fn remind(view: &View, service: Object, waited: SignedDuration) -> Option<Step> {
     let snapshot = view.snapshot;
-    let ready = snapshot.status.condition(ConditionType::Ready).filter(|ready| ready.reason == ROUTING)?;
-    let waited = snapshot.since(Some(&ready.last_transition_time));
     let last = snapshot.own(&service.key)?["metadata"]["annotations"][NUDGE_ANNOTATION].as_str();
     let is_recent = |last: Timestamp| snapshot.now.duration_since(last).abs() < PATIENCE.max(waited / 4);
-    if is_followed(view) || waited < PATIENCE || last.and_then(|last| last.parse().ok()).is_some_and(is_recent) {
+    if waited < PATIENCE || last.and_then(|last| last.parse().ok()).is_some_and(is_recent) {
         return None;
     }
     let note = format!("Kubernetes has not updated the endpoints of {}, and is reminded.", service.key);
@@ -51,8 +71,13 @@ fn nudge(view: &View, service: Object) -> Option<Step> {
 
 /// False only if the endpoints of `NAME-rw` are known, and lack the primary's pod.
 pub fn is_followed(view: &View) -> bool {
-    let status = view.primary().and_then(|primary| primary.pod.as_ref()?.status.as_ref());
-    let (Some(ips), Some(endpoints)) = (status.and_then(|it| it.pod_ips.as_ref()), &view.snapshot.endpoints) else {
+    view.primary().is_none_or(|primary| is_among(primary, &view.snapshot.endpoints))
+}
+
+/// True also where either is not known.
+fn is_among(instance: &Instance, endpoints: &Option<BTreeSet<String>>) -> bool {
+    let status = instance.pod.as_ref().and_then(|pod| pod.status.as_ref());
+    let (Some(ips), Some(endpoints)) = (status.and_then(|it| it.pod_ips.as_ref()), endpoints) else {
         return true;
     };
     ips.iter().any(|it| endpoints.contains(&it.ip))

@@ -127,9 +127,9 @@ impl Cache {
         here.filter_map(|object| names::ordinal(cluster, object.labels().get(INSTANCE_LABEL)?)).collect()
     }
 
-    pub fn endpoints(&self, namespace: &str, cluster: &str) -> Option<BTreeSet<String>> {
+    pub fn endpoints(&self, namespace: &str, service: &str) -> Option<BTreeSet<String>> {
         let mut slices = self.slices.state();
-        slices.retain(|it| it.metadata.namespace.as_deref() == Some(namespace) && routed_cluster(it) == Some(cluster));
+        slices.retain(|it| it.metadata.namespace.as_deref() == Some(namespace) && service_of(it) == Some(service));
         let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
         (!slices.is_empty()).then(|| endpoints.flat_map(|endpoint| endpoint.addresses.clone()).collect())
     }
@@ -167,10 +167,14 @@ fn labelled_cluster(object: &impl Resource) -> Option<&str> {
     object.labels().get(CLUSTER_LABEL).map(String::as_str)
 }
 
+fn service_of(slice: &EndpointSlice) -> Option<&str> {
+    slice.labels().get("kubernetes.io/service-name").map(String::as_str)
+}
+
 /// The cluster whose `NAME-rw` has this slice.
 fn routed_cluster(slice: &EndpointSlice) -> Option<&str> {
-    let service = slice.labels().get("kubernetes.io/service-name")?;
-    labelled_cluster(slice).filter(|cluster| *service == names::read_write_service(cluster))
+    let service = service_of(slice)?;
+    labelled_cluster(slice).filter(|cluster| service == names::read_write_service(cluster))
 }
 
 fn references<'a>(

@@ -35,7 +35,12 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
         objects: BTreeMap::new(),
         answers: BTreeMap::new(),
         warnings: BTreeMap::new(),
-        endpoints: context.cache.endpoints(&cluster.namespace().unwrap_or_default(), &cluster.name_any()),
+        endpoints: context
+            .cache
+            .endpoints(&cluster.namespace().unwrap_or_default(), &names::read_write_service(&cluster.name_any())),
+        named_addresses: context
+            .cache
+            .endpoints(&cluster.namespace().unwrap_or_default(), &names::pods_service(&cluster.name_any())),
         zones: context.cache.zones(),
         lost_nodes: BTreeMap::new(),
         turns_taken: context.cache.turns_taken(Turn::Replacement),

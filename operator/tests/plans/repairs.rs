@@ -147,3 +147,17 @@ fn endpoints_that_do_not_follow_the_service_are_reported_and_nudged_ever_less_of
     assert_eq!(world.settle(), NOTHING);
     world.expect(Ready, "True Serving", "");
 }
+
+#[test]
+fn the_other_services_are_nudged_while_a_running_pod_has_no_name() {
+    let mut world = World::healthy(2);
+    let agent = json!({"name": "agent", "state": {"running": {"startedAt": world.snapshot.now}}});
+    world.edit(Pod, "shop-2-0", json!({"status": {"podIPs": [{"ip": "192.0.2.2"}], "initContainerStatuses": [agent]}}));
+    world.snapshot.named_addresses = Some(["192.0.2.9".into()].into());
+    assert_eq!(world.settle(), NOTHING);
+    world.wait(4);
+    assert_eq!(world.settle(), ["pods", "ro", "r"].map(|it| format!("patch Service shop-{it}")));
+    world.snapshot.named_addresses = Some(["192.0.2.2".into()].into());
+    world.wait(60);
+    assert_eq!(world.settle(), NOTHING);
+}

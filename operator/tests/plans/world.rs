@@ -69,6 +69,7 @@ impl World {
             sees_backups: true,
             names_with_volumes: [].into(),
             endpoints: None,
+            named_addresses: None,
             made_by: None,
             has_finalizer: false,
             deletion: None,
