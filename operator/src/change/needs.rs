@@ -93,7 +93,7 @@ pub fn is_long_unready(view: &View, instance: &Instance) -> bool {
 
 /// Whether a new pod would interrupt work that is of use.
 pub fn is_busy(view: &View, instance: &Instance) -> bool {
-    matches!(instance.phase(), Phase::Initializing | Phase::Cloning | Phase::Rewinding)
+    matches!(instance.phase(), Phase::Initializing | Phase::Cloning | Phase::Rewinding) && !lacks_container(instance)
         || view.role(instance) == Some(Role::Primary) && view.primary_is_up()
 }
 
@@ -104,7 +104,8 @@ pub fn is_down(view: &View, instance: &Instance) -> bool {
         return false;
     }
     // With no primary, a postgres that runs or recovers is needed for the election.
-    let may_recover = !is_stopped(instance) || instance.answer.is_some_and(|answer| answer.problem.is_none());
+    let is_sound = instance.answer.is_some_and(|answer| answer.problem.is_none()) && !lacks_container(instance);
+    let may_recover = !is_stopped(instance) || is_sound;
     // All pods are unready for as long as a major upgrade takes.
     let is_returning = view.was_upgraded() && instance.runs(pod::OLD_POSTGRES) && obstacle(instance).is_none();
     let lingers = is_long_unready(view, instance) && !is_returning && (view.primary_is_up() || !may_recover);
@@ -117,5 +118,11 @@ pub fn cannot_start(instance: &Instance) -> bool {
 }
 
 fn is_stopped(instance: &Instance) -> bool {
-    matches!(instance.phase(), Phase::Pending | Phase::Silent | Phase::Waiting)
+    matches!(instance.phase(), Phase::Pending | Phase::Silent | Phase::Waiting) || lacks_container(instance)
+}
+
+/// Its agent cannot see that, and goes on reporting what it last did or means to do: stopping, say, or cloning.
+fn lacks_container(instance: &Instance) -> bool {
+    let is_held_up = instance.is_swapping_container || obstacle(instance).is_some();
+    is_held_up && !instance.runs(pod::POSTGRES) && !instance.runs(pod::OLD_POSTGRES)
 }

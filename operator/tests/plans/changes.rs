@@ -1,6 +1,7 @@
 //! Edits of a cluster that serves.
 
 use howdah_crds::status::ConditionType::{Healthy, Ready, Reconciling, SizeIgnored, Stalled};
+use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::*;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -83,6 +84,19 @@ fn a_canary_that_fails_stops_the_rollout_and_reverting_heals_it() {
     assert_eq!(live.edit(json!({"image": null})), "pod 3");
     assert_settled(&live);
     assert_eq!(live.world.snapshot.status.image.as_deref(), Some("postgres:18"));
+}
+
+#[test]
+fn a_revert_heals_at_once_whatever_the_agent_of_a_missing_container_reports() {
+    for phase in [Phase::Stopping, Phase::Waiting, Phase::Cloning, Phase::Rewinding] {
+        for instances in [1, 2, 3] {
+            let mut live = Live::new(instances);
+            live.stranded_phase = phase;
+            assert_eq!(live.edit(json!({"image": BAD})), format!("image {instances}"));
+            assert_eq!(live.edit(json!({"image": null})), format!("pod {instances}"), "{phase:?}");
+            assert_settled(&live);
+        }
+    }
 }
 
 #[test]

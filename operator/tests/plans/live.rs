@@ -25,6 +25,8 @@ pub struct Live {
     pub objection: Option<Problem>,
     /// How many more attempts at one are abandoned.
     pub mishaps: u32,
+    /// What an agent reports while its postgres has no container.
+    pub stranded_phase: Phase,
     version: u32,
 }
 
@@ -49,8 +51,16 @@ impl Live {
 
     pub fn of(world: World, version: u32) -> Self {
         let instances = world.snapshot.spec.instances.unsigned_abs().into();
-        let mut live =
-            Self { world, story: vec![], servers: [].into(), containers: 0, objection: None, mishaps: 0, version };
+        let mut live = Self {
+            world,
+            story: vec![],
+            servers: [].into(),
+            containers: 0,
+            objection: None,
+            mishaps: 0,
+            stranded_phase: Phase::Stopping,
+            version,
+        };
         live.world.snapshot.expandable_classes = ["elastic".to_owned()].into();
         (1..=instances).for_each(|n| live.furnish(n));
         live.settle();
@@ -267,11 +277,12 @@ impl Live {
         for n in self.ordinals(Pod) {
             let (name, is_up, has_agent) = (format!("shop-{n}"), up.contains(&n), !self.is_bad(n, "initContainers"));
             let phase = if n == self.primary() { Phase::Serving } else { Phase::Streaming };
+            let idle = if self.can_serve(n) { Phase::Waiting } else { self.stranded_phase };
             let refuses = self.servers[&n].refused.as_ref() == Some(&config.tuning.revision);
             let problem = Problem { kind: ProblemKind::BadSpec.into(), message: "it does not start".to_owned() };
             let mut answer = crate::world::empty_answer();
             (answer.member, answer.has_data, answer.record) = (Some(MemberId(n)), true, record.clone());
-            (answer.ready, answer.phase) = (is_up, if is_up { phase } else { Phase::Waiting });
+            (answer.ready, answer.phase) = (is_up, if is_up { phase } else { idle });
             (answer.loaded, answer.problem) = (is_up.then(|| self.loaded(n, config)), refuses.then_some(problem));
             answer.postgres_version = Some(format!("{}.1", self.version));
             let chore = UpgradeChore { stage: UpgradeChoreStage::Checked.into(), problem: self.objection.clone() };
