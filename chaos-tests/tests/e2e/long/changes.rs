@@ -48,6 +48,33 @@ fn restarts_wait_for_the_window_and_each_kind_costs_at_most_one_election() {
 }
 
 #[test]
+fn a_single_instance_comes_back_from_each_bad_edit_once_it_is_reverted() {
+    beside_others(async |test| {
+        let mut spec = changes::old_spec();
+        spec["instances"] = json!(1);
+        let shop = test.cluster(spec.clone()).await?;
+        let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        let absent = format!("{}-absent", spec.text("/image"));
+        let pod = |spec| json!({"podTemplate": {"spec": spec}});
+        let unpulled = ("Healthy", "cannot pull the image");
+        for (edit, (condition, words)) in [
+            (json!({"image": absent}), unpulled),
+            (json!({"image": "howdah-lab/postgres:18-absent", "postgres": {"version": 18}}), unpulled),
+            (json!({"postgres": {"parameters": {"shared_preload_libraries": "absent"}}}), ("Stalled", "No such file")),
+            (pod(json!({"nodeSelector": {"no": "such-node"}})), ("Healthy", "cannot be scheduled")),
+            (pod(json!({"containers": [{"name": "extra", "image": absent}]})), unpulled),
+        ] {
+            shop.edit(edit).await?;
+            shop.wait_for_words(condition, words).await?;
+            shop.edit(json!({"image": spec["image"], "postgres": null, "podTemplate": null})).await?;
+            shop.wait_changed().await?;
+            writer.wait_for_writes().await?;
+        }
+        writer.stop().await?.ensure_nothing_lost().await
+    });
+}
+
+#[test]
 fn volumes_move_to_another_class_and_shrink_with_each_instance_staying_on_its_node() {
     beside_others(async |test| {
         let mut spec = changes::spec();
