@@ -55,18 +55,19 @@ async fn measure(namespace: &Namespace, size: u64) -> Result<(Duration, Duration
     let cluster = namespace.apply_cluster("shop", spec).await?;
     cluster.wait_changed().await?;
     let rows = size * ROWS_PER_MEBIBYTE / TABLES;
+    // Otherwise autovacuum would still be at it during the upgrade.
     let table = |n: &u64| {
         format!(
             "CREATE TABLE t{n} (id bigint PRIMARY KEY, body text);
-             INSERT INTO t{n} SELECT n, repeat('x', 1100) FROM generate_series(1, {rows}) n;"
+             INSERT INTO t{n} SELECT n, repeat('x', 1100) FROM generate_series(1, {rows}) n;
+             VACUUM (FREEZE, ANALYZE) t{n};"
         )
     };
     let fill = async {
         for batch in (0..TABLES).collect::<Vec<_>>().chunks(TABLES_AT_ONCE) {
             cluster.app_psql(&batch.iter().map(table).collect::<String>()).await?;
         }
-        // Otherwise autovacuum would still be at it.
-        cluster.app_psql("VACUUM (FREEZE, ANALYZE); CHECKPOINT").await?;
+        cluster.app_psql("CHECKPOINT").await?;
         cluster.edit(json!({"instances": 3})).await?;
         cluster.wait_changed().await
     };
