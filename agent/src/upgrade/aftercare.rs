@@ -8,6 +8,8 @@ use howdah_crds::pod::PEER_ROLE;
 use howdah_proto::UpgradeChoreStage::Finishing;
 use howdah_quorum::Incarnation;
 use tokio::time::{sleep, timeout};
+use tokio_postgres::error::DbError;
+use tracing::warn;
 
 use super::Upgrader;
 use crate::Layout;
@@ -23,6 +25,18 @@ const NOTE: &str = "SELECT coalesce(shobj_description(oid, 'pg_authid'), '') FRO
 const UPDATES: &str = "
     SELECT format('ALTER EXTENSION %I UPDATE', name) FROM pg_available_extensions JOIN pg_extension ON extname = name
     WHERE installed_version <> default_version ORDER BY oid";
+/// The statements that switch the user's event triggers off, and on again. Their functions expect another search path
+/// than the agent's, and would run as the superuser. Those of an extension are part of it.
+const EVENT_TRIGGERS: &str = "
+    SELECT coalesce(string_agg(format('ALTER EVENT TRIGGER %I DISABLE;', evtname), ''), ''),
+        coalesce(string_agg(format('ALTER EVENT TRIGGER %I ENABLE %s;', evtname,
+            CASE evtenabled WHEN 'A' THEN 'ALWAYS' END), ''), '')
+    FROM pg_event_trigger trigger WHERE evtenabled IN ('O', 'A') AND NOT EXISTS
+        (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (trigger.tableoid, trigger.oid, 'e'))";
+/// A partition is analyzed with its parent.
+const ANALYSES: &str = "
+    SELECT format('ANALYZE %s', oid::regclass) FROM pg_class
+    WHERE relkind IN ('r', 'm', 'p') AND relpersistence <> 't' AND NOT relispartition ORDER BY oid DESC";
 
 /// Each is noted in the data once it is done, so that a later primary knows.
 #[derive(Clone, Copy)]
@@ -60,15 +74,31 @@ async fn finish(upgrader: &Upgrader, incarnation: &Incarnation) -> Result<()> {
             (upgrader.postgres.config()?.1.major < KEEPS_STATISTICS).then_some("SET default_statistics_target = 1;");
         for setting in rough.into_iter().chain([""]) {
             for database in sql::databases(layout).await? {
-                let client = sql::connect_for_long(layout, &database).await?;
-                client.batch_execute(setting).await?;
-                client.batch_execute("ANALYZE").await?;
+                analyze(layout, &database, setting).await?;
             }
         }
         write_note(layout, &note(Done::Statistics)).await?;
     }
     extensions?;
     write_note(layout, &note(Done::All)).await
+}
+
+/// A table that cannot be analyzed, as when the function of an index fails, holds up no other.
+async fn analyze(layout: &Layout, database: &str, setting: &str) -> Result<()> {
+    let client = sql::connect_for_long(layout, database).await?;
+    client.batch_execute(setting).await?;
+    for statement in sql::column(&client, ANALYSES).await? {
+        if let Err(error) = client.batch_execute(&statement).await {
+            let Some(refusal) = lasting(&error) else { return Err(error.into()) };
+            warn!(database, statement, code = refusal.code().code(), "a table gets no statistics");
+        }
+    }
+    Ok(())
+}
+
+/// None for an error that is of a lock, or of a server that is short of something or stopping.
+fn lasting(error: &tokio_postgres::Error) -> Option<&DbError> {
+    error.as_db_error().filter(|it| !["40", "53", "55", "57"].iter().any(|class| it.code().code().starts_with(class)))
 }
 
 async fn write_note(layout: &Layout, note: &str) -> Result<()> {
@@ -85,11 +115,12 @@ async fn update_extensions(layout: &Layout) -> Result<()> {
         // Clients would queue behind a lock that it waits for.
         client.batch_execute("SET lock_timeout = '2s'").await?;
         for update in sql::column(&client, UPDATES).await? {
-            let Err(error) = client.batch_execute(&update).await else { continue };
+            let triggers = client.query_one(EVENT_TRIGGERS, &[]).await?;
+            let (off, on): (&str, &str) = (triggers.try_get(0)?, triggers.try_get(1)?);
+            // It is one transaction, so no other session finds them off.
+            let Err(error) = client.batch_execute(&format!("{off}{update};{on}")).await else { continue };
             let what = format!("{update} fails in the database {database:?}");
-            // These classes are of locks, and of a server that is short of something or stopping.
-            let is_passing = |code: &str| ["40", "53", "55", "57"].iter().any(|class| code.starts_with(class));
-            outcome = outcome.and(match error.as_db_error().filter(|it| !is_passing(it.code().code())) {
+            outcome = outcome.and(match lasting(&error) {
                 Some(refusal) => Err(BadSpec(format!(
                     "spec.postgres.version: the upgrade is done, but {what}: {}. Update or drop the extension",
                     refusal.message()

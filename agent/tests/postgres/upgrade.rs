@@ -18,7 +18,16 @@ const FIXTURES: &str = "
     CREATE TABLE wide AS SELECT n, repeat(md5(n::text), 200) AS body FROM generate_series(1, 2000) n;
     CREATE INDEX ON wide (n);
     SELECT lo_from_bytea(77, 'large');
+    CREATE TABLE ddl_log (tag text);
+    CREATE TABLE unanalyzable AS SELECT 0 AS n;
+    CREATE FUNCTION fickle(n int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT 1 / n';
+    CREATE STATISTICS fails ON (fickle(n)) FROM unanalyzable;
     VACUUM wide";
+/// It fails under any search path but the usual one.
+const EVENT_TRIGGER: &str = "
+    CREATE FUNCTION log_ddl() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO ddl_log VALUES (tg_tag); END';
+    CREATE EVENT TRIGGER \"Log DDL\" ON ddl_command_end EXECUTE FUNCTION log_ddl();
+    ALTER EVENT TRIGGER \"Log DDL\" ENABLE ALWAYS";
 
 fn major(bin: &Path) -> u32 {
     let output = std::process::Command::new(bin.join("postgres")).arg("--version").output().unwrap();
@@ -85,7 +94,7 @@ async fn inode_of_wide(cluster: &Cluster, n: usize) -> u64 {
 #[tokio::test]
 async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     let mut cluster = prepared(3, |_| {}, true).await;
-    for statement in FIXTURES.split(';') {
+    for statement in FIXTURES.split(';').chain([EVENT_TRIGGER]) {
         cluster[0].sql(statement).await.unwrap();
     }
     cluster
@@ -108,8 +117,13 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     assert_eq!(cluster[1].logged("action=\"clone"), clones);
     let current = "SELECT installed_version = default_version FROM pg_available_extensions WHERE name = 'citext'";
     cluster.answers(primary, current, "t").await;
+    let triggers = "SELECT evtenabled::text || (SELECT count(*) FROM ddl_log) FROM pg_event_trigger";
+    cluster.answers(primary, triggers, "A0").await;
     cluster
         .answers(primary, "SELECT last_analyze IS NOT NULL FROM pg_stat_user_tables WHERE relname = 'wide'", "t")
+        .await;
+    cluster
+        .answers(primary, "SELECT count(*) FROM pg_shdescription WHERE description = 'second is upgraded'", "1")
         .await;
     cluster.answers(primary, "SELECT count(*) FROM scratch", "1").await;
 
