@@ -25,7 +25,7 @@ fn a_bad_image_stops_at_the_canary_and_a_good_one_takes_one_switchover() {
         let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
 
         shop.edit(json!({"image": "howdah-lab/postgres:18-absent"})).await?;
-        shop.wait_for_words("Stalled", "shop-3 cannot pull the image").await?;
+        shop.wait_for_words("Stalled", "shop-3 cannot pull the image howdah-lab/postgres:18-absent").await?;
         writer.wait_for_writes().await?;
         shop.edit(json!({"image": Image::Postgres.name()})).await?;
         shop.wait_changed().await?;

@@ -24,8 +24,11 @@ pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
         format!("lost its node {node} at {since:.0}")
     } else if instance.claim_is_deleted() {
         "is losing its volume, whose claim was deleted".to_owned()
-    } else if instance.pod_is_deleted() {
-        format!("is stopping (if its node is gone for good, delete the Node, which frees the pod {pod})")
+    } else if let Some(deadline) = instance.pod.as_ref().and_then(|it| it.metadata.deletion_timestamp.as_ref()) {
+        match view.snapshot.now > deadline.0 {
+            true => format!("does not stop (if its node is gone for good, delete the Node, which frees the pod {pod})"),
+            false => "is stopping".to_owned(),
+        }
     } else if let Some(obstacle) = obstacle(instance) {
         obstacle
     } else if instance.is_swapping_container {
@@ -89,19 +92,22 @@ pub fn obstacle(instance: &Instance) -> Option<String> {
     if instance.answer.is_some() && instance.pod_is_ready() {
         return None;
     }
-    let pod = names::pod(&instance.name);
-    let container = instance.containers().find_map(|container| container_obstacle(&pod, container));
+    let container = instance.containers().find_map(|container| container_obstacle(instance, container));
     container.or_else(|| match (instance.warning?, &instance.pod) {
         (warning, None) => Some(format!("cannot get a pod (check spec.podTemplate and spec.resources): {warning}")),
         (warning, Some(_)) => Some(format!("cannot get a volume (check spec.storage): {warning}")),
     })
 }
 
-fn container_obstacle(pod: &str, container: &ContainerStatus) -> Option<String> {
-    let (name, image) = (&container.name, &container.image);
+fn container_obstacle(instance: &Instance, container: &ContainerStatus) -> Option<String> {
+    let (pod, name) = (names::pod(&instance.name), &container.name);
     let waiting = container.state.as_ref()?.waiting.as_ref()?;
     Some(match waiting.reason.as_deref()? {
         "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
+            // After a change in place, the status names the image that ran last.
+            let spec = instance.pod.as_ref()?.spec.as_ref()?;
+            let mut wanted = spec.init_containers.iter().flatten().chain(&spec.containers);
+            let image = wanted.find(|it| it.name == *name)?.image.as_ref()?;
             let source = match name.as_str() {
                 POSTGRES => "spec.image",
                 OLD_POSTGRES => "status.image",

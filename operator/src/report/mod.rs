@@ -24,13 +24,14 @@ use crate::plan::{Event, Plan, Progress, Stall, StallReason};
 use crate::seat::Seat;
 use crate::snapshot::Snapshot;
 use crate::version;
-use crate::view::View;
+use crate::view::{Upgrade, View};
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 const CHANGING: &str = "Changing";
 const REPAIRING: &str = "Repairing";
 const DEFERRED: &str = "Deferred";
 const HIBERNATED: &str = "Hibernated";
+const REFUSED: &str = "EditRefused";
 
 /// A condition, before it is compared with the last.
 #[derive(Clone)]
@@ -77,7 +78,11 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
             stalls.extend(instance_stalls(view, plan.progress));
             let ready = ready::ready(view);
             status.established |= ready.is_true() && view.instances.iter().all(|it| needs::has_current_pod(view, it));
-            [ready.clone(), healthy(view, &ready, plan), tolerance::fault_tolerant(view, &ready)]
+            let healthy = match (healthy(view, &ready, plan), &verdict.refusal) {
+                (healthy, Some(refusal)) if healthy.is_true() => Finding::no(REFUSED, &refusal.message),
+                (healthy, _) => healthy,
+            };
+            [ready.clone(), healthy, tolerance::fault_tolerant(view, &ready)]
         }
         None => [(); 3].map(|()| Finding::no("NotStarted", "The spec was refused: see the condition Stalled.")),
     };
@@ -219,7 +224,9 @@ fn instance_stalls(view: &View, progress: Progress) -> Vec<Stall> {
         stalls.extend(instance::stranded(view, instance).map(|message| StallReason::Unschedulable.because(message)));
         if let Some(problem) = instance.answer.and_then(|answer| answer.problem.as_ref()) {
             stalls.extend(match problem.kind() {
-                ProblemKind::BadSpec => Some(StallReason::InvalidSpec.because(&problem.message)),
+                ProblemKind::BadSpec => {
+                    Some(StallReason::InvalidSpec.because(refusal_in_words(view, &problem.message)))
+                }
                 ProblemKind::ForeignData => {
                     Some(StallReason::ForeignData.because(format!("{}: {}", instance.name, problem.message)))
                 }
@@ -233,6 +240,16 @@ fn instance_stalls(view: &View, progress: Progress) -> Vec<Stall> {
         stalls.extend(obstacle.map(|message| StallReason::CannotStart.because(message)));
     }
     stalls
+}
+
+/// The agent does not know that the parameter may be meant for the next version.
+fn refusal_in_words(view: &View, refusal: &str) -> String {
+    match view.upgrade().filter(|_| refusal.starts_with("spec.postgres.parameters")) {
+        Some(Upgrade { from, to, .. }) => {
+            format!("{refusal}. PostgreSQL {from} still runs, so set what only {to} takes once the upgrade is done.")
+        }
+        None => refusal.to_owned(),
+    }
 }
 
 fn healthy(view: &View, ready: &Finding, plan: &Plan) -> Finding {
@@ -310,7 +327,7 @@ pub fn events(before: &PostgresClusterStatus, after: &PostgresClusterStatus) -> 
         let note = after.condition(kind).map(|condition| condition.message.clone()).unwrap_or_default();
         match (before.is(kind), after.is(kind)) {
             (false, true) => events.push(Event::normal(kind.as_str(), note)),
-            (true, false) if kind == ConditionType::Healthy && is_planned => {}
+            (true, false) if kind == ConditionType::Healthy && (is_planned || pace::all_are_well(after)) => {}
             (true, false) => events.push(Event::warning(&format!("Not{}", kind.as_str()), note)),
             (false, false) | (true, true) => {}
         }

@@ -9,11 +9,17 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use crate::seat;
 use crate::snapshot::{Instance, Snapshot};
 
+/// Though an edit may have been refused.
+pub fn all_are_well(status: &PostgresClusterStatus) -> bool {
+    let healthy = status.condition(ConditionType::Healthy);
+    status.is(ConditionType::Healthy) || healthy.is_some_and(|it| it.reason == super::REFUSED)
+}
+
 /// On a busy node an answer can take seconds, and that alone should raise no warning. Once anything else is amiss,
 /// the pass must not wait so long.
 pub fn patience(status: &PostgresClusterStatus, instance: &Instance, epoch: Option<Epoch>) -> Duration {
     let same_epoch = epoch.is_some_and(|epoch| status.epoch == epoch.0.try_into().ok());
-    let all_is_well = status.is(ConditionType::Healthy) && instance.pod_is_ready() && same_epoch;
+    let all_is_well = all_are_well(status) && instance.pod_is_ready() && same_epoch;
     Duration::from_millis(if all_is_well { 8000 } else { 1500 })
 }
 
@@ -27,7 +33,7 @@ pub fn next_look(snapshot: &Snapshot, status: &PostgresClusterStatus) -> Duratio
     let awaits_backup = backed_up.is_some_and(|it| ["Waiting", "NoBackup"].contains(&it.reason.as_str()));
     let healthy = status.condition(ConditionType::Healthy).map(|it| it.reason.as_str());
     let is_settled = !status.is(ConditionType::Reconciling)
-        && (status.is(ConditionType::Healthy) && !awaits_backup || healthy == Some(super::HIBERNATED));
+        && (all_are_well(status) && !awaits_backup || healthy == Some(super::HIBERNATED));
     if is_settled || healthy == Some(super::DEFERRED) {
         return AT_REST;
     }

@@ -158,7 +158,8 @@ impl Live {
         self.containers += 1;
         let is_bad = self.is_bad(n, if name == "agent" { "initContainers" } else { "containers" });
         let state = if is_bad { json!({"waiting": {"reason": "ImagePullBackOff"}}) } else { json!({"running": {}}) };
-        let status = json!({"name": name, "image": BAD, "containerID": self.containers.to_string(), "state": state});
+        let status =
+            json!({"name": name, "image": "earlier", "containerID": self.containers.to_string(), "state": state});
         let old = (name == "postgres" && self.has_both_versions(n))
             .then(|| json!({"name": "old-postgres", "state": {"running": {}}}));
         let all: Vec<Value> = [status].into_iter().chain(old).collect();
@@ -279,7 +280,8 @@ impl Live {
             let phase = if n == self.primary() { Phase::Serving } else { Phase::Streaming };
             let idle = if self.can_serve(n) { Phase::Waiting } else { self.stranded_phase };
             let refuses = self.servers[&n].refused.as_ref() == Some(&config.tuning.revision);
-            let problem = Problem { kind: ProblemKind::BadSpec.into(), message: "it does not start".to_owned() };
+            let message = "spec.postgres.parameters: it does not start".to_owned();
+            let problem = Problem { kind: ProblemKind::BadSpec.into(), message };
             let mut answer = crate::world::empty_answer();
             (answer.member, answer.has_data, answer.record) = (Some(MemberId(n)), true, record.clone());
             (answer.ready, answer.phase) = (is_up, if is_up { phase } else { idle });

@@ -152,3 +152,31 @@ fn a_slot_is_at_risk_until_every_standby_has_a_usable_copy() {
     alone.pass();
     alone.expect(SlotsAtRisk, "False NoneAtRisk", "");
 }
+
+#[test]
+fn a_refused_edit_is_not_healthy_and_costs_one_warning_and_no_more_polling() {
+    let mut world = World::healthy(3);
+    let before = world.snapshot.status.clone();
+    world.edit_spec(json!({"postgres": {"parameters": {"fsync": false}}}));
+    world.settle();
+    world.expect(Healthy, "False EditRefused", "fsync");
+    world.expect(Ready, "True Serving", "");
+    let after = &world.snapshot.status;
+    assert_eq!(events(&before, after).iter().map(|event| &event.reason).collect::<Vec<_>>(), ["InvalidSpec"]);
+    assert_eq!(next_look(&world.snapshot, after), next_look(&world.snapshot, &before));
+    world.edit_spec(json!({"postgres": null}));
+    world.settle();
+    world.expect(Healthy, "True AllInstancesReady", "");
+}
+
+#[test]
+fn a_stopping_pod_casts_doubt_on_its_node_only_after_its_grace_period() {
+    let mut world = World::healthy(3);
+    let deadline = world.snapshot.now + SignedDuration::from_secs(30);
+    world.edit(Pod, "shop-3-0", json!({"metadata": {"deletionTimestamp": deadline}}));
+    world.pass();
+    world.expect(Healthy, "False InstancesNotReady", "shop-3 is stopping.");
+    world.snapshot.now += SignedDuration::from_secs(31);
+    world.pass();
+    world.expect(Healthy, "False InstancesNotReady", "delete the Node");
+}

@@ -71,6 +71,15 @@ fn a_check_that_fails_leaves_the_old_version_serving_and_reverting_heals() {
 }
 
 #[test]
+fn a_parameter_that_the_old_version_refuses_is_to_be_set_afterwards() {
+    let mut live = on_16();
+    live.edit(json!({"postgres": {"version": 18, "parameters": {"shared_buffers": BAD}}}));
+    live.world.expect(Stalled, "True InvalidSpec", "PostgreSQL 16 still runs, so set what only 18 takes once");
+    assert!(live.edit(json!({"postgres": {"parameters": null}})).contains("upgrade 18"));
+    assert_settled(&live);
+}
+
+#[test]
 fn an_upgrade_is_tried_three_times_for_each_edit_and_only_in_the_window() {
     let mut live = on_16();
     live.mishaps = 4;

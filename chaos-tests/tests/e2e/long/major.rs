@@ -43,11 +43,15 @@ fn an_upgrade_waits_until_the_data_fits_and_backups_of_both_versions_restore() {
             Ok(())
         })
         .await?;
+        let workers = |count| json!({"postgres": {"parameters": {"io_workers": count}}});
+        shop.edit(workers(Some(2))).await?;
+        shop.wait_changed().await?;
         shop.edit(json!({"postgres": {"version": 17}, "image": Image::EarlierMajor.name()})).await?;
-        shop.wait_for_words("Stalled", "cannot be downgraded").await?;
+        shop.wait_for_words("Healthy", "cannot be downgraded").await?;
 
         for (name, target, expected) in [("older", json!({"time": time}), "17|t"), ("latest", json!(null), "18|f")] {
-            namespace.restore(name, json!({"cluster": "shop", "into": name, "target": target})).await?.success()?;
+            let spec = json!({"cluster": "shop", "into": name, "target": target, "overrides": workers(None)});
+            namespace.restore(name, spec).await?.success()?;
             let copy = namespace.cluster(name);
             assert_eq!(copy.app_psql(&format!("{VERSION}, to_regclass('odd') IS NOT NULL")).await?, expected);
         }
