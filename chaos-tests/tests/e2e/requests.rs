@@ -2,11 +2,12 @@
 
 use howdah_chaos::workload::Style;
 
-use crate::harness::beside_others;
+use crate::harness::alone;
 
+/// Other tests could starve the standby for so long that the election passes it over.
 #[test]
 fn a_switchover_goes_to_the_standby_that_is_named() {
-    beside_others(async |test| {
+    alone(async |test| {
         let shop = test.shop().await?;
         let heir = shop.record().await?.standbys()[1].instance.clone();
         let epoch = shop.resource().await?["status"]["epoch"].clone();
