@@ -24,6 +24,9 @@ use crate::view::View;
 const MOST_SWITCHOVERS: i64 = 3;
 /// Nor does one whose requests have been refused for so long.
 const LONGEST_REFUSAL: SignedDuration = SignedDuration::from_mins(2);
+/// kube-proxy applies changes once a second, so a move of `NAME-rw` just after a pod has joined its Services would wait
+/// its turn. The other second is because a condition's time is rounded down.
+const PROXY_REST: SignedDuration = SignedDuration::from_secs(2);
 
 pub enum Next<'v> {
     Done,
@@ -42,6 +45,8 @@ pub enum Wait<'v> {
     /// The quorum check: no instance is touched while another is missed.
     Instance(&'v Instance<'v>),
     Primary,
+    /// For kube-proxy, which has just had to add this one.
+    Proxy(&'v Instance<'v>),
     /// One is being added or removed.
     Rival,
     Tuning(&'v Instance<'v>),
@@ -166,7 +171,7 @@ fn step<'v>(view: &'v View, order: &[&'v Instance<'v>]) -> Next<'v> {
     })
 }
 
-fn switch_over<'v>(view: &View, heir: &'v Instance<'v>) -> Next<'v> {
+fn switch_over<'v>(view: &'v View, heir: &'v Instance<'v>) -> Next<'v> {
     let status = &view.snapshot.status;
     let elections = status.switchover_epoch.zip(status.epoch).map_or(0, |(first, now)| now.saturating_sub(first));
     let record = view.snapshot.own(&view.snapshot.record_key());
@@ -174,7 +179,15 @@ fn switch_over<'v>(view: &View, heir: &'v Instance<'v>) -> Next<'v> {
     let is_refused = !is_asked && view.snapshot.since(status.switchover_since.as_ref()) >= LONGEST_REFUSAL;
     if (elections >= MOST_SWITCHOVERS || is_refused) && status.observed_generation == view.snapshot.generation {
         Next::GiveUpSwitching
+    } else if let Some(newcomer) = view.everyone().find(|it| !is_asked && has_just_joined(view, it)) {
+        Next::Wait(Wait::Proxy(newcomer))
     } else {
         Next::SwitchOver(heir)
     }
+}
+
+/// The time is a kubelet's, whose clock may be far ahead.
+fn has_just_joined(view: &View, instance: &Instance) -> bool {
+    let changed = instance.pod_condition("Ready").and_then(|ready| ready.last_transition_time.as_ref());
+    instance.pod_is_ready() && changed.is_some() && view.snapshot.since(changed).abs() < PROXY_REST
 }

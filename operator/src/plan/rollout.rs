@@ -71,6 +71,7 @@ fn describe(view: &View, next: &Next) -> Option<String> {
         Next::Wait(Wait::Instance(_) | Wait::Primary) if !view.rivals.is_empty() => return None,
         Next::Wait(Wait::Instance(it)) => format!("The change goes on once {} works with it.", it.name),
         Next::Wait(Wait::Primary) => "The change goes on once the primary has its clients and its copies.".to_owned(),
+        Next::Wait(Wait::Proxy(it)) => format!("The switchover follows once the Services have taken in {}.", it.name),
         Next::Wait(Wait::Tuning(it)) => format!("{} has yet to load the parameters and hba rules.", it.name),
         Next::Wait(Wait::Window(opening)) => {
             let outdated = view.instances.iter().filter(|it| needs::need(view, it).is_some()).map(|it| &it.name);

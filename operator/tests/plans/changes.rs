@@ -70,6 +70,25 @@ fn each_edit_takes_the_least_that_will_do_with_the_primary_last() {
 }
 
 #[test]
+fn the_switchover_lets_kube_proxy_rest_whatever_the_kubelets_clock_says() {
+    for (seconds_ago, waits) in [(0, true), (1, true), (2, false), (-1, true), (-3600, false)] {
+        let mut live = Live::new(2);
+        live.world.edit_spec(json!({"image": "postgres:18.7"}));
+        let is_back = |live: &Live| live.world.get(Pod, "shop-2-0")["status"]["conditions"][0]["status"] == "True";
+        assert!((0..20).any(|_| live.round() && !is_back(&live)));
+        assert!((0..20).any(|_| (live.round(), is_back(&live)).1));
+
+        let time = live.world.snapshot.now - jiff::SignedDuration::from_secs(seconds_ago);
+        let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": time});
+        live.world.edit(Pod, "shop-2-0", json!({"status": {"conditions": [ready]}}));
+        live.world.pass();
+        let words = if waits { "once the Services have taken in shop-2" } else { "shop-2 takes over" };
+        live.world.expect(Reconciling, "True Changing", words);
+        assert_eq!(live.settle(), "image 2, switchover 2, image 1");
+    }
+}
+
+#[test]
 fn a_canary_that_fails_stops_the_rollout_and_reverting_heals_it() {
     let mut live = Live::new(3);
     assert_eq!(live.edit(json!({"image": BAD})), "image 3");
@@ -436,6 +455,7 @@ fn switchovers_that_keep_being_refused_are_given_up() {
     while live.story.is_empty() || !live.world.snapshot.answers["shop-2"].ready {
         live.round();
     }
+    live.world.wait(2);
     for asks in [true, true, false] {
         live.world.edit(
             ConfigMap,
