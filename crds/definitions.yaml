@@ -869,6 +869,10 @@ spec:
                   type: string
                 description: By major version, the last image before each upgrade. A restore of an older backup runs it.
                 type: object
+              formerParameters:
+                description: By major version, the last parameters before each upgrade, if there were any. Such a restore gets them too.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               hibernatingSince:
                 description: When the operator began to carry out spec.hibernate.
                 format: date-time

@@ -73,6 +73,10 @@ pub struct PostgresClusterStatus {
     /// By major version, the last image before each upgrade. A restore of an older backup runs it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub former_images: BTreeMap<String, String>,
+    /// By major version, the last parameters before each upgrade, if there were any. Such a restore gets them too.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "schema::any_object")]
+    pub former_parameters: BTreeMap<String, BTreeMap<String, Value>>,
     /// The window that can be restored, the schedules, and the drills.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup: Option<BackupStatus>,

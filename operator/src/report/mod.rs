@@ -138,6 +138,8 @@ fn note_change(view: &View, progress: Progress, status: &mut PostgresClusterStat
     let former =
         version::in_status(snapshot).filter(|old| snapshot.status.established && Some(*old) < view.major_version());
     status.former_images.extend(former.map(|version| version.to_string()).zip(snapshot.status.image.clone()));
+    let parameters = Some(&view.spec.postgres.parameters).filter(|it| !it.is_empty());
+    status.former_parameters.extend(former.zip(parameters).map(|(version, it)| (version.to_string(), it.clone())));
     let is_rolled_out = all_work && view.instances.iter().all(|it| needs::has_current_pod(view, it));
     if !snapshot.status.established || former.is_some() || is_rolled_out {
         status.image = Some(view.running_image().to_owned());

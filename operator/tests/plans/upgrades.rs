@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::changes::assert_settled;
 use crate::live::{BAD, Live};
+use crate::restores::{ask, find_target};
 use crate::world::{NOTHING, World};
 
 const THERE: &str = "pod 3, pod 2, switchover 2, pod 1";
@@ -39,6 +40,29 @@ fn the_pods_get_both_versions_and_lose_the_old_one_afterwards() {
     assert_eq!(json!(status.former_images), json!({"16": "postgres:16", "17": "postgres:17"}));
     assert_eq!(live.edit(json!({"postgres": null, "image": null})), "");
     assert_eq!(images(&live.world, "shop-2"), ["mine:2"]);
+}
+
+#[test]
+fn a_restore_from_before_an_upgrade_gets_the_image_and_the_parameters_from_then() {
+    let mut live = on_16();
+    live.edit(version(17));
+    live.edit(json!({"postgres": {"parameters": {"work_mem": "5MB"}}}));
+    live.edit(version(18));
+    live.edit(json!({"postgres": {"parameters": {"work_mem": null, "io_workers": 2}}}));
+    let mut world = live.world.with_backups();
+    for (major, parameters) in [(16, json!(null)), (17, json!({"work_mem": "5MB"})), (18, json!({"io_workers": 2}))] {
+        let name = format!("copy-{major}");
+        ask(&mut world, &name, json!({"into": name}));
+        world.settle();
+        find_target(&mut world, &name, 1 << 30);
+        world.edit(PostgresRestore, &name, json!({"status": {"plan": {"postgresVersion": major}}}));
+        world.settle();
+        let spec = &world.get(PostgresCluster, &name)["spec"];
+        assert_eq!(
+            (&spec["image"], &spec["postgres"]["parameters"]),
+            (&json!(format!("postgres:{major}")), &parameters)
+        );
+    }
 }
 
 #[test]

@@ -18,7 +18,9 @@ fn an_upgrade_waits_until_the_data_fits_and_backups_of_both_versions_restore() {
     ahead_of_others(async |test| {
         let namespace = test.namespace().await?;
         let repository = Repository::plain(&namespace)?.install(&namespace).await?;
-        let spec = json!({"storage": changes::spec()["storage"], "postgres": {"version": 17}, "backup": {"repository": repository}});
+        let postgres = json!({"version": 17, "parameters": {"work_mem": "5MB"}});
+        let spec =
+            json!({"storage": changes::spec()["storage"], "postgres": postgres, "backup": {"repository": repository}});
         let shop = namespace.apply_cluster("shop", spec).await?;
         let first = shop.first_backup().await?;
         let before = shop.wait_changed().await?;
@@ -43,17 +45,20 @@ fn an_upgrade_waits_until_the_data_fits_and_backups_of_both_versions_restore() {
             Ok(())
         })
         .await?;
-        let workers = |count| json!({"postgres": {"parameters": {"io_workers": count}}});
-        shop.edit(workers(Some(2))).await?;
+        // PostgreSQL 17 has no io_workers.
+        shop.edit(json!({"postgres": {"parameters": {"io_workers": 2, "work_mem": "6MB"}}})).await?;
         shop.wait_changed().await?;
         shop.edit(json!({"postgres": {"version": 17}, "image": Image::EarlierMajor.name()})).await?;
         shop.wait_for_words("Healthy", "cannot be downgraded").await?;
 
-        for (name, target, expected) in [("older", json!({"time": time}), "17|t"), ("latest", json!(null), "18|f")] {
-            let spec = json!({"cluster": "shop", "into": name, "target": target, "overrides": workers(None)});
+        for (name, target, expected) in
+            [("older", json!({"time": time}), "17|t|5MB"), ("latest", json!(null), "18|f|6MB")]
+        {
+            let spec = json!({"cluster": "shop", "into": name, "target": target});
             namespace.restore(name, spec).await?.success()?;
             let copy = namespace.cluster(name);
-            assert_eq!(copy.app_psql(&format!("{VERSION}, to_regclass('odd') IS NOT NULL")).await?, expected);
+            let query = format!("{VERSION}, to_regclass('odd') IS NOT NULL, current_setting('work_mem')");
+            assert_eq!(copy.app_psql(&query).await?, expected);
         }
         assert_eq!(shop.resource().await?.text("/status/formerImages/17"), Image::EarlierMajor.name());
         Ok(())

@@ -75,6 +75,11 @@ fn copy(view: &View, restore: &Restore, goal: &Goal, found: Option<&RestorePlan>
         older.map_or(Some(view.proven_image()), |older| version::image_for(view.snapshot, view.environment, older));
     // With no version of its own, it takes that of the backup.
     (spec.image, spec.postgres.version) = (image.map(str::to_owned), None);
+    let status = &view.snapshot.status;
+    if let Some(older) = older.map(|it| it.to_string()).filter(|it| status.former_images.contains_key(it)) {
+        // Today's may include some that the older version does not know.
+        spec.postgres.parameters = status.former_parameters.get(&older).cloned().unwrap_or_default();
+    }
     spec.storage.size = workload::size(view.volume_bytes()).into();
     // A cloud trusts an account by its name.
     let repository = view.settings.backup.as_ref().map(|backup| &backup.repository);
