@@ -15,6 +15,5 @@ pub mod report;
 pub mod seat;
 pub mod shell;
 pub mod snapshot;
-mod space;
 pub mod version;
 pub mod view;

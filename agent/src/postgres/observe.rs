@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use howdah_proto::Problem;
-use howdah_quorum::{Data, Duty, Lsn, Observation, Position, Primary, Sender, Server, Settings, Standby, Timeline};
+use howdah_quorum::{
+    Data, Disk, Duty, Lsn, Observation, Position, Primary, Sender, Server, Settings, Standby, Timeline,
+};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_postgres::{Client, Row, Statement};
@@ -12,7 +14,7 @@ use tokio_postgres::{Client, Row, Statement};
 use super::identify::Replication;
 use super::launch::Milestone;
 use super::{Postgres, args, conf, datadir, logical, names, sql};
-use crate::{Layout, problem};
+use crate::{Layout, disk, problem};
 
 const ROLE: &str = "
     SELECT pg_is_in_recovery(), current_setting($1, true), current_setting('synchronous_standby_names'),
@@ -36,6 +38,7 @@ const SLOTS: &str = "
 
 pub struct Observer {
     postgres: Arc<Postgres>,
+    disk: watch::Receiver<Disk>,
     session: Option<Session>,
     /// The last that was known. It is read again only while postgres is stopped, or not yet known.
     data: Data,
@@ -67,9 +70,11 @@ struct Session {
 
 impl Observer {
     pub fn new(postgres: Arc<Postgres>) -> Self {
+        let disk = disk::watch(postgres.layout.clone());
         let (data, complaint) = (Data::Unreadable, String::new());
         Self {
             postgres,
+            disk,
             session: None,
             data,
             clean_end: None,
@@ -107,7 +112,7 @@ impl Observer {
             stopping: self.stopping || restarting,
             restarting,
             barred: self.postgres.is_barred(),
-            disk: self.postgres.volumes.borrow().disk,
+            disk: *self.disk.borrow(),
             slot_copies,
         }
     }

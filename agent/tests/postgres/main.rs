@@ -8,7 +8,6 @@ mod forcing;
 mod founding;
 mod harness;
 mod logical;
-mod provision;
 mod repair;
 mod restore;
 mod tuning;
