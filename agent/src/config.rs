@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use howdah_crds::cluster;
+use howdah_crds::network::DEFAULT_MAX_LAG;
 use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT, Tuning};
 use howdah_quorum::{Durability, Policy};
 use tokio::sync::{mpsc, watch};
@@ -63,6 +64,7 @@ fn policy(config: &AgentConfig) -> Policy {
             cluster::Durability::Async => Durability::Async { max_lag_bytes: config.max_lag_bytes },
         },
         after: Duration::from_millis(config.failover_after_millis),
+        max_lag: config.max_lag_millis.map_or(DEFAULT_MAX_LAG, Duration::from_millis),
         leaving: config.leaving.iter().map(instance).collect(),
         cordoned: config.cordoned.iter().map(instance).collect(),
     }

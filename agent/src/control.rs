@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use howdah_crds::pod::AgentConfig;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 
-/// The entries of a Secret.
+/// The entries of a Secret or a ConfigMap.
 pub type SecretData = BTreeMap<String, Vec<u8>>;
 
 #[tonic::async_trait]
@@ -29,8 +29,18 @@ pub trait ControlPlane: SecretSource {
     /// Otherwise returns the stored one.
     async fn swap(&self, from: Serial, to: &Record) -> Result<Option<Record>>;
 
-    /// Sends writers to this instance, unless they have been sent to the primary of a later epoch.
-    async fn route(&self, epoch: Epoch) -> Result<()>;
+    /// None if there is no such ConfigMap.
+    async fn config_map(&self, name: &str) -> Result<Option<SecretData>>;
+
+    /// The entries of `NAME-passwords`.
+    async fn passwords(&self) -> Result<SecretData>;
+
+    /// The entries of `NAME-drills`.
+    async fn drills(&self) -> Result<SecretData>;
+
+    /// Sends the writers of `NAME-rw`, or of this Service, to this instance, unless they have been sent to the primary
+    /// of a later epoch.
+    async fn route(&self, service: Option<&str>, epoch: Epoch) -> Result<()>;
 
     /// Removes a request, and leaves the reason in its place.
     async fn dismiss(&self, verb: Verb, why: &str) -> Result<()>;

@@ -67,6 +67,7 @@ impl Driver {
         let mut busy = self.observer.lock().await.busy.subscribe();
         let mut restarting = self.postgres.restarting.subscribe();
         let mut parted = self.postgres.has_parted.subscribe();
+        let (mut volumes, mut is_full) = (self.postgres.volumes.clone(), false);
         let mut event = Event::Tick;
         loop {
             let looked = matches!(event, Event::Observed(_));
@@ -74,24 +75,29 @@ impl Driver {
                 self.launch(effect);
             }
             self.publish(looked);
+            let (policy, was_full) = (|| self.postgres.configuration.borrow().policy.clone(), is_full);
             event = tokio::select! {
-                            Some(finished) = self.effects.join_next() => {
-                                let (event, failure) = finished.context("an effect's task failed")?;
-                                if matches!(event, Event::Acted(_)) {
-                                    self.failure = failure;
-                                }
-                                event
-                            }
-                            Some(report) = reports.recv() => Event::Heard(report),
-                            Some((record, requests)) = records.next() => Event::Watched(record, requests),
-                            Ok(()) = busy.changed() => Event::Busy,
-                            Ok(()) = runner.changed() => Event::Changed,
-                            Ok(()) = restarting.changed() => Event::Changed,
-            Ok(()) = parted.changed() => Event::Changed,
-                            Ok(()) = configuration.changed() => Event::Configured(configuration.borrow().policy.clone()),
-                            Ok(()) = secrets.changed() => Event::Configured(configuration.borrow().policy.clone()),
-                            () = sleep(self.node.pace()) => Event::Tick,
-                        };
+                Some(finished) = self.effects.join_next() => {
+                    let (event, failure) = finished.context("an effect's task failed")?;
+                    if matches!(event, Event::Acted(_)) {
+                        self.failure = failure;
+                    }
+                    event
+                }
+                Some(report) = reports.recv() => Event::Heard(report),
+                Some((record, requests)) = records.next() => Event::Watched(record, requests),
+                Ok(()) = busy.changed() => Event::Busy,
+                Ok(()) = runner.changed() => Event::Changed,
+                Ok(()) = restarting.changed() => Event::Changed,
+                Ok(()) = parted.changed() => Event::Changed,
+                Ok(()) = configuration.changed() => Event::Configured(policy()),
+                Ok(()) = secrets.changed() => Event::Configured(policy()),
+                Ok(()) = async { volumes.wait_for(|it| it.is_full() != was_full).await.map(drop) } => {
+                    is_full = !was_full;
+                    Event::Configured(policy())
+                }
+                () = sleep(self.node.pace()) => Event::Tick,
+            };
         }
     }
 
@@ -119,7 +125,9 @@ impl Driver {
                 self.answer(async move { Event::Probed(probe::is_primary(&postgres, &address).await) })
             }
             Effect::Route(epoch) => self.answer(async move {
-                let routed = within_deadline("point the read-write Service here", control.route(epoch)).await;
+                let service = postgres.configuration.borrow().latest.service.clone();
+                let route = control.route(service.as_deref(), epoch);
+                let routed = within_deadline("point the read-write Service here", route).await;
                 routed.inspect(|()| tracing::info!(%epoch, "the read-write Service leads here"));
                 Event::Routed(routed.map_or(Outcome::Failed, |()| Outcome::Done))
             }),
@@ -192,6 +200,8 @@ impl Driver {
             loaded: self.postgres.loaded.borrow().clone(),
             data_version: self.postgres.data_version.borrow().or(self.postgres.progress.source_version()),
             upgrade_chore: self.postgres.upgrade_chore.borrow().clone(),
+            provisioned: self.postgres.provisioned.borrow().clone(),
+            volumes: self.postgres.volumes.borrow().uses.clone(),
         }
     }
 }

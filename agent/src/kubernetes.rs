@@ -163,9 +163,24 @@ impl ControlPlane for Kubernetes {
         bail!("the record's ConfigMap keeps changing")
     }
 
-    async fn route(&self, epoch: Epoch) -> Result<()> {
+    async fn config_map(&self, name: &str) -> Result<Option<SecretData>> {
+        Ok(self.maps().get_opt(name).await?.map(|map| {
+            let texts = map.data.into_iter().flatten().map(|(key, text)| (key, text.into_bytes()));
+            texts.chain(map.binary_data.into_iter().flatten().map(|(key, bytes)| (key, bytes.0))).collect()
+        }))
+    }
+
+    async fn passwords(&self) -> Result<SecretData> {
+        self.secret(&names::password_secret(&self.cluster)).await?.context("there is no such Secret")
+    }
+
+    async fn drills(&self) -> Result<SecretData> {
+        Ok(self.config_map(&names::drills(&self.cluster)).await?.unwrap_or_default())
+    }
+
+    async fn route(&self, service: Option<&str>, epoch: Epoch) -> Result<()> {
         let services: Api<Service> = Api::namespaced(self.client.clone(), &self.namespace);
-        let name = names::read_write_service(&self.cluster);
+        let name = service.map_or_else(|| names::read_write_service(&self.cluster), str::to_owned);
         for _ in 0..ATTEMPTS {
             let service = services.get(&name).await?;
             let routed = service.annotations().get(pod::EPOCH_ANNOTATION).and_then(|text| text.parse().ok()).map(Epoch);

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 
+use howdah_crds::tuning::Allowance;
 use howdah_crds::{pod, repository};
 use howdah_quorum::Instance;
 
@@ -15,6 +16,7 @@ pub struct Pod {
     pub owns_network: bool,
     /// In a pod with two runners, the major version of the newer.
     pub upgrade_to: Option<u32>,
+    pub allowance: Allowance,
 }
 
 impl Pod {

@@ -2,7 +2,7 @@
 //!
 //! The [`runner`] is the first process of the PostgreSQL container, and decides nothing. The agent is its sidecar:
 //! [`run`] drives a [`howdah_quorum::Node`] against the runner, the server, its peers and a [`ControlPlane`].
-//! The agent's program is also what runs a [`job`].
+//! The agent's program is also what runs a [`job`], and steers a [`pool`].
 
 mod archiving;
 mod config;
@@ -14,9 +14,12 @@ pub mod install;
 pub mod job;
 pub mod kubernetes;
 mod layout;
+mod metrics;
 mod net;
+pub mod pool;
 mod postgres;
 mod problem;
+mod provision;
 mod repository;
 mod restore;
 pub mod runner;

@@ -17,8 +17,11 @@ use crate::{Layout, files};
 
 const POLL: Duration = Duration::from_secs(5);
 const HANDSHAKE: Duration = Duration::from_secs(5);
-const TLS_FILES: [&str; 5] =
+const REQUIRED: [&str; 5] =
     [secret::CA_CERT, secret::SERVER_CERT, secret::SERVER_KEY, secret::PEER_CERT, secret::PEER_KEY];
+const OPTIONAL: [&str; 4] = [secret::APP_PASSWORD, secret::USER_CA, secret::USER_CERT, secret::USER_KEY];
+/// The private copy of the roots that vouch for a PostgreSQL of this cluster.
+pub const SERVER_ROOTS: &str = "server-ca.crt";
 
 pub fn crypto() -> Result<Arc<CryptoProvider>> {
     CryptoProvider::get_default().cloned().context("no TLS provider is installed")
@@ -32,19 +35,33 @@ impl Secrets {
     fn load(layout: &Layout) -> Result<Self> {
         let read = |name| {
             let path = layout.secrets.join(name);
-            Ok((name, files::read(&path)?.with_context(|| format!("{} is missing", path.display()))?))
+            let contents = files::read(&path)?.or(OPTIONAL.contains(&name).then(Vec::new));
+            Ok((name, contents.with_context(|| format!("{} is missing", path.display()))?))
         };
-        Ok(Self(TLS_FILES.into_iter().chain([secret::APP_PASSWORD]).map(read).collect::<Result<_>>()?))
+        Ok(Self(REQUIRED.into_iter().chain(OPTIONAL).map(read).collect::<Result<_>>()?))
     }
 
     /// Checks the keys and copies the files for PostgreSQL. The kubelet may have swapped them between two reads.
     fn adopt(&self, layout: &Layout) -> Result<()> {
-        for (cert, key) in [(secret::SERVER_CERT, secret::SERVER_KEY), (secret::PEER_CERT, secret::PEER_KEY)] {
+        let (own, peer) = ([secret::SERVER_CERT, secret::SERVER_KEY], [secret::PEER_CERT, secret::PEER_KEY]);
+        let shown = if self.file(secret::USER_CERT).is_empty() { own } else { [secret::USER_CERT, secret::USER_KEY] };
+        for [cert, key] in [shown, peer] {
             CertifiedKey::from_der(self.certificates(cert)?, self.key(key)?, &*crypto()?)
                 .with_context(|| format!("{key} is not the key of {cert}"))?;
         }
+        files::replace(
+            &layout.private_copy(SERVER_ROOTS),
+            [secret::CA_CERT, secret::USER_CA].map(|it| self.file(it)).concat(),
+        )?;
+        let same = peer.into_iter().chain([secret::CA_CERT]).map(|name| (name, name));
+        own.into_iter()
+            .zip(shown)
+            .chain(same)
+            .try_for_each(|(copy, name)| files::replace(&layout.private_copy(copy), self.file(name)))
+    }
 
-        TLS_FILES.into_iter().try_for_each(|name| files::replace(&layout.private_copy(name), self.file(name)))
+    pub fn server_roots(&self) -> Result<Vec<CertificateDer<'static>>> {
+        Ok([self.certificates(secret::CA_CERT)?, self.certificates(secret::USER_CA)?].concat())
     }
 
     /// Loads the secrets as they are now.

@@ -10,14 +10,14 @@ use tokio::time::{sleep, timeout};
 use crate::archiving::{Archiver, Desk, parting};
 use crate::driver::Driver;
 use crate::net::peers::{self, Addresses};
+use crate::net::poolers::Poolers;
 use crate::net::server::{self, Outlook, Service};
 use crate::postgres::launch::Launches;
-use crate::postgres::{Postgres, logical, password, pending};
-
+use crate::postgres::{Postgres, logical, pending};
 use crate::secrets::Secrets;
 use crate::upgrade::{self, Relay, Runners, Upgrader};
 use crate::volume::{MemberFile, Volume};
-use crate::{ControlPlane, Layout, Pod, config};
+use crate::{ControlPlane, Layout, Pod, config, disk, metrics, provision};
 
 /// Looks after one instance until a fresh start is due: something has failed, or an attempt at a major upgrade is over.
 pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Result<()> {
@@ -26,13 +26,14 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
     let (outlook, outlooks) = watch::channel(None::<Outlook>);
     let addresses = Addresses::default();
     let (desk, flushes) = Desk::new();
-    let relay = Relay::default();
+    let (relay, poolers) = (Relay::default(), Poolers::default());
     let service = Service {
         layout: layout.clone(),
         outlooks: outlooks.clone(),
         addresses: addresses.clone(),
         desk: desk.clone(),
         relay: relay.clone(),
+        poolers: poolers.clone(),
     };
     let serve = server::serve(pod.listen_ip(), secrets.clone(), service);
     let work = async {
@@ -67,13 +68,15 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             desk: desk.clone(),
         };
         tokio::spawn(archiver.run(flushes));
-        tokio::spawn(password::keep(layout.clone(), secrets.clone(), outlooks.clone()));
         let (found, logical_slots) = watch::channel(vec![]);
         tokio::spawn(logical::keep(layout.clone(), outlooks.clone(), found));
         let (pod, standing) = (pod.clone(), Arc::default());
         let postgres = Arc::new(Postgres {
             pod,
             launches: Launches::open(&layout)?,
+            volumes: disk::watch(layout.clone(), configuration.clone()),
+            poolers,
+            provisioned: watch::Sender::default(),
             layout,
             volume,
             runner,
@@ -92,6 +95,8 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             progress: Default::default(),
         });
         tokio::spawn(parting::keep(postgres.clone(), desk.clone(), outlooks.clone()));
+        tokio::spawn(provision::keep(postgres.clone(), outlooks.clone()));
+        tokio::spawn(metrics::serve(postgres.clone(), outlooks.clone()));
         tokio::spawn(pending::keep(postgres.clone(), outlooks));
         let driver = Driver::new(postgres.clone(), desk.clone(), outlook.clone());
         Upgrader::new(postgres, next, relay, addresses, desk, outlook).run(driver.run(reports)).await

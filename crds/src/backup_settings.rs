@@ -116,7 +116,7 @@ fn retention(value: &Value) -> Result<Duration, &'static str> {
     period.filter(|period| (Duration::from_secs(1)..=LONGEST_PERIOD).contains(period)).ok_or(RETENTION_ADVICE)
 }
 
-fn name(text: &Option<String>, field: &str, kind: &str, flaws: &mut Flaws) -> Option<String> {
+pub(crate) fn name(text: &Option<String>, field: &str, kind: &str, flaws: &mut Flaws) -> Option<String> {
     let name = given(text)?;
     if !is_object_name(name) {
         flaws.add(field, format!("must be the name of a {kind}: lower-case letters, digits, hyphens and dots"));
@@ -124,8 +124,12 @@ fn name(text: &Option<String>, field: &str, kind: &str, flaws: &mut Flaws) -> Op
     Some(name.to_owned())
 }
 
-pub(crate) fn account(spec: &ServiceAccount, field: &str, flaws: &mut Flaws) -> ServiceAccount {
-    for key in spec.annotations.keys() {
+pub(crate) fn check_annotations(
+    annotations: &std::collections::BTreeMap<String, String>,
+    field: &str,
+    flaws: &mut Flaws,
+) {
+    for key in annotations.keys() {
         let (prefix, rest) = key.split_once('/').unwrap_or(("none", key));
         let is_word = rest.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         if !is_object_name(&prefix.to_ascii_lowercase()) || !is_word || !(1..=63).contains(&rest.len()) {
@@ -134,6 +138,10 @@ pub(crate) fn account(spec: &ServiceAccount, field: &str, flaws: &mut Flaws) -> 
             flaws.add(format!("{field}.annotations.{key}"), "has Howdah's prefix: rename it");
         }
     }
+}
+
+pub(crate) fn account(spec: &ServiceAccount, field: &str, flaws: &mut Flaws) -> ServiceAccount {
+    check_annotations(&spec.annotations, field, flaws);
     let name = name(&spec.name, &format!("{field}.name"), "ServiceAccount", flaws);
     ServiceAccount { name, annotations: spec.annotations.clone() }
 }

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::backup_spec::{Backup, Bootstrap, OnDelete, ServiceAccount};
+use crate::network_spec::{NetworkPolicy, Pooler, Services, Tls};
+use crate::provision_spec::{Database, Role};
 use crate::schema;
 use crate::status::PostgresClusterStatus;
 
@@ -86,12 +88,32 @@ pub struct PostgresClusterSpec {
     pub failover: Failover,
     /// The volume of each instance. Volumes outlive the cluster, unless onDelete says otherwise.
     pub storage: Storage,
-    /// Requests and limits of the postgres container, as in a pod.
+    /// Requests and limits of the postgres container, as in a pod. The settings for memory and workers follow from them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub resources: Resources,
     /// PostgreSQL's own configuration.
     #[serde(default, skip_serializing_if = "is_default")]
     pub postgres: Postgres,
+    /// Roles, which are kept as described. The role app exists unless it is marked absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 100))]
+    pub roles: Vec<Role>,
+    /// Databases, which are kept as described. The database app exists unless it is marked absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 50))]
+    pub databases: Vec<Database>,
+    /// Certificates. Unset, they come from the cluster's own CA, and all renew by themselves.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tls: Tls,
+    /// The names, types and annotations of the Services.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub services: Services,
+    /// Makes a NetworkPolicy that admits only these clients, and what Howdah itself needs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_policy: Option<NetworkPolicy>,
+    /// Runs PgBouncer, whose clients wait through a switchover. Written as {}, it has the defaults.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pooler: Option<Pooler>,
     /// A partial pod template (metadata and spec) that is merged into each instance's pod. The containers are
     /// "postgres" and, under initContainers, "install" and "agent".
     #[serde(default, skip_serializing_if = "Value::is_null")]
@@ -116,7 +138,7 @@ fn default_instances() -> i32 {
     3
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -224,6 +246,10 @@ pub struct Storage {
     /// A smaller size than the volumes have is ignored, unless allowShrink is true.
     #[schemars(schema_with = "schema::size")]
     pub size: Value,
+    /// The volumes grow by half whenever one is 80% full, up to this size. Unset, they grow only with size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "schema::size")]
+    pub grow_to: Option<Value>,
     /// The StorageClass. Another class replaces the instances one at a time. Unset, new volumes get the default class.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]

@@ -5,6 +5,10 @@ use std::ops::RangeInclusive;
 /// The major versions of PostgreSQL that Howdah runs.
 pub const MAJORS: RangeInclusive<u32> = 14..=18;
 
+pub(crate) fn is_name(image: &str) -> bool {
+    image.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c))
+}
+
 /// The major version of PostgreSQL, for the images whose tags are known to show it.
 pub fn major_version(image: &str) -> Option<u32> {
     let named = image.split('@').next()?;

@@ -50,20 +50,38 @@ pub fn instance_meant<'a>(cluster: &str, name: &'a str) -> &'a str {
     name.strip_suffix("-0").filter(|instance| ordinal(cluster, instance).is_some()).unwrap_or(name)
 }
 
-pub fn read_only_service(cluster: &str) -> String {
-    format!("{cluster}-ro")
-}
-
-pub fn read_service(cluster: &str) -> String {
-    format!("{cluster}-r")
-}
-
 pub fn pods_service(cluster: &str) -> String {
     format!("{cluster}-pods")
 }
 
-pub fn app_secret(cluster: &str) -> String {
-    format!("{cluster}-app")
+/// The usual name of the Secret that an application logs in with.
+pub fn role_secret(cluster: &str, role: &str) -> String {
+    let lower = role.to_ascii_lowercase();
+    let words: Vec<&str> = lower.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let name = [&[cluster], &words[..]].concat().join("-");
+    let loses_much = words.is_empty() || !role.is_ascii();
+    if loses_much || own_secrets(cluster).contains(&name) { format!("{name}-{:.8}", digest(role)) } else { name }
+}
+
+/// The key of a role's password in `NAME-passwords`.
+pub fn password_key(role: &str) -> String {
+    if is_key(role) { role.to_owned() } else { format!("role-{}", digest(role)) }
+}
+
+/// Sixteen hexadecimal digits, which stay the same from release to release.
+pub fn digest(text: &str) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+    digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Those that are not for applications.
+pub fn own_secrets(cluster: &str) -> [String; 3] {
+    [password_secret(cluster), ca_secret(cluster), certificate_secret(cluster)]
+}
+
+/// The Deployment.
+pub fn pooler(cluster: &str) -> String {
+    format!("{cluster}-pooler")
 }
 
 pub fn password_secret(cluster: &str) -> String {
@@ -106,5 +124,15 @@ pub(crate) fn is_object_name(name: &str) -> bool {
 }
 
 pub(crate) fn is_cluster_name(name: &str) -> bool {
-    is_label(name) && name.len() <= MAX_CLUSTER_NAME && name.starts_with(|c: char| c.is_ascii_lowercase())
+    is_service_name(name) && name.len() <= MAX_CLUSTER_NAME
+}
+
+pub(crate) fn is_service_name(name: &str) -> bool {
+    is_label(name) && name.len() <= 63 && name.starts_with(|c: char| c.is_ascii_lowercase())
+}
+
+/// Of a Secret or a ConfigMap.
+pub(crate) fn is_key(key: &str) -> bool {
+    let is_plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    is_plain && (1..=253).contains(&key.len()) && key != "." && !key.starts_with("..")
 }

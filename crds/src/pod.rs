@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Durability;
+use crate::provision::Provision;
 use crate::repository::{ArchiveConfig, Bootstrap};
 
 pub const POSTGRES_PORT: u16 = 5432;
@@ -15,6 +16,9 @@ pub const AGENT_PORT: u16 = 7432;
 /// Plain HTTP, for the kubelet.
 pub const PROBE_PORT: u16 = 7433;
 pub const READY_PATH: &str = "/ready";
+/// Plain HTTP, as postgres_exporter has it.
+pub const METRICS_PORT: u16 = 9187;
+pub const METRICS_PATH: &str = "/metrics";
 
 /// The instance's volume, in both containers.
 pub const VOLUME_DIR: &str = "/var/lib/howdah";
@@ -41,6 +45,14 @@ pub mod secret {
     pub const PEER_CERT: &str = "peer.crt";
     pub const PEER_KEY: &str = "peer.key";
     pub const APP_PASSWORD: &str = "app-password";
+    /// Unless they are empty, clients are shown these in place of Howdah's own.
+    pub const USER_CERT: &str = "user.crt";
+    pub const USER_KEY: &str = "user.key";
+    /// The roots of that certificate. They vouch for servers only, and never for a client.
+    pub const USER_CA: &str = "user-ca.crt";
+    /// In the Secret. A pooler's pod has them as [`PEER_CERT`] and [`PEER_KEY`].
+    pub const POOLER_CERT: &str = "pooler.crt";
+    pub const POOLER_KEY: &str = "pooler.key";
 }
 
 /// The agent's environment.
@@ -54,12 +66,16 @@ pub mod env {
     pub const UPGRADE_TO: &str = "HOWDAH_UPGRADE_TO";
     /// Set in a pod that has a volume for WAL: its claim.
     pub const WAL_CLAIM: &str = "HOWDAH_WAL_CLAIM";
+    /// The pod's [`crate::tuning::Allowance`], as JSON. Each instance is tuned for the pod that it has.
+    pub const ALLOWANCE: &str = "HOWDAH_ALLOWANCE";
 }
 
 /// The common name of the peer certificate, which is also the role that replicates.
 pub const PEER_ROLE: &str = "howdah_replication";
 /// The DNS name in the peer certificate. The CA is what ties a certificate to one cluster.
 pub const PEER_NAME: &str = "agent.howdah.internal";
+/// The common name of the pooler's certificate, and the role that looks up verifiers.
+pub const POOLER_ROLE: &str = "howdah_pooler";
 /// The role and the database that every cluster starts with.
 pub const APP: &str = "app";
 
@@ -67,6 +83,8 @@ pub const APP: &str = "app";
 pub const RECORD_KEY: &str = "record";
 /// The key of [`AgentConfig`], as JSON, in the ConfigMap `NAME-config`.
 pub const CONFIG_KEY: &str = "config";
+/// The key there of [`crate::network::PoolConfig`], and its file in [`SECRETS_DIR`] in a pooler's pod.
+pub const POOL_KEY: &str = "pooler";
 /// On the Service `NAME-rw`: the epoch of the primary that its selector names.
 pub const EPOCH_ANNOTATION: &str = "howdah.dev/epoch";
 
@@ -116,6 +134,14 @@ pub struct AgentConfig {
     pub archive: Option<ArchiveConfig>,
     #[serde(default)]
     pub bootstrap: Bootstrap,
+    #[serde(default)]
+    pub provision: Provision,
+    /// The Service for writers, if it is not `NAME-rw`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
+    /// How far a ready standby may be behind, if that is not the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_lag_millis: Option<u64>,
 }
 
 /// What the spec sets in PostgreSQL's configuration files.
@@ -143,7 +169,11 @@ pub const MATCHED_PARAMETERS: [Matched; 5] = [
     Matched { name: "max_locks_per_transaction", default: 64, control_name: "max_locks_per_xact" },
     Matched { name: "max_prepared_transactions", default: 0, control_name: "max_prepared_xacts" },
     Matched { name: "max_wal_senders", default: 32, control_name: "max_wal_senders" },
-    Matched { name: "max_worker_processes", default: 8, control_name: "max_worker_processes" },
+    Matched {
+        name: "max_worker_processes",
+        default: crate::tuning::WORKER_PROCESSES,
+        control_name: "max_worker_processes",
+    },
 ];
 
 /// Parameters that failover or the pod's layout depends on. A spec that sets one is refused.

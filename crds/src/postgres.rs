@@ -23,23 +23,38 @@ pub fn version(given: Option<&Value>) -> Result<Option<u32>, &'static str> {
 }
 
 pub fn parameters(given: &BTreeMap<String, Value>, instances: usize, flaws: &mut Flaws) -> BTreeMap<String, String> {
+    checked("spec.postgres.parameters", given, flaws, |name, value| objection(name, value, instances))
+}
+
+/// Those of a role. It may lower `synchronous_commit`, as any session may.
+pub fn session_parameters(path: &str, given: &BTreeMap<String, Value>, flaws: &mut Flaws) -> BTreeMap<String, String> {
+    checked(path, given, flaws, |_, _| None)
+}
+
+fn checked(
+    path: &str,
+    given: &BTreeMap<String, Value>,
+    flaws: &mut Flaws,
+    objection: impl Fn(&str, &str) -> Option<String>,
+) -> BTreeMap<String, String> {
     let (mut seen, mut checked) = (BTreeSet::new(), BTreeMap::new());
     for (spelling, value) in given {
         let name = spelling.to_ascii_lowercase();
         let outcome = if seen.insert(name.clone()) {
-            parameter(&name, value, instances)
+            parameter(&name, value)
+                .and_then(|text| objection(&name, &text.trim().to_ascii_lowercase()).map_or(Ok(text), Err))
         } else {
             Err("is given twice, since PostgreSQL ignores case: keep one".to_owned())
         };
         match outcome {
             Ok(text) => drop(checked.insert(name, text)),
-            Err(advice) => flaws.add(format!("spec.postgres.parameters.{}", excerpt(spelling)), advice),
+            Err(advice) => flaws.add(format!("{path}.{}", excerpt(spelling)), advice),
         }
     }
     checked
 }
 
-fn parameter(name: &str, value: &Value, instances: usize) -> Result<String, String> {
+fn parameter(name: &str, value: &Value) -> Result<String, String> {
     let is_word = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
             && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
@@ -61,10 +76,7 @@ fn parameter(name: &str, value: &Value, instances: usize) -> Result<String, Stri
     if text.len() > MAX_VALUE || text.contains(['\0', '\n', '\r']) {
         return Err(format!("must be one line of at most {MAX_VALUE} bytes, with no NUL: in YAML, use >- and not |"));
     }
-    match objection(name, &text.trim().to_ascii_lowercase(), instances) {
-        Some(advice) => Err(advice),
-        None => Ok(text),
-    }
+    Ok(text)
 }
 
 /// Values that PostgreSQL would take, and that would break replication or the promise about commits.

@@ -9,7 +9,11 @@ use serde_json::Value;
 use crate::backup_settings::{self, BackupSettings, Source};
 use crate::backup_spec::{OnDelete, ServiceAccount};
 use crate::cluster::{Durability, Failover, MAX_INSTANCES, Placement, PostgresClusterSpec, Updates};
+use crate::network::{self, PoolerSettings, TlsSettings};
+use crate::network_spec::{NetworkPolicy, Services};
 use crate::postgres;
+use crate::provision::Provision;
+use crate::tuning::Allowance;
 use crate::units::{Amount, parse_duration, text_of};
 use crate::window::Window;
 
@@ -44,6 +48,7 @@ pub struct Settings {
     /// None for never.
     pub replace_after: Option<Duration>,
     pub volume_bytes: u64,
+    pub grow_to: Option<u64>,
     pub class_name: Option<String>,
     pub wal: Option<Volume>,
     pub allow_shrink: bool,
@@ -53,6 +58,12 @@ pub struct Settings {
     pub hba: Vec<String>,
     pub initdb: Vec<String>,
     pub allow_collation_change: bool,
+    pub provision: Provision,
+    pub tls: TlsSettings,
+    pub services: Services,
+    pub max_lag: Duration,
+    pub network_policy: Option<NetworkPolicy>,
+    pub pooler: Option<PoolerSettings>,
     /// An object. The operator checks it as it merges it into a pod.
     pub pod_template: Value,
     pub account: ServiceAccount,
@@ -73,12 +84,16 @@ impl Volume {
         if class_name.is_some_and(|name| !name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.'))) {
             flaws.add(format!("{path}.className"), "must be a name that `kubectl get storageclass` lists");
         }
-        let bytes = text_of(size).and_then(|text| Amount::parse(&text)).map_or(0, Amount::whole);
-        if !(MIN_VOLUME_BYTES..=MAX_VOLUME_BYTES).contains(&bytes) {
-            flaws.add(format!("{path}.size"), SIZE_ADVICE);
-        }
-        Self { bytes, class_name: class_name.map(str::to_owned) }
+        Self { bytes: volume_size(&format!("{path}.size"), size, flaws), class_name: class_name.map(str::to_owned) }
     }
+}
+
+fn volume_size(field: &str, size: &Value, flaws: &mut Flaws) -> u64 {
+    let bytes = text_of(size).and_then(|text| Amount::parse(&text)).map_or(0, Amount::whole);
+    if !(MIN_VOLUME_BYTES..=MAX_VOLUME_BYTES).contains(&bytes) {
+        flaws.add(field, SIZE_ADVICE);
+    }
+    bytes
 }
 
 /// A quantity and how it was written. The spelling does not count in comparisons.
@@ -140,7 +155,7 @@ impl Settings {
             flaws.add("spec.durability", STRICT_ADVICE);
         }
         let image = given(&spec.image).unwrap_or(default_image);
-        if !image.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c)) {
+        if !crate::image::is_name(image) {
             flaws.add("spec.image", "must name an image, such as postgres:18");
         }
         let version = flaws.take("spec.postgres.version", postgres::version(spec.postgres.version.as_ref())).flatten();
@@ -174,6 +189,13 @@ impl Settings {
                 flaws.add(field, format!("is above its limit of {}: lower it, or raise the limit", limit.text));
             }
         }
+        let parameters = postgres::parameters(&spec.postgres.parameters, instances, &mut flaws);
+        let provision = Provision::check(&spec.roles, &spec.databases, &mut flaws);
+        let is_logical = |level: &String| level.trim().eq_ignore_ascii_case("logical");
+        if provision.needs_logical_wal() && !parameters.get("wal_level").is_none_or(is_logical) {
+            flaws.add("spec.postgres.parameters.wal_level", "must be logical for publications and slots: remove it");
+        }
+        spec.network_policy.iter().for_each(|policy| network::check_policy(policy, &mut flaws));
         let settings = Self {
             instances,
             image: image.to_owned(),
@@ -192,7 +214,14 @@ impl Settings {
             allow_shrink: spec.storage.allow_shrink,
             requests,
             limits,
-            parameters: postgres::parameters(&spec.postgres.parameters, instances, &mut flaws),
+            grow_to: spec.storage.grow_to.as_ref().map(|size| volume_size("spec.storage.growTo", size, &mut flaws)),
+            provision: Provision { pooler: spec.pooler.is_some(), ..provision },
+            tls: network::tls(&spec.tls, &mut flaws),
+            services: spec.services.clone(),
+            max_lag: network::services(&spec.services, &mut flaws),
+            network_policy: spec.network_policy.clone(),
+            pooler: spec.pooler.as_ref().map(|pooler| network::pooler(pooler, &parameters, &mut flaws)),
+            parameters,
             hba: postgres::hba(&spec.postgres.hba, &mut flaws),
             initdb: postgres::initdb(&spec.postgres.initdb, &mut flaws),
             allow_collation_change: spec.postgres.allow_collation_change,
@@ -209,9 +238,16 @@ impl Settings {
         Volume { bytes: self.volume_bytes, class_name: self.class_name.clone() }
     }
 
-    pub fn huge_pages(&self) -> bool {
-        let mut all = self.requests.iter().chain(&self.limits);
-        all.any(|(name, resource)| name.starts_with("hugepages-") && resource.amount.whole() > 0)
+    pub fn allowance(&self) -> Allowance {
+        let amount =
+            |name: &str| Some(self.limits.get(name).or(self.requests.get(name))?.amount).filter(|it| it.whole() > 0);
+        let pages = self.limits.keys().chain(self.requests.keys()).filter(|name| name.starts_with("hugepages-"));
+        Allowance {
+            memory_bytes: amount("memory").map(Amount::whole),
+            huge_page_bytes: pages.filter_map(|name| amount(name)).map(Amount::whole).max(),
+            millicores: amount("cpu").and_then(|cpu| cpu.thousandths().try_into().ok()),
+            cpu_is_limited: self.limits.contains_key("cpu"),
+        }
     }
 
     /// The claim that holds the cluster's own repository.

@@ -18,7 +18,7 @@ pub struct PostgresClusterStatus {
     /// The generation of the spec that this status answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready, Healthy, FaultTolerant, SlotsAtRisk, SizeIgnored, Archiving, BackedUp, Reconciling and Stalled.
+    /// Ready, Healthy, FaultTolerant, SlotsAtRisk, SizeIgnored, DiskLow, Archiving, BackedUp, Reconciling and Stalled.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -77,6 +77,12 @@ pub struct PostgresClusterStatus {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(schema_with = "schema::any_object")]
     pub former_parameters: BTreeMap<String, BTreeMap<String, Value>>,
+    /// A digest of the roles, databases and passwords that a primary last had in full.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provisioned: Option<String>,
+    /// Publications or slots have made wal_level logical. It stays so until the spec sets it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub logical_wal: bool,
     /// The window that can be restored, the schedules, and the drills.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup: Option<BackupStatus>,
@@ -115,6 +121,7 @@ pub enum ConditionType {
     FaultTolerant,
     SlotsAtRisk,
     SizeIgnored,
+    DiskLow,
     Archiving,
     BackedUp,
     Reconciling,
@@ -129,6 +136,7 @@ impl ConditionType {
             Self::FaultTolerant => "FaultTolerant",
             Self::SlotsAtRisk => "SlotsAtRisk",
             Self::SizeIgnored => "SizeIgnored",
+            Self::DiskLow => "DiskLow",
             Self::Archiving => "Archiving",
             Self::BackedUp => "BackedUp",
             Self::Reconciling => "Reconciling",

@@ -66,7 +66,7 @@ fn what_yaml_and_templating_tools_do_to_values_is_undone() {
     assert_eq!((settings.image.as_str(), &settings.class_name), ("postgres:18", &None));
     assert_eq!((settings.placement.zones, settings.failover_after.as_secs()), (Spread::Off, 3));
     assert_eq!((settings.volume_bytes, settings.requests["cpu"].text.as_str()), (3 << 29, "0.5"));
-    assert!(settings.huge_pages());
+    assert!(settings.allowance().huge_page_bytes.is_some());
     assert_eq!(
         json!(settings.parameters),
         json!({"jit": "off", "timezone": "UTC", "random_page_cost": "1.1", "synchronous_commit": "on", "a.b": "it's"})

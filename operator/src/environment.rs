@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use howdah_crds::image::{self, MAJORS};
+use howdah_crds::pod::env;
 
 pub const AGENT_IMAGE: &str = "HOWDAH_AGENT_IMAGE";
 pub const POSTGRES_IMAGE: &str = "HOWDAH_POSTGRES_IMAGE";
+pub const POOLER_IMAGE: &str = "HOWDAH_POOLER_IMAGE";
 const CLUSTER_DOMAIN: &str = "HOWDAH_CLUSTER_DOMAIN";
 
 /// The variable that names the image for clusters of one major version.
@@ -21,6 +23,10 @@ pub struct Environment {
     pub postgres_image: String,
     /// By major version, for other clusters that name no image.
     pub major_images: BTreeMap<u32, String>,
+    /// For poolers that name none.
+    pub pooler_image: String,
+    /// The operator's own. Without it, network policies admit an operator from any.
+    pub namespace: Option<String>,
     /// Such as `cluster.local`. Without it, names end in `.svc` and the pods' search path completes them.
     pub cluster_domain: Option<String>,
 }
@@ -33,6 +39,8 @@ impl Environment {
             agent_image: image(AGENT_IMAGE)?,
             postgres_image: image(POSTGRES_IMAGE)?,
             major_images: MAJORS.filter_map(|major| Some((major, variable(&image_variable(major))?))).collect(),
+            pooler_image: image(POOLER_IMAGE)?,
+            namespace: variable(env::NAMESPACE),
             cluster_domain: variable(CLUSTER_DOMAIN)
                 .or_else(|| domain_in(&std::fs::read_to_string("/etc/resolv.conf").ok()?)),
         })

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use howdah_crds::PostgresCluster;
+use howdah_crds::pod::env;
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::environment::{AGENT_IMAGE, POSTGRES_IMAGE, image_variable};
+use crate::environment::{AGENT_IMAGE, POOLER_IMAGE, POSTGRES_IMAGE, image_variable};
 use crate::objects::pod::restricted;
 
 const NAMESPACE: &str = "howdah-system";
@@ -21,8 +22,13 @@ fn definitions() -> [Value; 3] {
     [howdah_crds::cluster_crd(), howdah_crds::backup_crd(), howdah_crds::restore_crd()]
 }
 
+/// Of the operator's pods.
+pub fn labels() -> Value {
+    json!({"app.kubernetes.io/name": NAME, "app.kubernetes.io/component": "operator"})
+}
+
 pub fn manifest() -> Result<String> {
-    let labels = json!({"app.kubernetes.io/name": NAME, "app.kubernetes.io/component": "operator"});
+    let labels = labels();
     let rbac = "rbac.authorization.k8s.io";
     let objects = [
         json!({
@@ -64,9 +70,8 @@ fn rules() -> Vec<Value> {
         rule("howdah.dev", "postgresbackups/status postgresrestores/status", "patch"),
         // Some API servers demand the second of whoever sets blockOwnerDeletion.
         rule("howdah.dev", "postgresclusters/status postgresclusters/finalizers", "update"),
-        rule("", "services", "get list watch create patch"),
         rule("discovery.k8s.io", "endpointslices", "list watch"),
-        rule("", "secrets serviceaccounts", "get list watch create patch delete"),
+        rule("", "secrets serviceaccounts services", "get list watch create patch delete"),
         // Agents update the leadership record, and only what is held can be granted.
         rule("", "configmaps", "get list watch create patch update"),
         rule("", "persistentvolumeclaims", "get list watch create patch delete"),
@@ -78,6 +83,8 @@ fn rules() -> Vec<Value> {
         rule("", "events", "list"),
         rule("events.k8s.io", "events", "create patch"),
         rule("apps", "statefulsets", "get list watch create patch update delete"),
+        rule("apps", "deployments", "get list watch create patch delete"),
+        rule("networking.k8s.io", "networkpolicies", "get list watch create patch update delete"),
         rule("batch", "cronjobs", "get list watch create patch update delete"),
         rule("batch", "jobs", "get list watch create delete"),
         rule("policy", "poddisruptionbudgets", "get list watch create patch delete"),
@@ -116,6 +123,8 @@ fn deployment(labels: &Value) -> Value {
                             {"name": image_variable(16), "value": "postgres:16.14"},
                             {"name": image_variable(15), "value": "postgres:15.18"},
                             {"name": image_variable(14), "value": "postgres:14.23"},
+                            {"name": POOLER_IMAGE, "value": "edoburu/pgbouncer:v1.24.1-p1"},
+                            {"name": env::NAMESPACE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}},
                         ],
                         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
                         "securityContext": restricted(),

@@ -5,14 +5,16 @@ use std::fmt;
 use howdah_crds::PostgresCluster;
 use howdah_crds::backup::PostgresBackup;
 use howdah_crds::restore::PostgresRestore;
-use k8s_openapi::api::{apps, batch, core, policy, rbac};
+use k8s_openapi::api::{apps, batch, core, networking, policy, rbac};
 use kube::api::ApiResource;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     ConfigMap,
     CronJob,
+    Deployment,
     Job,
+    NetworkPolicy,
     PersistentVolumeClaim,
     Pod,
     PodDisruptionBudget,
@@ -30,9 +32,11 @@ pub enum Kind {
 impl Kind {
     /// Those that only backups and restores need.
     pub const FOR_BACKUPS: [Self; 4] = [Self::CronJob, Self::Job, Self::PostgresBackup, Self::PostgresRestore];
-    /// Those that every cluster needs.
-    pub const BASIC: [Self; 10] = [
+    /// The rest.
+    pub const BASIC: [Self; 12] = [
         Self::ConfigMap,
+        Self::Deployment,
+        Self::NetworkPolicy,
         Self::PersistentVolumeClaim,
         Self::Pod,
         Self::PodDisruptionBudget,
@@ -50,6 +54,8 @@ impl Kind {
             Self::PersistentVolumeClaim => ApiResource::erase::<core::v1::PersistentVolumeClaim>(&()),
             Self::Pod => ApiResource::erase::<core::v1::Pod>(&()),
             Self::PodDisruptionBudget => ApiResource::erase::<policy::v1::PodDisruptionBudget>(&()),
+            Self::Deployment => ApiResource::erase::<apps::v1::Deployment>(&()),
+            Self::NetworkPolicy => ApiResource::erase::<networking::v1::NetworkPolicy>(&()),
             Self::CronJob => ApiResource::erase::<batch::v1::CronJob>(&()),
             Self::Job => ApiResource::erase::<batch::v1::Job>(&()),
             Self::PostgresBackup => ApiResource::erase::<PostgresBackup>(&()),

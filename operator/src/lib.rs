@@ -15,5 +15,6 @@ pub mod report;
 pub mod seat;
 pub mod shell;
 pub mod snapshot;
+mod space;
 pub mod version;
 pub mod view;

@@ -6,7 +6,7 @@ use howdah_crds::pod::AgentConfig;
 use howdah_crds::status::{InstanceStatus, Phase, PostgresClusterStatus};
 
 use howdah_crds::{PostgresClusterSpec, names, pod};
-use howdah_proto::{Archive, Loaded, LogicalSlot, Problem, UpgradeChore};
+use howdah_proto::{Archive, Loaded, LogicalSlot, Problem, Provisioned, UpgradeChore, VolumeUse};
 use howdah_quorum::{MemberId, Record, RecordError};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
@@ -115,6 +115,8 @@ pub struct Answer {
     pub loaded: Option<Loaded>,
     pub data_version: Option<u32>,
     pub upgrade_chore: Option<UpgradeChore>,
+    pub provisioned: Option<Provisioned>,
+    pub volumes: Vec<VolumeUse>,
 }
 
 impl Answer {
@@ -159,8 +161,12 @@ impl Snapshot {
 
     /// The entries of a Secret that are text.
     pub fn secret(&self, name: String) -> SecretData {
+        if self.is_foreign(&Kind::Secret.named(&name)) { SecretData::new() } else { self.anyones_secret(&name) }
+    }
+
+    pub fn anyones_secret(&self, name: &str) -> SecretData {
         let text = |encoded| String::from_utf8(<ByteString as serde::Deserialize>::deserialize(encoded).ok()?.0).ok();
-        let data = self.own(&Kind::Secret.named(name)).and_then(|secret| secret["data"].as_object());
+        let data = self.objects.get(&Kind::Secret.named(name)).and_then(|secret| secret["data"].as_object());
         data.into_iter().flatten().filter_map(|(key, encoded)| Some((key.clone(), text(encoded)?))).collect()
     }
 

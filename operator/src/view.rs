@@ -6,6 +6,7 @@ use howdah_crds::backup_settings::Source;
 use howdah_crds::backup_status::{InPlaceStatus, Stage};
 use howdah_crds::cluster::{Durability, Updates};
 use howdah_crds::job::Task;
+use howdah_crds::network_spec::{Route, Services};
 use howdah_crds::repository::{Bootstrap, CloneConfig};
 use howdah_crds::settings::{Flaws, Settings};
 use howdah_crds::status::{Phase, Role};
@@ -14,6 +15,7 @@ use howdah_proto::{Archive, ProblemKind};
 use howdah_quorum::{Member, Record, quorum_copies};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::change::moves;
@@ -21,7 +23,7 @@ use crate::claim::Claim;
 use crate::environment::Environment;
 use crate::kind::{Key, Kind};
 use crate::objects::workload::WAL_ANNOTATION;
-use crate::objects::{job, pod};
+use crate::objects::{job, pod, pooler};
 use crate::seat::{self, Seat};
 use crate::snapshot::{Instance, Snapshot};
 use crate::version;
@@ -140,6 +142,7 @@ impl<'a> View<'a> {
     pub fn check_templates(&self) -> Result<(), Flaws> {
         // Under a name that no instance has, a template cannot pass by repeating what Howdah sets for one of them.
         self.template(&names::instance(self.name(), 0))?;
+        self.settings.pooler.iter().try_for_each(|settings| pooler::deployment(self, settings).map(drop))?;
         self.settings.backup.iter().try_for_each(|backup| job::body(self, backup, Task::Verify).map(drop))
     }
 
@@ -191,10 +194,22 @@ impl<'a> View<'a> {
             Source::Initdb => Bootstrap::Initdb,
             Source::Restore(restore) => Bootstrap::Restore(restore.clone()),
             Source::Clone(source) => Bootstrap::Clone(CloneConfig {
-                host: self.environment.service_host(&names::read_service(source), &self.snapshot.namespace),
+                host: self.environment.service_host(&self.read_service_of(source), &self.snapshot.namespace),
                 certificate_secret: names::certificate_secret(source),
             }),
         }
+    }
+
+    /// The cluster to clone, until there is data.
+    pub fn source_key(&self) -> Option<Key> {
+        let Source::Clone(source) = &self.settings.source else { return None };
+        (!self.has_been_founded()).then(|| Kind::PostgresCluster.named(source))
+    }
+
+    fn read_service_of(&self, source: &str) -> String {
+        let cluster = self.source_key().and_then(|key| self.snapshot.objects.get(&key));
+        let services = cluster.and_then(|it| Services::deserialize(&it["status"]["acceptedSpec"]["services"]).ok());
+        services.unwrap_or_default().name(source, Route::Read)
     }
 
     /// The claims of the repositories that agents need.
@@ -319,8 +334,12 @@ impl<'a> View<'a> {
         if self.settings.durability == Durability::Async { 1 } else { quorum_copies(self.settings.instances) }
     }
 
+    pub fn service(&self, route: Route) -> String {
+        self.settings.services.name(self.name(), route)
+    }
+
     pub fn read_write_key(&self) -> Key {
-        Kind::Service.named(names::read_write_service(self.name()))
+        Kind::Service.named(self.service(Route::ReadWrite))
     }
 }
 

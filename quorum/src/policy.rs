@@ -23,6 +23,8 @@ pub struct Policy {
     pub durability: Durability,
     /// How long a primary may give no sign of life.
     pub after: Duration,
+    /// How far a standby may be behind, and still be ready.
+    pub max_lag: Duration,
     /// These are about to be removed, so the primary does without them.
     pub leaving: BTreeSet<Instance>,
     /// These are on nodes that are being drained, and win an election only if no other is as good.
@@ -41,6 +43,7 @@ impl Policy {
             instances,
             durability,
             after,
+            max_lag: Duration::from_secs(30),
             leaving: BTreeSet::new(),
             cordoned: BTreeSet::new(),
         }

@@ -7,7 +7,7 @@ use anyhow::Context;
 use clap::{Args, Parser};
 use howdah_agent::job::{self, Job};
 use howdah_agent::kubernetes::Kubernetes;
-use howdah_agent::{Layout, Pod, install};
+use howdah_agent::{Layout, Pod, install, pool};
 use howdah_crds::pod::{self, env};
 
 /// The sidecar of a Howdah instance. The operator sets its arguments and environment.
@@ -24,6 +24,12 @@ enum Command {
     Run(Run),
     /// Takes a backup, or does another Job's work.
     Job(JobArgs),
+    /// Runs PgBouncer, and points it at the primary.
+    Pool {
+        /// A DNS name that has the addresses of all instances.
+        #[arg(long)]
+        agents: String,
+    },
 }
 
 #[derive(Args)]
@@ -54,14 +60,19 @@ struct Run {
     upgrade_to: Option<u32>,
     #[arg(long, env = env::WAL_CLAIM)]
     wal_claim: Option<String>,
+    #[arg(long, env = env::ALLOWANCE, default_value = "{}")]
+    allowance: String,
 }
 
-async fn run(Run { namespace, cluster, instance, pod_ip, pod_uid, upgrade_to, wal_claim }: Run) -> anyhow::Result<()> {
+async fn run(args: Run) -> anyhow::Result<()> {
+    let Run { namespace, cluster, instance, pod_ip, pod_uid, upgrade_to, wal_claim, allowance } = args;
+    let allowance = serde_json::from_str(&allowance).context("the pod's allowance is damaged")?;
     // The supervisor blocks the signals that it waits for, and a child inherits that.
     nix::sys::signal::SigSet::empty().thread_set_mask()?;
     let layout = Layout { wal_volume: wal_claim.as_ref().map(|_| pod::WAL_DIR.into()), ..Layout::default() };
     let control = Kubernetes::connect(&namespace, &cluster, &instance, wal_claim)?;
-    let pod = Pod { instance: instance.as_str().into(), uid: pod_uid, ip: pod_ip, owns_network: true, upgrade_to };
+    let pod =
+        Pod { instance: instance.as_str().into(), uid: pod_uid, ip: pod_ip, owns_network: true, upgrade_to, allowance };
     howdah_agent::run(pod, layout, Arc::new(control)).await
 }
 
@@ -82,5 +93,6 @@ fn main() -> ExitCode {
         Command::Install { job: true } => howdah_agent::main_with(async { install::for_job(into) }),
         Command::Run(args) => howdah_agent::main_with(run(args)),
         Command::Job(args) => job::main_with(work(args)),
+        Command::Pool { agents } => howdah_agent::main_with(pool::run(Layout::default(), agents)),
     }
 }

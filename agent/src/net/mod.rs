@@ -1,6 +1,7 @@
-//! Talking to peers, the operator and the kubelet.
+//! Talking to peers, poolers, the operator and the kubelet.
 
 pub mod peers;
+pub mod poolers;
 pub mod server;
 pub mod wire;
 

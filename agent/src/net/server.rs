@@ -12,7 +12,8 @@ use howdah_crds::pod;
 use howdah_proto::agent_server::{Agent, AgentServer};
 use howdah_proto::{
     BundleRequest, BundleResponse, CheckpointRequest, CheckpointResponse, FlushRequest, FlushResponse, ReportsRequest,
-    StatusRequest, StatusResponse, SurveyRequest, SurveyResponse, UpgradeRequest, UpgradeResponse,
+    StatusRequest, StatusResponse, SteerRequest, SteerResponse, SurveyRequest, SurveyResponse, UpgradeRequest,
+    UpgradeResponse,
 };
 use howdah_quorum::{Lsn, Position, Report};
 use tokio::net::TcpListener;
@@ -20,9 +21,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use super::peers::Addresses;
+use super::poolers::Poolers;
 use super::{changes, wire};
 use crate::Layout;
 use crate::archiving::Desk;
@@ -83,43 +85,63 @@ pub struct Service {
     pub addresses: Addresses,
     pub desk: Desk,
     pub relay: Relay,
+    pub poolers: Poolers,
+}
+
+/// The CA signs one other certificate for clients, the pooler's, and none that has text of a user's.
+fn from_peer<T>(request: &Request<T>) -> Result<(), Status> {
+    let (chain, name) = (request.peer_certs().unwrap_or_default(), pod::PEER_NAME.as_bytes());
+    let is_peer = chain.first().is_some_and(|it| it.windows(name.len()).any(|bytes| bytes == name));
+    is_peer.then_some(()).ok_or_else(|| Status::permission_denied("this call takes the peer certificate"))
 }
 
 #[tonic::async_trait]
 impl Agent for Service {
     type ReportsStream = BoxStream<'static, Result<howdah_proto::Report, Status>>;
     type BundleStream = BoxStream<'static, Result<BundleResponse, Status>>;
+    type SteerStream = BoxStream<'static, Result<SteerResponse, Status>>;
 
-    async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
+    async fn steer(&self, request: Request<Streaming<SteerRequest>>) -> Result<Response<Self::SteerStream>, Status> {
+        self.poolers.steer(request.into_inner(), self.outlooks.clone()).map(Response::new)
+    }
+
+    async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
+        from_peer(&request)?;
         let status = self.outlooks.borrow().as_ref().map(|outlook| outlook.status.clone());
         status.map(Response::new).ok_or_else(|| Status::unavailable("the agent has not opened its volume yet"))
     }
 
-    async fn flush(&self, _: Request<FlushRequest>) -> Result<Response<FlushResponse>, Status> {
+    async fn flush(&self, request: Request<FlushRequest>) -> Result<Response<FlushResponse>, Status> {
+        from_peer(&request)?;
         self.desk.flush().await.map_err(Status::unavailable)?;
         Ok(Response::new(FlushResponse {}))
     }
 
-    async fn checkpoint(&self, _: Request<CheckpointRequest>) -> Result<Response<CheckpointResponse>, Status> {
+    async fn checkpoint(&self, request: Request<CheckpointRequest>) -> Result<Response<CheckpointResponse>, Status> {
+        from_peer(&request)?;
         let done = timeout(CHECKPOINT_DEADLINE, sql::checkpoint_for_backup(&self.layout)).await;
         let lsn = done.map_err(Into::into).flatten().map_err(|error| Status::unavailable(format!("{error:#}")))?;
         Ok(Response::new(CheckpointResponse { lsn: lsn.0 }))
     }
 
-    async fn survey(&self, _: Request<SurveyRequest>) -> Result<Response<SurveyResponse>, Status> {
+    async fn survey(&self, request: Request<SurveyRequest>) -> Result<Response<SurveyResponse>, Status> {
+        from_peer(&request)?;
         self.desk.call_for_survey();
         Ok(Response::new(SurveyResponse {}))
     }
 
     async fn upgrade(&self, request: Request<UpgradeRequest>) -> Result<Response<UpgradeResponse>, Status> {
+        from_peer(&request)?;
         Ok(Response::new(self.relay.exchange(request.into_inner()).await))
     }
 
     async fn bundle(&self, request: Request<BundleRequest>) -> Result<Response<Self::BundleStream>, Status> {
+        from_peer(&request)?;
         self.relay.bundle(&self.layout, &request.into_inner().incarnation).await.map(Response::new)
     }
 
     async fn reports(&self, request: Request<ReportsRequest>) -> Result<Response<Self::ReportsStream>, Status> {
+        from_peer(&request)?;
         let ReportsRequest { instance, address } = request.into_inner();
         let ip = address.parse().map_err(|_| Status::invalid_argument("address must be an IP address"))?;
         self.addresses.announce(instance.as_str().into(), ip);

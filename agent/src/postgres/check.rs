@@ -11,11 +11,15 @@ use crate::problem::{self, BadSpec};
 use crate::runner::client::Runner;
 use crate::{Layout, files};
 
+pub const STATEMENTS: &str = "pg_stat_statements";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {
     pub major: u32,
     pub text: String,
     pub libc: Libc,
+    /// Whether the image has [`STATEMENTS`].
+    pub has_statements: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +68,20 @@ pub async fn image_version(runner: &Runner) -> Result<Version> {
     let (major, text) = version(&banner)?;
     // With this, glibc's loader lists the libraries in place of running the program. musl's ignores it.
     let traced = runner.run_with("postgres", args!["--version"], "", &[("LD_TRACE_LOADED_OBJECTS", "1")]).await?;
-    Ok(Version { major, text, libc: if traced.stdout.contains("libc.so.6") { Libc::Glibc } else { Libc::Musl } })
+    let libc = if traced.stdout.contains("libc.so.6") { Libc::Glibc } else { Libc::Musl };
+    Ok(Version { major, text, libc, has_statements: has_extension(runner, STATEMENTS).await? })
+}
+
+/// An image need have no shell and no `pg_config`. So postgres is given the extension's control file for its
+/// configuration, and complains of that file's fields only if it exists.
+async fn has_extension(runner: &Runner, name: &str) -> Result<bool> {
+    let shown = match runner.run("initdb", args!["--show", "--pgdata=none"], "").await {
+        Err(status) if status.code() == tonic::Code::NotFound => return Ok(false),
+        output => output?.stderr,
+    };
+    let Some(share) = shown.lines().find_map(|line| line.strip_prefix("share_path=")) else { return Ok(false) };
+    let options = args!["-C", "port", "-D", share, format!("--config-file={share}/extension/{name}.control")];
+    Ok(runner.run("postgres", options, "").await?.stderr.contains("\"default_version\""))
 }
 
 fn version(output: &str) -> Result<(u32, String), BadSpec> {

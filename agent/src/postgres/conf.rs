@@ -3,10 +3,13 @@
 use std::fmt::Display;
 
 use howdah_crds::pod::{self, AgentConfig, Tuning, secret};
+use howdah_crds::tuning::{self, Tuned};
 use howdah_quorum::{Address, Door, Duty, Settings};
 
+use super::check::STATEMENTS;
 use super::{logical, names};
 use crate::runner::log;
+use crate::secrets::SERVER_ROOTS;
 use crate::{Layout, Pod};
 
 /// Carries [`Settings`] as JSON, so that the server itself says which it has loaded.
@@ -14,7 +17,7 @@ pub const MARKER: &str = "howdah.settings";
 /// Carries [`Tuning::revision`] in the same way.
 pub const REVISION: &str = "howdah.revision";
 /// The line of `pg_hba.conf` that holds the first of the user's rules.
-pub const FIRST_USER_RULE: usize = 7;
+pub const FIRST_USER_RULE: usize = 8;
 
 fn quote(value: &str) -> String {
     let mut quoted = String::from("'");
@@ -36,7 +39,7 @@ pub fn user_parameters(tuning: &Tuning) -> String {
     tuning.parameters.iter().map(|(name, value)| line(name, value)).collect()
 }
 
-/// How a member connects to another's PostgreSQL. The CA is this cluster's alone, so the name needs no check.
+/// How a member connects to another's PostgreSQL. No certificate names a pod's address, so only its root is checked.
 pub fn conninfo(layout: &Layout, address: &Address, application: &str) -> String {
     let file = |name| layout.private_copy(name).display().to_string();
     let pairs = [
@@ -46,7 +49,7 @@ pub fn conninfo(layout: &Layout, address: &Address, application: &str) -> String
         ("dbname", "postgres".to_owned()),
         ("application_name", application.to_owned()),
         ("sslmode", "verify-ca".to_owned()),
-        ("sslrootcert", file(secret::CA_CERT)),
+        ("sslrootcert", file(SERVER_ROOTS)),
         ("sslcert", file(secret::PEER_CERT)),
         ("sslkey", file(secret::PEER_KEY)),
         ("gssencmode", "disable".to_owned()),
@@ -79,9 +82,9 @@ pub fn replication(layout: &Layout, duty: &Duty) -> [String; 3] {
 
 /// The last value of a parameter wins: initdb's choices, then Howdah's defaults, the user's, and what Howdah owns.
 pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: u32, settings: &Settings) -> String {
-    let share = |divisor: u64, least: u64, most: u64| {
-        format!("{}MB", ((config.wal_scale_bytes.unwrap_or(config.volume_bytes) >> 20) / divisor).clamp(least, most))
-    };
+    let tuned =
+        tuning::tuned(pod.allowance, config.wal_scale_bytes.unwrap_or(config.volume_bytes), &config.tuning.parameters);
+    let explained = |it: &Tuned| format!("{} = {} # {}\n", it.name, quote(&it.value), it.basis);
     let path = |path: std::path::PathBuf| path.display().to_string();
     let [sync_names, conninfo, slot] = replication(layout, &settings.duty);
     let slots_fail_over = logical::can_fail_over(config, major);
@@ -89,17 +92,7 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
         format!("include {}\n", quote(&path(layout.data().join("postgresql.conf")))),
         line("huge_pages", if config.huge_pages { "try" } else { "off" }),
         line("lc_messages", "C"),
-        line("max_wal_senders", 32),
-        line("max_replication_slots", 32),
-        line("min_wal_size", share(32, 32, 80)),
-        line("max_wal_size", share(8, 32, 4096)),
-        // Standbys have no slots for each other, so this is what a new primary can offer to those behind it.
-        line("wal_keep_size", share(16, 32, 4096)),
-        // A clone ends two segments, so the least lets a new standby wait out three more.
-        line("max_slot_wal_keep_size", share(4, 112, 1 << 20)),
-        line("wal_receiver_timeout", "10s"),
-        line("tcp_keepalives_idle", 60),
-        line("tcp_keepalives_interval", 10),
+        tuned.iter().map(explained).collect(),
         if slots_fail_over { line("hot_standby_feedback", "on") } else { String::new() },
         user_parameters(&config.tuning),
         line(REVISION, &config.tuning.revision),
@@ -149,9 +142,19 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
     lines.concat()
 }
 
+/// The line that adds Howdah's own library to the spec's, of which some must come first.
+pub fn with_statements(tuning: &Tuning) -> String {
+    const NAME: &str = "shared_preload_libraries";
+    match tuning.parameters.get(NAME).map(|given| given.trim()).filter(|given| !given.is_empty()) {
+        Some(given) if given.contains(STATEMENTS) => String::new(),
+        Some(given) => line(NAME, format!("{given},{STATEMENTS}")),
+        None => line(NAME, STATEMENTS),
+    }
+}
+
 /// The socket is open to the pod's own UID alone.
 pub fn hba_conf(config: &AgentConfig, door: Door) -> String {
-    let role = pod::PEER_ROLE;
+    let (role, pooler) = (pod::PEER_ROLE, pod::POOLER_ROLE);
     // People write `all` and mean their applications. The superuser gets a network login only from a rule that names it.
     let names_superuser =
         |rule: &String| rule.split_whitespace().nth(2).is_some_and(|users| users.split(',').any(|it| it == "postgres"));
@@ -161,7 +164,8 @@ pub fn hba_conf(config: &AgentConfig, door: Door) -> String {
          local replication postgres trust\n\
          hostssl replication {role} all cert\n\
          hostssl postgres {role} all cert\n\
-         host all {role} all reject\n\
+         hostssl postgres {pooler} all cert\n\
+         host all {role},{pooler} all reject\n\
          {bar}\n"
     );
     let user_rules: String = config.tuning.hba.iter().map(|rule| format!("{rule}\n")).collect();
@@ -204,6 +208,9 @@ mod tests {
             initdb: vec![],
             archive: None,
             bootstrap: Default::default(),
+            provision: Default::default(),
+            service: None,
+            max_lag_millis: None,
         }
     }
 
@@ -215,6 +222,7 @@ mod tests {
             ip: [10, 0, 0, 2].into(),
             owns_network: true,
             upgrade_to: None,
+            allowance: tuning::Allowance { memory_bytes: Some(8 << 30), millicores: Some(2000), ..Default::default() },
         };
         let standby = Member { instance: pod.instance.clone(), id: MemberId(0xb2) };
         let duty = Duty::Follow(Upstream { epoch: Epoch(4), address: "fd00::1".into(), standby });

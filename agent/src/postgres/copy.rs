@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use howdah_crds::pod::{APP, PEER_ROLE};
 use howdah_quorum::{StartAs, Upstream};
+use postgres_protocol::password::scram_sha_256;
 use tokio::time::timeout;
 
-use super::{Postgres, args, conf, datadir, names, password, samples, wal_volume};
+use super::{Postgres, args, conf, datadir, names, samples, wal_volume};
 use crate::problem::BadSpec;
 use crate::runner::client::Runner;
 
@@ -65,7 +66,7 @@ impl Postgres {
         ] {
             script += &format!("GRANT EXECUTE ON FUNCTION pg_catalog.{function} TO {PEER_ROLE}\n");
         }
-        let clause = password::clause(&self.secrets.borrow());
+        let clause = format!("PASSWORD '{}'", scram_sha_256(self.secrets.borrow().app_password()));
         script += &format!("CREATE ROLE {APP} LOGIN {clause}\nCREATE DATABASE {APP} OWNER {APP}\n");
         let mut options = args!["--single", "-D", draft.display(), "-F", "--huge_pages=off", "--exit_on_error=on"];
         options.extend(args!["--log_min_error_statement=panic", "postgres"]);

@@ -11,7 +11,6 @@ pub mod logical;
 mod matched;
 mod names;
 pub mod observe;
-pub mod password;
 pub mod pending;
 pub mod probe;
 mod samples;
@@ -24,7 +23,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_crds::pod::AgentConfig;
-use howdah_proto::{Loaded, LogicalSlot, UpgradeChore};
+use howdah_proto::{Loaded, LogicalSlot, Provisioned, UpgradeChore};
 use howdah_quorum::{Action, Duty, Settings};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -32,6 +31,8 @@ use tokio::time::timeout;
 use self::check::Version;
 use self::launch::Launches;
 use crate::config::{Configuration, Objection};
+use crate::disk::Volumes;
+use crate::net::poolers::Poolers;
 use crate::runner::client::Runner;
 use crate::secrets::Secrets;
 use crate::volume::{MemberFile, Volume};
@@ -58,6 +59,9 @@ pub struct Postgres {
     /// The major version of the data, as it was last seen.
     pub data_version: watch::Sender<Option<u32>>,
     pub upgrade_chore: watch::Sender<Option<UpgradeChore>>,
+    pub provisioned: watch::Sender<Option<Provisioned>>,
+    pub volumes: watch::Receiver<Volumes>,
+    pub poolers: Poolers,
     /// The process id of a postgres that is to be stopped, and then started if it may be.
     pub restarting: watch::Sender<Option<u32>>,
     /// The pod has been told to stop, and archiving no longer holds that up.

@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use howdah_proto::Problem;
-use howdah_quorum::{
-    Data, Disk, Duty, Lsn, Observation, Position, Primary, Sender, Server, Settings, Standby, Timeline,
-};
+use howdah_quorum::{Data, Duty, Lsn, Observation, Position, Primary, Sender, Server, Settings, Standby, Timeline};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_postgres::{Client, Row, Statement};
@@ -14,7 +12,7 @@ use tokio_postgres::{Client, Row, Statement};
 use super::identify::Replication;
 use super::launch::Milestone;
 use super::{Postgres, args, conf, datadir, logical, names, sql};
-use crate::{Layout, disk, problem};
+use crate::{Layout, problem};
 
 const ROLE: &str = "
     SELECT pg_is_in_recovery(), current_setting($1, true), current_setting('synchronous_standby_names'),
@@ -38,7 +36,6 @@ const SLOTS: &str = "
 
 pub struct Observer {
     postgres: Arc<Postgres>,
-    disk: watch::Receiver<Disk>,
     session: Option<Session>,
     /// The last that was known. It is read again only while postgres is stopped, or not yet known.
     data: Data,
@@ -70,11 +67,9 @@ struct Session {
 
 impl Observer {
     pub fn new(postgres: Arc<Postgres>) -> Self {
-        let disk = disk::watch(postgres.layout.clone());
         let (data, complaint) = (Data::Unreadable, String::new());
         Self {
             postgres,
-            disk,
             session: None,
             data,
             clean_end: None,
@@ -112,7 +107,7 @@ impl Observer {
             stopping: self.stopping || restarting,
             restarting,
             barred: self.postgres.is_barred(),
-            disk: *self.disk.borrow(),
+            disk: self.postgres.volumes.borrow().disk,
             slot_copies,
         }
     }

@@ -36,8 +36,9 @@ pub async fn has_replayed(secrets: &Secrets, address: &Address, lsn: Lsn) -> Res
 
 async fn holds(secrets: &Secrets, address: &Address, query: &str) -> Result<bool> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(secrets.certificates(secret::CA_CERT)?);
-    let verifier = AnyName(WebPkiServerVerifier::builder_with_provider(Arc::new(roots), crypto()?).build()?);
+    roots.add_parsable_certificates(secrets.server_roots()?);
+    let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), crypto()?).build()?;
+    let verifier = AnyName(verifier, secrets.certificates(secret::USER_CERT)?.into_iter().next());
     let tls = ClientConfig::builder_with_provider(crypto()?).with_safe_default_protocol_versions()?;
     let tls = tls.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let tls = tls.with_client_auth_cert(secrets.certificates(secret::PEER_CERT)?, secrets.key(secret::PEER_KEY)?)?;
@@ -51,9 +52,10 @@ async fn holds(secrets: &Secrets, address: &Address, query: &str) -> Result<bool
     Ok(rows?.first().is_some_and(|row| row.try_get(0).unwrap_or(false)))
 }
 
-/// libpq's `verify-ca`: the CA is this cluster's alone, and its certificates name no pod address.
+/// libpq's `verify-ca`, since no certificate names a pod's address. The user's own passes as it is, because libpq
+/// takes some that rustls would not, such as a CA's.
 #[derive(Debug)]
-struct AnyName(Arc<WebPkiServerVerifier>);
+struct AnyName(Arc<WebPkiServerVerifier>, Option<CertificateDer<'static>>);
 
 impl ServerCertVerifier for AnyName {
     fn verify_server_cert(
@@ -64,6 +66,9 @@ impl ServerCertVerifier for AnyName {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        if self.1.as_ref() == Some(certificate) {
+            return Ok(ServerCertVerified::assertion());
+        }
         // The name is checked last, once the chain has passed.
         match self.0.verify_server_cert(certificate, chain, name, ocsp, now) {
             Err(Error::InvalidCertificate(

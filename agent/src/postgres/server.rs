@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use howdah_crds::pod::AgentConfig;
 use howdah_quorum::{Door, Duty, MemberId, Settings, Shutdown, StartAs, Timeline};
 use rustix::process::Signal;
 use tokio::time::timeout;
 
+use super::check::Version;
 use super::launch::{Launch, Milestone};
 use super::libraries::{self, Libraries};
 use super::matched::Levels;
@@ -44,11 +46,20 @@ impl Postgres {
             StartAs::Primary => wanted,
         };
         files::replace(&self.layout.hba_conf(), conf::hba_conf(&config, settings.door))?;
-        let text = conf::postgresql_conf(&self.pod, &self.layout, &config, major, settings);
+        let text = self.conf(&config, &version, settings);
         files::replace(&self.layout.postgresql_conf(), text + &levels.lines(wanted))?;
+        self.poolers.reopen();
         self.launches.note(Launch::after(last.as_ref(), &config.tuning, levels))?;
         let config_file = format!("--config-file={}", self.layout.postgresql_conf().display());
         self.runner.start(args!["-D", self.layout.data().display(), config_file]).await
+    }
+
+    fn conf(&self, config: &AgentConfig, version: &Version, settings: &Settings) -> String {
+        let mut text = conf::postgresql_conf(&self.pod, &self.layout, config, version.major, settings);
+        text.extend(version.has_statements.then(|| conf::with_statements(&config.tuning)));
+        // What is left of the reserve is for the cure. A session can still choose to write, so as to delete.
+        text.extend(self.volumes.borrow().is_full().then(|| conf::line("default_transaction_read_only", "on")));
+        text
     }
 
     fn blame_image(&self, error: &anyhow::Error) {
@@ -75,7 +86,9 @@ impl Postgres {
     }
 
     pub(crate) async fn stop(&self, shutdown: Shutdown) -> Result<()> {
+        let _closed = self.poolers.close(&self.runner);
         if shutdown == Shutdown::Clean {
+            self.poolers.until_paused().await;
             let _skipped = timeout(SIDE_STEP, sql::end_consumers(&self.layout)).await;
         }
         self.runner.stop(shutdown).await
@@ -97,8 +110,7 @@ impl Postgres {
             self.object(Objection::ToTuning(config.tuning.clone(), bad.clone()));
             bail!(bad);
         }
-        let text = conf::postgresql_conf(&self.pod, &self.layout, &config, version.major, settings);
-        files::replace(&self.layout.postgresql_conf(), text)?;
+        files::replace(&self.layout.postgresql_conf(), self.conf(&config, &version, settings))?;
         // If this fails, the next observation shows an override, and the settings are applied again.
         let _skipped = timeout(SIDE_STEP, self.volume.with(datadir::clear_overrides)).await;
         self.runner.signal(Signal::HUP).await?;

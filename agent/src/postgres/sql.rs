@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use anyhow::Result;
 use howdah_crds::pod::POSTGRES_PORT;
 use howdah_quorum::{Lsn, MemberId};
+use tokio_postgres::error::DbError;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, NoTls};
 
@@ -152,4 +153,9 @@ pub async fn bad_hba_rule(layout: &Layout) -> Result<Option<BadSpec>> {
     let index = usize::try_from(row.try_get::<_, i32>(0)?)?.saturating_sub(conf::FIRST_USER_RULE);
     let error: &str = row.try_get(1)?;
     Ok(Some(BadSpec(format!("spec.postgres.hba[{index}]: {error}. Correct or remove the rule"))))
+}
+
+/// None for an error that is of a lock, or of a server that is short of something or stopping.
+pub fn lasting(error: &tokio_postgres::Error) -> Option<&DbError> {
+    error.as_db_error().filter(|it| !["40", "53", "55", "57"].iter().any(|class| it.code().code().starts_with(class)))
 }

@@ -15,6 +15,7 @@ use super::progress::{Stage, percent};
 use super::settings::Settings;
 use crate::postgres::{DEADLINE, args, conf};
 use crate::problem::BadSpec;
+use crate::secrets::SERVER_ROOTS;
 use crate::{Layout, SecretSource, files};
 
 const SURVEY_DEADLINE: Duration = Duration::from_secs(120);
@@ -32,8 +33,11 @@ impl Pass {
         let data = data.with_context(|| format!("cannot read Secret {name}"))?;
         std::fs::create_dir(&folder)?;
         let pass = Self(Layout { run: folder, ..Layout::default() });
-        for file in [secret::CA_CERT, secret::PEER_CERT, secret::PEER_KEY] {
-            let Some(contents) = data.as_ref().and_then(|data| data.get(file)) else {
+        let entry = |file| data.as_ref().and_then(|data| data.get(file));
+        let roots = [secret::CA_CERT, secret::USER_CA].into_iter().filter_map(entry).flatten().copied();
+        files::replace(&pass.0.private_copy(SERVER_ROOTS), roots.collect::<Vec<u8>>())?;
+        for file in [secret::PEER_CERT, secret::PEER_KEY] {
+            let Some(contents) = entry(file) else {
                 bail!(BadSpec(format!(
                     "spec.bootstrap.clone.cluster: there is no Secret {name} that holds {file}. \
                      Name a PostgresCluster that runs in this namespace"

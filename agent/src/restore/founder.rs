@@ -14,6 +14,7 @@ use super::{Site, explain_full, fitting, goal, is_lasting};
 use crate::config::Configuration;
 use crate::postgres::{Postgres, datadir};
 use crate::problem::{self, BadSpec};
+use crate::provision::seed;
 use crate::{Layout, files, repository};
 
 /// The wait after a failed attempt, which an edit of the spec cuts short. Even a lasting failure may be cured with no
@@ -116,7 +117,9 @@ impl Postgres {
             Bootstrap::InitdbIfNew => self.initdb_if_new(config).await?,
             Bootstrap::Restore(restore) => {
                 let restored = self.restore(site, restore, config).await;
-                if !restored.map_err(|error| blame("spec.bootstrap.restore", error))? {
+                if restored.map_err(|error| blame("spec.bootstrap.restore", error))? {
+                    seed::forgo_all(self).await?;
+                } else {
                     // The cluster's own repository may be another.
                     self.initdb_if_new(config).await?;
                 }
@@ -124,6 +127,7 @@ impl Postgres {
             Bootstrap::Clone(source) => {
                 let cloned = site.clone_cluster(source, &*self.control).await;
                 cloned.map_err(|error| blame("spec.bootstrap.clone", error))?;
+                seed::forgo_all(self).await?;
             }
         }
         site.clear_scratch().await

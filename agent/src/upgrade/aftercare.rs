@@ -8,7 +8,6 @@ use howdah_crds::pod::PEER_ROLE;
 use howdah_proto::UpgradeChoreStage::Finishing;
 use howdah_quorum::Incarnation;
 use tokio::time::{sleep, timeout};
-use tokio_postgres::error::DbError;
 use tracing::warn;
 
 use super::Upgrader;
@@ -89,16 +88,11 @@ async fn analyze(layout: &Layout, database: &str, setting: &str) -> Result<()> {
     client.batch_execute(setting).await?;
     for statement in sql::column(&client, ANALYSES).await? {
         if let Err(error) = client.batch_execute(&statement).await {
-            let Some(refusal) = lasting(&error) else { return Err(error.into()) };
+            let Some(refusal) = sql::lasting(&error) else { return Err(error.into()) };
             warn!(database, statement, code = refusal.code().code(), "a table gets no statistics");
         }
     }
     Ok(())
-}
-
-/// None for an error that is of a lock, or of a server that is short of something or stopping.
-fn lasting(error: &tokio_postgres::Error) -> Option<&DbError> {
-    error.as_db_error().filter(|it| !["40", "53", "55", "57"].iter().any(|class| it.code().code().starts_with(class)))
 }
 
 async fn write_note(layout: &Layout, note: &str) -> Result<()> {
@@ -120,7 +114,7 @@ async fn update_extensions(layout: &Layout) -> Result<()> {
             // It is one transaction, so no other session finds them off.
             let Err(error) = client.batch_execute(&format!("{off}{update};{on}")).await else { continue };
             let what = format!("{update} fails in the database {database:?}");
-            outcome = outcome.and(match lasting(&error) {
+            outcome = outcome.and(match sql::lasting(&error) {
                 Some(refusal) => Err(BadSpec(format!(
                     "spec.postgres.version: the upgrade is done, but {what}: {}. Update or drop the extension",
                     refusal.message()

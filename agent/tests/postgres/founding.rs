@@ -37,10 +37,6 @@ async fn the_network_admits_the_application_over_tls_and_nobody_else() {
     assert!(!logs_in("app", "wrong", "require"));
     cluster[0].sql("ALTER ROLE postgres PASSWORD 'set'").await.unwrap();
     assert!(!logs_in("postgres", "set", "require"));
-
-    std::fs::write(cluster[0].layout.secrets.join(secret::APP_PASSWORD), "renewed").unwrap();
-    eventually("the new password", async || logs_in("app", "renewed", "require").then_some(()).context("refused"))
-        .await;
     assert_eq!(cluster[0].logged("SCRAM-SHA-256$") + cluster[0].logged(secrets::PASSWORD), 0);
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::{Context, ensure};
 use howdah_crds::pod::Tuning;
+use howdah_crds::tuning::Allowance;
 use howdah_proto::{Loaded, Phase, Problem, ProblemKind};
 
 use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin};
@@ -170,4 +171,31 @@ async fn an_image_that_sorts_otherwise_or_is_of_another_kind_is_refused_with_the
     cluster[2].start();
     cluster.assert_nothing_lost().await;
     assert_eq!(cluster.id(2).await, id);
+}
+
+#[tokio::test]
+async fn an_instance_is_tuned_for_its_pod_and_the_spec_wins() {
+    for bin in [postgres_bin(), old_postgres_bin()] {
+        let mut cluster = Cluster::new(1, |config| {
+            config.tuning.parameters.insert("shared_preload_libraries".to_owned(), "auto_explain".to_owned());
+        });
+        cluster[0].bin = bin;
+        cluster[0].allowance = Allowance {
+            memory_bytes: Some(4 << 30),
+            millicores: Some(6000),
+            cpu_is_limited: true,
+            ..Allowance::default()
+        };
+        cluster[0].start();
+        let names = "shared_buffers work_mem max_parallel_workers data_checksums shared_preload_libraries";
+        let shown = format!("SELECT string_agg(current_setting(it), ' ') FROM string_to_table('{names}', ' ') it");
+        cluster.answers(0, &shown, "16MB 10MB 6 on auto_explain,pg_stat_statements").await;
+        let counted = async || {
+            let client = cluster[0].connect_to("postgres", "postgres").await?;
+            Ok(client
+                .query_one("SELECT FROM pg_stat_statements WHERE query LIKE '%string_to_table%' LIMIT 1", &[])
+                .await?)
+        };
+        eventually("the statement to be counted", counted).await;
+    }
 }

@@ -8,8 +8,17 @@ use crate::objects::fingerprint;
 use crate::snapshot::Instance;
 use crate::view::View;
 
+const WAL_LEVEL: &str = "wal_level";
+
+/// It does not fall again by itself: a slot outlives its entry, and postgres would not start.
+pub fn raises_wal_level(view: &View) -> bool {
+    let is_needed = view.settings.provision.needs_logical_wal() || view.snapshot.status.logical_wal;
+    is_needed && !view.settings.parameters.contains_key(WAL_LEVEL)
+}
+
 pub fn wanted(view: &View) -> Tuning {
-    let (parameters, hba) = (view.settings.parameters.clone(), view.settings.hba.clone());
+    let (mut parameters, hba) = (view.settings.parameters.clone(), view.settings.hba.clone());
+    parameters.extend(raises_wal_level(view).then(|| (WAL_LEVEL.to_owned(), "logical".to_owned())));
     Tuning { revision: fingerprint(json!([parameters, hba])), parameters, hba }
 }
 

@@ -4,15 +4,14 @@ use std::collections::BTreeSet;
 
 use howdah_crds::backup_settings::BackupSettings;
 use howdah_crds::names;
+use howdah_crds::network_spec::Route;
+use howdah_crds::provision::Seed;
 use howdah_crds::repository::Bootstrap;
 use serde_json::{Value, json};
 
 use super::Object;
 use crate::kind::Kind;
 use crate::view::View;
-
-/// On a ServiceAccount: the annotations that came from the spec, so that one taken out of it can be removed.
-const GIVEN_ANNOTATION: &str = "howdah.dev/annotations";
 
 pub fn for_agents(view: &View) -> Vec<Object> {
     let name = view.name();
@@ -23,12 +22,21 @@ pub fn for_agents(view: &View) -> Vec<Object> {
         Bootstrap::Clone(clone) => secrets.extend([clone.certificate_secret]),
         Bootstrap::InitdbIfNew | Bootstrap::Initdb => {}
     }
+    secrets.insert(names::password_secret(name));
+    let mut maps: BTreeSet<String> = view.settings.backup.iter().map(|_| names::drills(name)).collect();
+    for seed in view.settings.provision.present_databases().flat_map(|database| &database.seeds) {
+        match seed {
+            Seed::ConfigMap(source) => maps.insert(source.name.clone()),
+            Seed::Secret(source) => secrets.insert(source.name.clone()),
+        };
+    }
     let wal_claims = view.everyone().filter(|it| view.has_wal_volume(it)).map(|it| names::wal_claim(&it.name));
     let claims = view.everyone().map(|instance| instance.name.clone()).chain(wal_claims);
     let rules = [
         rule("configmaps", [names::config_map(name), names::leadership(name)], &["get", "list", "watch"]),
         rule("configmaps", [names::leadership(name)], &["update", "patch"]),
-        rule("services", [names::read_write_service(name)], &["get", "patch"]),
+        rule("configmaps", maps, &["get"]),
+        rule("services", [view.service(Route::ReadWrite)], &["get", "patch"]),
         rule("persistentvolumeclaims", claims, &["get"]),
         rule("secrets", secrets, &["get"]),
     ];
@@ -93,14 +101,6 @@ fn service_account(view: &View, name: &str) -> Option<Object> {
     let agents = (view.account() == name).then_some(&view.settings.account);
     let given: Vec<_> = jobs.map(|backup| &backup.account).chain(agents).flat_map(|it| &it.annotations).collect();
 
-    let mut account = Object::owned(view.snapshot, key, json!({"automountServiceAccountToken": false}));
-    let before = live.and_then(|live| live["metadata"]["annotations"][GIVEN_ANNOTATION].as_str());
-    for annotation in before.into_iter().flat_map(str::split_whitespace) {
-        account = account.annotated(annotation, Value::Null);
-    }
-    for (annotation, value) in &given {
-        account = account.annotated(annotation, value.as_str());
-    }
-    let list = given.iter().map(|(annotation, _)| annotation.as_str()).collect::<Vec<_>>().join(" ");
-    Some(account.annotated(GIVEN_ANNOTATION, Some(list).filter(|list| !list.is_empty())))
+    let account = Object::owned(view.snapshot, key, json!({"automountServiceAccountToken": false}));
+    Some(account.with_given(view.snapshot, given))
 }

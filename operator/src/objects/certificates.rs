@@ -1,6 +1,6 @@
-//! A cluster's CA, and the two certificates that it signs.
+//! A cluster's CA, and the certificates that it signs.
 
-use howdah_crds::pod::{PEER_NAME, PEER_ROLE};
+use howdah_crds::pod::{PEER_NAME, PEER_ROLE, POOLER_ROLE};
 use jiff::{SignedDuration, Timestamp};
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{
@@ -9,10 +9,9 @@ use rcgen::{
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use x509_parser::parse_x509_certificate;
 
-pub const DAY: SignedDuration = SignedDuration::from_hours(24);
-const CA_DAYS: i32 = 30 * 365;
-const LEAF_DAYS: i32 = 365;
+const DAY: SignedDuration = SignedDuration::from_hours(24);
 
 /// A certificate and its key, in PEM.
 pub struct Pair {
@@ -22,18 +21,19 @@ pub struct Pair {
 
 pub struct Authority {
     pub pair: Pair,
+    pub expires: Timestamp,
     issuer: Issuer<'static, KeyPair>,
 }
 
 impl Authority {
-    pub fn generate(cluster: &str, now: Timestamp) -> Result<Self, Error> {
+    pub fn generate(cluster: &str, now: Timestamp, expires: Timestamp) -> Result<Self, Error> {
         // A CA and its replacement are trusted side by side, and verifiers look an issuer up by name.
-        let mut params = params(&format!("Howdah {cluster} {:08x}", rand::random::<u32>()), Vec::new(), now, CA_DAYS)?;
+        let mut params = params(&format!("Howdah {cluster} {:08x}", rand::random::<u32>()), Vec::new(), now, expires)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate()?;
         let pair = Pair { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() };
-        Ok(Self { pair, issuer: Issuer::new(params, key) })
+        Ok(Self { pair, expires, issuer: Issuer::new(params, key) })
     }
 
     /// None unless both parse, and the certificate is that key's.
@@ -41,15 +41,22 @@ impl Authority {
         let key = KeyPair::from_pem(&pair.key).ok()?;
         let der = CertificateDer::from_pem_slice(pair.certificate.as_bytes()).ok()?;
         der.windows(key.public_key_raw().len()).find(|bytes| *bytes == key.public_key_raw())?;
-        Some(Self { issuer: Issuer::from_ca_cert_der(&der, key).ok()?, pair })
+        let expires =
+            Timestamp::from_second(parse_x509_certificate(&der).ok()?.1.validity().not_after.timestamp()).ok()?;
+        Some(Self { issuer: Issuer::from_ca_cert_der(&der, key).ok()?, pair, expires })
     }
 
-    pub fn server(&self, name: &str, hosts: Vec<String>, now: Timestamp) -> Result<Pair, Error> {
-        self.sign(params(name, hosts, now, LEAF_DAYS)?, vec![ServerAuth])
+    pub fn server(&self, name: &str, hosts: Vec<String>, now: Timestamp, expires: Timestamp) -> Result<Pair, Error> {
+        self.sign(params(name, hosts, now, expires)?, vec![ServerAuth])
     }
 
-    pub fn peer(&self, now: Timestamp) -> Result<Pair, Error> {
-        self.sign(params(PEER_ROLE, vec![PEER_NAME.to_owned()], now, LEAF_DAYS)?, vec![ServerAuth, ClientAuth])
+    pub fn peer(&self, now: Timestamp, expires: Timestamp) -> Result<Pair, Error> {
+        self.sign(params(PEER_ROLE, vec![PEER_NAME.to_owned()], now, expires)?, vec![ServerAuth, ClientAuth])
+    }
+
+    /// Agents tell it from a peer's by the name that it lacks.
+    pub fn pooler(&self, now: Timestamp, expires: Timestamp) -> Result<Pair, Error> {
+        self.sign(params(POOLER_ROLE, Vec::new(), now, expires)?, vec![ClientAuth])
     }
 
     fn sign(&self, mut params: CertificateParams, uses: Vec<ExtendedKeyUsagePurpose>) -> Result<Pair, Error> {
@@ -62,13 +69,13 @@ impl Authority {
     }
 }
 
-fn params(name: &str, hosts: Vec<String>, now: Timestamp, days: i32) -> Result<CertificateParams, Error> {
+fn params(name: &str, hosts: Vec<String>, now: Timestamp, expires: Timestamp) -> Result<CertificateParams, Error> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     let date = |time: Timestamp| rcgen::date_time_ymd(1970, 1, 1) + time.as_duration().unsigned_abs();
     // A node whose clock is behind must accept it too.
     params.not_before = date(now - DAY);
-    params.not_after = date(now + DAY * days);
+    params.not_after = date(expires);
     Ok(params)
 }

@@ -26,17 +26,6 @@ pub const JOB_NAME_LABEL: &str = "batch.kubernetes.io/job-name";
 
 const PATH: &str = "spec.backup.podTemplate";
 const HOUR: i64 = 3600;
-/// What a Job needs of `spec.podTemplate` to run where the instances do, as they do.
-const INHERITED: [&str; 8] = [
-    "dnsConfig",
-    "dnsPolicy",
-    "hostAliases",
-    "imagePullSecrets",
-    "nodeSelector",
-    "runtimeClassName",
-    "securityContext",
-    "tolerations",
-];
 
 /// It is deleted with `owner`, the PostgresBackup or PostgresRestore that it works for.
 pub fn job(view: &View, key: Key, task: Task, owner: Option<(Kind, &Value)>) -> Option<Object> {
@@ -141,14 +130,7 @@ fn defaults(settings: &Settings) -> Value {
     let container = &mut template["spec"]["containers"][0];
     container["resources"] = resources(settings);
     container["env"] = json!([value("SSL_CERT_FILE", &format!("{INSTALL_DIR}/{ROOTS_FILE}"))]);
-    let instances = &settings.pod_template;
-    let spec: Value = INHERITED.into_iter().map(|field| (field, instances["spec"][field].clone())).collect();
-    let marks = |name: &str| instances["metadata"][name].clone();
-    let inherited = json!({"metadata": {"labels": marks("labels"), "annotations": marks("annotations")}, "spec": spec});
-    merge::merge(&mut template, &inherited);
-    if let Some(nodes) = instances["spec"]["affinity"].get("nodeAffinity") {
-        template["spec"]["affinity"]["nodeAffinity"] = nodes.clone();
-    }
+    merge::merge(&mut template, &pod::inherited(settings));
     template
 }
 

@@ -3,20 +3,30 @@
 pub mod access;
 pub mod certificates;
 pub mod job;
+pub mod logins;
 pub mod merge;
 mod mounts;
 pub mod pod;
+pub mod policy;
+pub mod pooler;
 pub mod schedules;
 pub mod secrets;
+pub mod served;
+pub mod services;
 pub mod shared;
+mod trust;
 pub mod workload;
 
 use howdah_crds::names::{self, CLUSTER_LABEL, INSTANCE_LABEL};
+use howdah_crds::network_spec::{Route, Services};
 use serde_json::{Value, json};
 
 use crate::kind::{Key, Kind};
 use crate::snapshot::Snapshot;
 
+/// The annotations that came from the spec, so that one taken out of it can be removed.
+const GIVEN_ANNOTATION: &str = "howdah.dev/annotations";
+const MANAGER_LABEL: &str = "app.kubernetes.io/managed-by";
 const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
 const COMPONENT: &str = "database";
 
@@ -55,6 +65,25 @@ impl Object {
         self
     }
 
+    /// Adds annotations from the spec, and removes those that have left it.
+    pub(crate) fn with_given<'a>(
+        mut self,
+        cluster: &Snapshot,
+        given: impl IntoIterator<Item = (&'a String, &'a String)>,
+    ) -> Self {
+        let live = cluster.objects.get(&self.key);
+        let before = live.and_then(|live| live["metadata"]["annotations"][GIVEN_ANNOTATION].as_str());
+        for annotation in before.into_iter().flat_map(str::split_whitespace) {
+            self = self.annotated(annotation, Value::Null);
+        }
+        let mut list = Vec::new();
+        for (annotation, value) in given {
+            self = self.annotated(annotation, value.as_str());
+            list.push(annotation.as_str());
+        }
+        self.annotated(GIVEN_ANNOTATION, Some(list.join(" ")).filter(|list| !list.is_empty()))
+    }
+
     pub fn metadata_only(&self) -> Self {
         Self { key: self.key.clone(), json: json!({"metadata": self.json["metadata"]}) }
     }
@@ -66,7 +95,7 @@ pub fn labels(cluster: &str, instance: Option<&str>) -> Value {
         COMPONENT_LABEL: COMPONENT,
         "app.kubernetes.io/name": "postgresql",
         "app.kubernetes.io/instance": cluster,
-        "app.kubernetes.io/managed-by": "howdah",
+        MANAGER_LABEL: "howdah",
     });
     if let Some(instance) = instance {
         labels[INSTANCE_LABEL] = instance.into();
@@ -87,22 +116,21 @@ pub fn one_instance(cluster: &str, instance: &str) -> Value {
     json!({CLUSTER_LABEL: cluster, INSTANCE_LABEL: instance})
 }
 
-/// The names that a cluster of this size uses, but for those of its instances, accounts and backups.
-pub fn keys(cluster: &str, instances: usize) -> Vec<Key> {
+/// The names that a cluster of this size uses, but for those of its instances, accounts, roles, pooler and backups.
+pub fn keys(cluster: &str, instances: usize, services: &Services) -> Vec<Key> {
     let mut keys = vec![
         Kind::ConfigMap.named(names::config_map(cluster)),
         Kind::ConfigMap.named(names::leadership(cluster)),
         Kind::Role.named(cluster),
         Kind::RoleBinding.named(cluster),
-        Kind::Secret.named(names::app_secret(cluster)),
         Kind::Secret.named(names::ca_secret(cluster)),
         Kind::Secret.named(names::certificate_secret(cluster)),
         Kind::Secret.named(names::password_secret(cluster)),
         Kind::Service.named(names::pods_service(cluster)),
-        Kind::Service.named(names::read_only_service(cluster)),
-        Kind::Service.named(names::read_service(cluster)),
-        Kind::Service.named(names::read_write_service(cluster)),
     ];
+    keys.extend(
+        [Route::ReadOnly, Route::Read, Route::ReadWrite].map(|it| Kind::Service.named(services.name(cluster, it))),
+    );
     keys.extend((instances > 1).then(|| Kind::PodDisruptionBudget.named(cluster)));
     keys
 }
@@ -115,8 +143,7 @@ pub fn instance_keys(cluster: &str, ordinal: usize) -> [Key; 3] {
 /// A short digest that stays the same from release to release.
 pub fn fingerprint(mut value: Value) -> String {
     value.sort_all_objects();
-    let digest = ring::digest::digest(&ring::digest::SHA256, value.to_string().as_bytes());
-    digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    names::digest(&value.to_string())
 }
 
 /// Cuts a name that is too long, and keeps it apart from others with a digest.

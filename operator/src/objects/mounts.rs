@@ -1,13 +1,18 @@
 //! The volumes and variables that instances' pods and Jobs' pods have in common.
 
 use howdah_crds::names;
-use howdah_crds::pod::{INSTALL_DIR, PASSWD_FILE, SECRETS_DIR, secret};
+use howdah_crds::pod::{APP, INSTALL_DIR, PASSWD_FILE, SECRETS_DIR, secret};
 use howdah_crds::repository::CLAIMS_DIR;
 use serde_json::{Value, json};
 
-use super::secrets;
-
 const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// What it takes to serve TLS, and to check a server.
+pub const SERVER_FILES: [&str; 6] =
+    [secret::CA_CERT, secret::SERVER_CERT, secret::SERVER_KEY, secret::USER_CA, secret::USER_CERT, secret::USER_KEY];
+
+pub fn item(key: &str, path: &str) -> Value {
+    json!({"key": key, "path": path})
+}
 
 pub fn mount(volume: &str, path: &str) -> Value {
     json!({"name": volume, "mountPath": path})
@@ -46,10 +51,9 @@ fn repository_volume(index: usize) -> String {
 
 /// `data` is the volume `howdah-data`, without its name. `claims` hold repositories.
 pub fn volumes(cluster: &str, mut data: Value, claims: &[String], secrets_are_optional: bool) -> Vec<Value> {
-    let item = |key: &str, path: &str| json!({"key": key, "path": path});
-    let certificates = [secret::CA_CERT, secret::SERVER_CERT, secret::SERVER_KEY, secret::PEER_CERT, secret::PEER_KEY];
-    let certificates = certificates.map(|file| item(file, file));
-    let password = item(secrets::APP_PASSWORD, secret::APP_PASSWORD);
+    let certificates: Value =
+        SERVER_FILES.into_iter().chain([secret::PEER_CERT, secret::PEER_KEY]).map(|file| item(file, file)).collect();
+    let password = item(APP, secret::APP_PASSWORD);
     let optional = secrets_are_optional.then_some(true);
     data["name"] = "howdah-data".into();
     let mut volumes = vec![

@@ -39,6 +39,17 @@ const GRACE_SECONDS: i64 = 60;
 pub(super) const AGENT_PROGRAM: &str = "/howdah-agent";
 const SUPERVISOR_PROGRAM: &str = "/howdah-supervisor";
 const PATH: &str = "spec.podTemplate";
+/// What a Job or a pooler needs of `spec.podTemplate` to run where the instances do, as they do.
+const INHERITED: [&str; 8] = [
+    "dnsConfig",
+    "dnsPolicy",
+    "hostAliases",
+    "imagePullSecrets",
+    "nodeSelector",
+    "runtimeClassName",
+    "securityContext",
+    "tolerations",
+];
 
 pub fn template(view: &View, instance: &str) -> Result<Value, Flaws> {
     let user = &view.settings.pod_template;
@@ -206,8 +217,12 @@ fn essentials(view: &View, instance: &str) -> Value {
             field(env::NAMESPACE, "metadata.namespace"),
             field(env::POD_IP, "status.podIP"),
             field(env::POD_UID, "metadata.uid"),
+            value(env::ALLOWANCE, &json!(settings.allowance()).to_string()),
         ],
-        "ports": [{"name": "agent", "containerPort": AGENT_PORT}, {"name": "probe", "containerPort": PROBE_PORT}],
+        "ports": [
+            {"name": "agent", "containerPort": AGENT_PORT},
+            {"name": "probe", "containerPort": PROBE_PORT},
+        ],
         "volumeMounts": shared().chain(mounts::privileged(&claims)).collect::<Value>(),
     });
     let optional =
@@ -228,7 +243,8 @@ fn essentials(view: &View, instance: &str) -> Value {
             value("PGHOST", RUN_DIR),
             value("PGUSER", "postgres"),
         ],
-        "ports": [{"name": "postgres", "containerPort": POSTGRES_PORT}],
+        // The agent serves the metrics, but Prometheus does not look for ports in sidecars.
+        "ports": [{"name": "postgres", "containerPort": POSTGRES_PORT}, {"name": "metrics", "containerPort": METRICS_PORT}],
         "readinessProbe": {
             "httpGet": {"path": READY_PATH, "port": PROBE_PORT},
             "periodSeconds": 2, "timeoutSeconds": 2, "failureThreshold": 3,
@@ -288,6 +304,17 @@ pub(super) fn basics(settings: &Settings, helpers: &[&str], main: &str) -> Value
         "volumes": [{"name": "howdah-shm", "emptyDir": {"medium": "Memory"}}, {"name": "howdah-tmp", "emptyDir": {}}],
     });
     json!({"metadata": {"annotations": {"kubectl.kubernetes.io/default-container": main}}, "spec": spec})
+}
+
+/// The part of `spec.podTemplate` that the cluster's other pods get.
+pub(super) fn inherited(settings: &Settings) -> Value {
+    let instances = &settings.pod_template;
+    let mut spec: Value = INHERITED.into_iter().map(|field| (field, instances["spec"][field].clone())).collect();
+    if let Some(nodes) = instances["spec"]["affinity"].get("nodeAffinity") {
+        spec["affinity"]["nodeAffinity"] = nodes.clone();
+    }
+    let marks = |name: &str| instances["metadata"][name].clone();
+    json!({"metadata": {"labels": marks("labels"), "annotations": marks("annotations")}, "spec": spec})
 }
 
 fn defaults(cluster: &str, instance: &str, settings: &Settings) -> Value {

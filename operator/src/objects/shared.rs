@@ -1,14 +1,15 @@
-//! What the instances of a cluster share: Services, the agents' account and configuration, and the disruption budget.
+//! What the instances of a cluster share: their Services, the agents' account and configuration, and the disruption budget.
 
 use howdah_crds::cluster::Durability;
-use howdah_crds::names::{self, ROLE_LABEL};
-use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT, CONFIG_KEY, POSTGRES_PORT, RECORD_KEY};
+use howdah_crds::names;
+use howdah_crds::network::DEFAULT_MAX_LAG;
+use howdah_crds::network_spec::Route;
+use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT, CONFIG_KEY, POOL_KEY, RECORD_KEY};
 use howdah_crds::repository::ArchiveConfig;
-use howdah_crds::status::Role;
 use howdah_quorum::{Record, Request};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Object, access, all_instances};
+use super::{Object, access, all_instances, logins, services};
 use crate::change::needs::Need;
 use crate::change::{self, Next, moves, tuning};
 use crate::kind::Kind;
@@ -17,32 +18,11 @@ use crate::view::View;
 
 /// Everything here but `NAME-rw` and the record, which agents write too.
 pub fn all(view: &View) -> Vec<Object> {
-    let name = view.name();
-    let mut standbys = all_instances(name);
-    standbys[ROLE_LABEL] = json!(Role::Standby);
-    let headless = json!({"selector": all_instances(name), "clusterIP": "None", "publishNotReadyAddresses": true});
-    let ready = |selector| json!({"selector": selector, "publishNotReadyAddresses": false});
-    let mut objects = vec![
-        service(view, names::pods_service(name), headless),
-        service(view, names::read_only_service(name), ready(standbys)),
-        service(view, names::read_service(name), ready(all_instances(name))),
-        config(view),
-    ];
+    let mut objects = services::all(view);
+    objects.push(config(view));
     objects.extend(access::for_agents(view));
     objects.extend(budget(view));
     objects
-}
-
-/// `NAME-rw` without its selector and epoch. An agent's restart makes the pod unready, and must cut no client off.
-pub fn read_write_service(view: &View) -> Object {
-    service(view, names::read_write_service(view.name()), json!({"publishNotReadyAddresses": true}))
-}
-
-fn service(view: &View, name: String, mut spec: Value) -> Object {
-    spec["type"] = "ClusterIP".into();
-    spec["ports"] =
-        json!([{"name": "postgres", "protocol": "TCP", "port": POSTGRES_PORT, "targetPort": POSTGRES_PORT}]);
-    Object::owned(view.snapshot, Kind::Service.named(name), json!({"spec": spec}))
 }
 
 pub fn config(view: &View) -> Object {
@@ -59,7 +39,7 @@ pub fn config(view: &View) -> Object {
         // Settings that take a share of the volume must fit the smallest.
         volume_bytes: view.volume_sizes().fold(view.volume_bytes(), u64::min),
         wal_scale_bytes: view.wal_scale(),
-        huge_pages: settings.huge_pages(),
+        huge_pages: settings.allowance().huge_page_bytes.is_some(),
         tuning: tuning::wanted(view),
         fallbacks: tuning::fallbacks(view),
         restart: restart(view).map(|request| request.to_string()),
@@ -73,9 +53,15 @@ pub fn config(view: &View) -> Object {
             cluster: format!("{}/{}", view.snapshot.namespace, view.name()),
         }),
         bootstrap: view.bootstrap(),
+        provision: logins::provision(view),
+        service: Some(view.service(Route::ReadWrite)).filter(|name| *name != names::read_write_service(view.name())),
+        max_lag_millis: Some(settings.max_lag)
+            .filter(|lag| *lag != DEFAULT_MAX_LAG)
+            .and_then(|lag| lag.as_millis().try_into().ok()),
     };
     let key = Kind::ConfigMap.named(names::config_map(view.name()));
-    Object::owned(view.snapshot, key, json!({"data": {CONFIG_KEY: json!(config).to_string()}}))
+    let pool = settings.pooler.as_ref().map(|pooler| json!(pooler.config).to_string());
+    Object::owned(view.snapshot, key, json!({"data": {CONFIG_KEY: json!(config).to_string(), POOL_KEY: pool}}))
 }
 
 fn restart(view: &View) -> Option<Request> {

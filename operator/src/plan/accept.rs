@@ -3,7 +3,7 @@
 use howdah_crds::backup_settings::Source;
 
 use howdah_crds::settings::{Flaws, Settings, given};
-use howdah_crds::{PostgresClusterSpec, image, names};
+use howdah_crds::{PostgresClusterSpec, image, names, network};
 use howdah_quorum::Record;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ use super::{Stall, StallReason};
 use crate::environment::Environment;
 use crate::snapshot::Snapshot;
 use crate::view::View;
-use crate::{seat, version};
+use crate::{seat, space, version};
 
 pub struct Verdict<'a> {
     /// None while no spec has been accepted.
@@ -59,11 +59,17 @@ fn view<'a>(
     let record = snapshot.record().and_then(Result::ok);
     let default =
         version::default_image(snapshot, environment, spec, pinned, version::of_data(snapshot, record.as_ref()));
-    let settings = Settings::check(spec, default.unwrap_or(pinned))?;
+    let mut settings = Settings::check(spec, default.unwrap_or(pinned))?;
     let (instances, rivals) = seat::assign(snapshot, settings.instances, record.as_ref());
+    settings.volume_bytes = space::grown_size(&settings, instances.iter().chain(&rivals));
     let view = View { snapshot, environment, spec: spec.clone(), settings, instances, rivals, record };
     view.check_templates()?;
     let mut flaws = Flaws::default();
+    view.settings.provision.check_secrets(&snapshot.name, &mut flaws);
+    network::check_service_names(&view.settings.services, &snapshot.name, &mut flaws);
+    if view.settings.tls.server_secret.as_ref().is_some_and(|it| names::own_secrets(&snapshot.name).contains(it)) {
+        flaws.add("spec.tls.serverSecret", "names one of Howdah's own Secrets: name one of yours");
+    }
     if default.is_none() && given(&spec.image).is_none() {
         flaws.add("spec.image", "is needed, because the operator has no image of the cluster's major version: set it");
     }

@@ -81,7 +81,7 @@ pub(super) fn difference(wanted: &Value, live: &Value) -> Option<Value> {
 }
 
 /// The merge patch that turns `live` into `wanted`.
-fn exactly(wanted: &Value, live: &Value) -> Value {
+pub(super) fn exactly(wanted: &Value, live: &Value) -> Value {
     let (Value::Object(fields), Value::Object(present)) = (wanted, live) else { return wanted.clone() };
     let mut patch = json!({});
     for field in fields.keys().chain(present.keys()) {

@@ -8,6 +8,8 @@ pub mod departure;
 pub mod drift;
 mod hibernation;
 pub mod jobs;
+mod network;
+mod provision;
 mod record;
 pub mod replace;
 pub mod request;
@@ -30,7 +32,7 @@ use crate::kind::{Key, Kind};
 use crate::objects::merge::drop_nulls;
 use crate::objects::pod::AGENT_TURN_LABEL;
 use crate::objects::workload::TURN_LABEL;
-use crate::objects::{self, Object, secrets, shared};
+use crate::objects::{self, Object, shared};
 use crate::snapshot::Snapshot;
 use crate::view::{View, in_words};
 use departure::Finalizer;
@@ -49,6 +51,10 @@ pub struct Plan {
     pub stalls: Vec<Stall>,
     /// What the operator is waiting for, where that may come by itself.
     pub waits: Vec<String>,
+    /// What the spec asks for beside the instances, and is not so yet.
+    pub unmet: Vec<String>,
+    /// The next `status.provisioned`.
+    pub provisioned: Option<String>,
     pub errands: Vec<Errand>,
     /// What keeps backups from running. It is no stall, since the cluster itself is well.
     pub hindrances: Vec<String>,
@@ -215,6 +221,11 @@ impl Plan {
         }
     }
 
+    fn fall_short(&mut self, stall: Stall) {
+        self.unmet.push(stall.message.clone());
+        self.stalls.push(stall);
+    }
+
     fn touches(&self, key: &Key) -> bool {
         self.chains.iter().flatten().any(|step| step.key == *key)
     }
@@ -228,6 +239,7 @@ pub fn plan(snapshot: &Snapshot, view: Option<&View>) -> Plan {
         plan = without_cluster(&snapshot.objects, &snapshot.name, &absence, snapshot.now);
     }
     (plan.restore, plan.finalizer) = (snapshot.status.restore.clone(), departure::finalizer(snapshot, view));
+    plan.provisioned = snapshot.status.provisioned.clone();
     match view {
         Some(view) if snapshot.deletion.is_some() => departure::plan(view, &mut plan),
         Some(view) => {
@@ -258,16 +270,17 @@ pub fn without_cluster(objects: &BTreeMap<Key, Value>, name: &str, absence: &str
 /// The objects whose names follow from the spec or from other objects, and which a snapshot must hold if they exist.
 pub fn lookups(view: &View) -> Vec<Key> {
     let mut keys = vec![Kind::ServiceAccount.named(view.account())];
+    keys.extend(view.source_key());
     keys.extend(moves::successors_due(view).flat_map(|ordinal| objects::instance_keys(view.name(), ordinal)));
     // The cache lacks a stranger's claim.
     let ordinals = view.everyone().map(|it| it.ordinal).chain(moves::successors_due(view));
     let instances = ordinals.map(|ordinal| view.snapshot.instance(ordinal));
     keys.extend(instances.filter(|it| view.has_wal_volume(it)).map(|it| it.wal_claim_key()));
-    [keys, backup::lookups(view), restore::lookups(view)].concat()
+    [keys, provision::lookups(view), network::lookups(view), backup::lookups(view), restore::lookups(view)].concat()
 }
 
 fn has_its_names(view: &View, plan: &mut Plan) -> bool {
-    let mut taken = objects::keys(view.name(), view.settings.instances);
+    let mut taken = objects::keys(view.name(), view.settings.instances, &view.settings.services);
     taken.extend(view.everyone().flat_map(|instance| objects::instance_keys(view.name(), instance.ordinal)));
     taken.extend(view.everyone().filter(|it| view.has_wal_volume(it)).map(|it| it.wal_claim_key()));
     taken.retain(|key| view.snapshot.is_foreign(key));
@@ -288,16 +301,10 @@ fn keep(view: &View, plan: &mut Plan) {
     route::nudge_others(view).into_iter().for_each(|step| plan.push([step]));
     plan.push(annotations::step(view));
     record::plan(view, plan);
-    match secrets::all(view) {
-        Ok(secrets) => plan.push(secrets.iter().filter_map(ensure)),
-        Err(error) => {
-            plan.stalls.push(StallReason::CannotStart.because(format!(
-                "Certificates cannot be issued: {error}. Check the operator's HOWDAH_CLUSTER_DOMAIN."
-            )))
-        }
-    }
-    for object in shared::all(view) {
-        plan.push(ensure(&object));
+    provision::plan(view, plan);
+    network::plan(view, plan);
+    for object in shared::all(view).iter().filter(|object| !snapshot.is_foreign(&object.key)) {
+        plan.push(ensure(object));
     }
     if view.settings.instances == 1 {
         plan.push(Step::delete(snapshot, Kind::PodDisruptionBudget.named(view.name())));

@@ -12,8 +12,7 @@ use howdah_quorum::Epoch;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Event, Step, drift};
-use crate::kind::Kind;
-use crate::objects::{Object, one_instance, pod, shared};
+use crate::objects::{Object, one_instance, pod, services};
 use crate::snapshot::Instance;
 use crate::view::View;
 
@@ -25,7 +24,7 @@ const NUDGE_ANNOTATION: &str = "howdah.dev/nudged";
 const PATIENCE: SignedDuration = SignedDuration::from_secs(4);
 
 pub fn step(view: &View) -> Option<Step> {
-    let mut service = shared::read_write_service(view);
+    let mut service = services::read_write(view);
     let (instance, epoch) = match (view.primary(), &view.record) {
         (Some(primary), Some(record)) => (primary.name.as_str(), record.epoch),
         _ => (NOBODY, Epoch(0)),
@@ -52,8 +51,7 @@ pub fn nudge_others(view: &View) -> Vec<Step> {
         Some(view.snapshot.since(agent.state.as_ref()?.running.as_ref()?.started_at.as_ref()))
     });
     let Some(waited) = ages.min() else { return Vec::new() };
-    let services = shared::all(view).into_iter().filter(|object| object.key.kind == Kind::Service);
-    services.filter_map(|service| remind(view, service, waited)).collect()
+    services::all(view).into_iter().filter_map(|service| remind(view, service, waited)).collect()
 }
 
 /// Ever less often.

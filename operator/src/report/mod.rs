@@ -1,6 +1,7 @@
 //! The status, the events that its changes call for, and when to look again.
 
 mod backup;
+mod disks;
 pub mod instance;
 mod pace;
 mod ready;
@@ -15,10 +16,8 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 pub use self::pace::{next_look, patience};
-use crate::change::needs;
-use crate::claim::Claim;
+use crate::change::{needs, tuning};
 use crate::objects::all_instances_as_text;
-use crate::objects::workload::size;
 use crate::plan::accept::Verdict;
 use crate::plan::{Event, Plan, Progress, Stall, StallReason};
 use crate::seat::Seat;
@@ -31,6 +30,7 @@ const CHANGING: &str = "Changing";
 const REPAIRING: &str = "Repairing";
 const DEFERRED: &str = "Deferred";
 const HIBERNATED: &str = "Hibernated";
+const PROVISIONING: &str = "Provisioning";
 const REFUSED: &str = "EditRefused";
 
 /// A condition, before it is compared with the last.
@@ -61,6 +61,7 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
     status.selector = Some(all_instances_as_text(&snapshot.name));
     status.accepted_spec = verdict.spec.clone();
     status.restore = plan.restore.clone();
+    status.provisioned = plan.provisioned.clone();
     if let Some(restore) = plan.restore.as_ref().filter(|restore| restore.stage == Stage::Opening) {
         status.retired_below = Some(restore.boundary);
     }
@@ -111,6 +112,7 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
             None if status.restore.is_some() => "Restoring",
             None if !status.established => "Creating",
             None if plan.progress == Progress::Deferred => DEFERRED,
+            None if healthy.reason == PROVISIONING => CHANGING,
             None if is_changing || plan.progress != Progress::Done => CHANGING,
             None => REPAIRING,
         };
@@ -121,7 +123,8 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
         (ConditionType::Healthy, healthy),
         (ConditionType::FaultTolerant, tolerant),
         (ConditionType::SlotsAtRisk, verdict.view.as_ref().map_or(Finding::no("NoneAtRisk", ""), slots::at_risk)),
-        (ConditionType::SizeIgnored, size_ignored(verdict.view.as_ref())),
+        (ConditionType::SizeIgnored, disks::size_ignored(verdict.view.as_ref())),
+        (ConditionType::DiskLow, disks::low(verdict.view.as_ref())),
         (ConditionType::Archiving, archiving),
         (ConditionType::BackedUp, backed_up),
         (ConditionType::Reconciling, reconciling),
@@ -160,30 +163,9 @@ fn note_change(view: &View, progress: Progress, status: &mut PostgresClusterStat
     status.hibernating_since = view.hibernates().then_some(since);
 }
 
-fn size_ignored(view: Option<&View>) -> Finding {
-    let ignored = |view: &View| {
-        let data = ("size", view.settings.volume_bytes, view.volume_bytes());
-        let kept = view.everyone().filter_map(|it| it.wal_claim.as_ref()?.size()).max();
-        let wal = view.settings.wal.as_ref().zip(kept).filter(|_| !view.settings.allow_shrink);
-        let wal = wal.map(|(wal, kept)| ("wal.size", wal.bytes, kept));
-        [data].into_iter().chain(wal).find(|(_, wanted, kept)| wanted < kept)
-    };
-    match view.and_then(ignored) {
-        Some((field, wanted, kept)) => Finding::yes(
-            "VolumesAreLarger",
-            format!(
-                "spec.storage.{field} is {}, and the volumes keep their {}. Set it to that, or set \
-                 spec.storage.allowShrink to have the instances replaced one at a time.",
-                size(wanted),
-                size(kept)
-            ),
-        ),
-        None => Finding::no("NotIgnored", ""),
-    }
-}
-
 fn describe(view: &View, status: &mut PostgresClusterStatus) {
     status.durability = Some(view.settings.durability);
+    status.logical_wal = tuning::raises_wal_level(view);
     status.postgres_version = view.major_version().and_then(|version| version.try_into().ok());
     if let Some(restore) = view.snapshot.status.restore.as_ref().filter(|it| it.stage != Stage::Opening) {
         (status.primary, status.incarnation) = (None, Some(restore.old_incarnation.clone()));
@@ -271,6 +253,8 @@ fn healthy(view: &View, ready: &Finding, plan: &Plan) -> Finding {
     } else if copies < full || voters != view.instances.len() {
         let message = format!("The record claims {copies} copies on {voters} voters, and the primary is adjusting it.");
         Finding::no("TooFewCopies", message)
+    } else if !plan.unmet.is_empty() {
+        Finding::no(PROVISIONING, sentences(&plan.unmet))
     } else if view.settings.durability == Durability::Async {
         Finding::yes("AllInstancesReady", "Every instance is up. Durability is Async, so a failover can lose commits.")
     } else {
@@ -334,7 +318,8 @@ pub fn events(before: &PostgresClusterStatus, after: &PostgresClusterStatus) -> 
             (false, false) | (true, true) => {}
         }
     }
-    for kind in [ConditionType::SlotsAtRisk, ConditionType::SizeIgnored, ConditionType::Stalled] {
+    for kind in [ConditionType::SlotsAtRisk, ConditionType::SizeIgnored, ConditionType::DiskLow, ConditionType::Stalled]
+    {
         let warning = |status: &PostgresClusterStatus| {
             let condition = status.condition(kind).filter(|_| status.is(kind))?;
             let reason = if kind == ConditionType::Stalled { &condition.reason } else { kind.as_str() };

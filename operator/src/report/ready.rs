@@ -37,11 +37,14 @@ pub(super) fn ready(view: &View) -> Finding {
     };
     let name = &primary.name;
     let serving = |finding| {
-        let service = names::read_write_service(view.name());
+        let service = view.read_write_key().name;
         let routed = route::selected(view) == Some(name) && route::is_followed(view);
         if routed { finding } else { Finding::no(route::ROUTING, format!("{service} does not lead to {name} yet.")) }
     };
     match view.primary_phase() {
+        Some(Phase::Serving) if primary.answer.is_some_and(|it| it.volumes.iter().any(|volume| volume.full)) => {
+            Finding::no("DiskFull", format!("{name} takes no writes: see the condition DiskLow."))
+        }
         Some(Phase::Serving) => serving(Finding::yes("Serving", format!("{name} takes writes."))),
         Some(Phase::Blocked) => {
             let away = view.instances.iter().filter(|it| it.name != *name && !view.streams(it)).map(|it| &it.name);

@@ -86,6 +86,8 @@ fn answer(response: StatusResponse) -> Answer {
         loaded: response.loaded,
         data_version: response.data_version,
         upgrade_chore: response.upgrade_chore,
+        provisioned: response.provisioned,
+        volumes: response.volumes,
         progress: Some(response.progress).filter(|progress| !progress.is_empty()),
         postgres_version: Some(response.postgres_version).filter(|version| !version.is_empty()),
     }

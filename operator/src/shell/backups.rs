@@ -22,7 +22,7 @@ const ATTEMPTS: u32 = 6;
 
 pub async fn observe(context: &Context, snapshot: &mut Snapshot) {
     let is_filled = context.cache.has_backups();
-    for (key, object) in context.cache.for_backups(&snapshot.namespace, &snapshot.name) {
+    for (key, object) in context.cache.others(&snapshot.namespace, &snapshot.name) {
         snapshot.objects.entry(key).or_insert(object);
     }
     let outcome = look_up(context, snapshot).await;
@@ -77,7 +77,7 @@ pub async fn without_cluster(context: &Context, namespace: &str, name: &str) {
 
 /// Returns whether all is done.
 async fn answer(context: &Context, namespace: &str, name: &str) -> Result<bool, Error> {
-    let objects: BTreeMap<_, _> = context.cache.for_backups(namespace, name).into_iter().collect();
+    let objects: BTreeMap<_, _> = context.cache.others(namespace, name).into_iter().collect();
     let absence = format!("There is no PostgresCluster {name} in this namespace.");
     let plan = plan::without_cluster(&objects, name, &absence, Timestamp::now());
     if plan.errands.is_empty() || read(context, namespace, &Kind::PostgresCluster.named(name)).await?.is_some() {

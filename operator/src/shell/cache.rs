@@ -93,8 +93,9 @@ impl Cache {
     }
 
     /// A cluster's backups and restores, and those of its objects whose names depend on its spec or on chance.
-    pub fn for_backups(&self, namespace: &str, cluster: &str) -> Vec<(Key, Value)> {
+    pub fn others(&self, namespace: &str, cluster: &str) -> Vec<(Key, Value)> {
         let named = [Kind::ServiceAccount, Kind::Role, Kind::RoleBinding, Kind::Pod];
+        let named = named.into_iter().chain([Kind::Secret, Kind::Deployment, Kind::NetworkPolicy]);
         let mut found = Vec::new();
         for kind in Kind::FOR_BACKUPS.into_iter().chain(named) {
             for object in self.objects.get(&kind).into_iter().flat_map(Store::state) {
@@ -112,6 +113,14 @@ impl Cache {
         let drills = Kind::ConfigMap.named(names::drills(cluster));
         found.extend(self.get(namespace, &drills).map(|object| (drills, object)));
         found
+    }
+
+    pub fn services(&self, namespace: &str, cluster: &str) -> impl Iterator<Item = Key> {
+        let all = self.objects.get(&Kind::Service).into_iter().flat_map(Store::state);
+        all.filter(move |it| {
+            it.metadata.namespace.as_deref() == Some(namespace) && labelled_cluster(&**it) == Some(cluster)
+        })
+        .map(|it| Kind::Service.named(it.name_any()))
     }
 
     pub fn get(&self, namespace: &str, key: &Key) -> Option<Value> {
@@ -171,10 +180,11 @@ fn service_of(slice: &EndpointSlice) -> Option<&str> {
     slice.labels().get("kubernetes.io/service-name").map(String::as_str)
 }
 
-/// The cluster whose `NAME-rw` has this slice.
+/// The cluster whose Service for writers has this slice. That Service has no usual name to go by if the spec sets one.
 fn routed_cluster(slice: &EndpointSlice) -> Option<&str> {
     let service = service_of(slice)?;
-    labelled_cluster(slice).filter(|cluster| service == names::read_write_service(cluster))
+    let is_other = |cluster: &str| ["ro", "r", "pods", "pooler"].iter().any(|it| service == format!("{cluster}-{it}"));
+    labelled_cluster(slice).filter(|cluster| !is_other(cluster))
 }
 
 fn references<'a>(

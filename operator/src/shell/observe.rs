@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::try_join_all;
 use howdah_crds::cluster::MAX_INSTANCES;
-use howdah_crds::{PostgresCluster, names};
+use howdah_crds::network_spec::{Route, Services};
+use howdah_crds::status::PostgresClusterStatus;
+use howdah_crds::{PostgresCluster, PostgresClusterSpec, names};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Event, Node, PersistentVolumeClaim};
 use kube::api::{DynamicObject, ListParams};
 use kube::{Api, ResourceExt};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Context, Error, agents, backups, call};
@@ -24,6 +27,7 @@ use crate::snapshot::{Instance, Loss, RESTORE_ANNOTATION, Snapshot, record_in};
 const GRACE: SignedDuration = SignedDuration::from_secs(3);
 
 pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Snapshot, Error> {
+    let [accepted, _] = services(cluster.status.as_ref().unwrap_or(&Default::default()), &cluster.spec);
     let mut snapshot = Snapshot {
         now: Timestamp::now(),
         name: cluster.name_any(),
@@ -37,7 +41,7 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
         warnings: BTreeMap::new(),
         endpoints: context
             .cache
-            .endpoints(&cluster.namespace().unwrap_or_default(), &names::read_write_service(&cluster.name_any())),
+            .endpoints(&cluster.namespace().unwrap_or_default(), &accepted.name(&cluster.name_any(), Route::ReadWrite)),
         named_addresses: context
             .cache
             .endpoints(&cluster.namespace().unwrap_or_default(), &names::pods_service(&cluster.name_any())),
@@ -73,6 +77,11 @@ pub async fn snapshot(context: &Context, cluster: &PostgresCluster) -> Result<Sn
     Ok(snapshot)
 }
 
+/// Those of the spec in force, and of the one that may take its place.
+fn services(status: &PostgresClusterStatus, spec: &PostgresClusterSpec) -> [Services; 2] {
+    [Services::deserialize(&status.accepted_spec["services"]).unwrap_or_default(), spec.services.clone()]
+}
+
 /// Everything but the record. The cache can lag, and lacks what has no label, so it is not trusted to say that an
 /// object which matters is absent.
 async fn objects(context: &Context, snapshot: &Snapshot) -> Result<BTreeMap<Key, Value>, Error> {
@@ -95,9 +104,12 @@ async fn objects(context: &Context, snapshot: &Snapshot) -> Result<BTreeMap<Key,
     let vacant = (floor + 1..=floor + MAX_INSTANCES).filter(|first| !taken.contains(&Seat::of(*first)));
     ordinals.extend(vacant.take(instances.saturating_sub(taken.len())));
 
-    let mut needed = keys(name, instances);
+    let services = services(status, &snapshot.spec);
+    let all_keys = |instances| services.iter().flat_map(move |services| keys(name, instances, services));
+    let mut needed: Vec<Key> = all_keys(instances).collect();
     needed.extend(ordinals.iter().flat_map(|ordinal| instance_keys(name, *ordinal)));
-    let mut wanted: BTreeSet<Key> = keys(name, MAX_INSTANCES).into_iter().chain(needed.clone()).collect();
+    let mut wanted: BTreeSet<Key> = all_keys(MAX_INSTANCES).chain(needed.clone()).collect();
+    wanted.extend(context.cache.services(&snapshot.namespace, name));
     wanted.remove(&snapshot.record_key());
     wanted.extend(ordinals.iter().map(|ordinal| snapshot.instance(*ordinal).wal_claim_key()));
     let found = try_join_all(wanted.into_iter().map(async |key| {

@@ -43,6 +43,8 @@ pub fn empty_answer() -> Answer {
         loaded: None,
         data_version: None,
         upgrade_chore: None,
+        provisioned: None,
+        volumes: vec![],
     }
 }
 
@@ -78,6 +80,8 @@ impl World {
             agent_image: "howdah:1".into(),
             postgres_image: "postgres:18".into(),
             major_images: [(16, "postgres:16".into()), (17, "postgres:17".into())].into(),
+            pooler_image: "pgbouncer:1".into(),
+            namespace: Some("howdah-system".into()),
             cluster_domain: Some("corp.example".into()),
         };
         let mut world = Self { snapshot, environment, writes_left: None, flushes: 0 };

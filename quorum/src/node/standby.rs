@@ -18,8 +18,6 @@ const INCONSISTENT: Duration = Duration::from_secs(10);
 const STEADY: Duration = Duration::from_secs(1);
 /// How long a member lets others clone before it.
 const LONGEST_QUEUE: Duration = Duration::from_secs(30);
-/// A standby further behind than this is not ready.
-const LAG_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub(super) struct Follow {
@@ -93,8 +91,8 @@ impl Follow {
         self.streaming_since.is_some_and(|since| now.saturating_sub(since) >= STEADY)
     }
 
-    pub fn is_within_lag_limit(&self, now: Moment) -> bool {
-        self.behind.is_none_or(|(_, since)| now.saturating_sub(since) <= LAG_LIMIT)
+    pub fn is_within_lag_limit(&self, now: Moment, limit: Duration) -> bool {
+        self.behind.is_none_or(|(_, since)| now.saturating_sub(since) <= limit)
     }
 }
 

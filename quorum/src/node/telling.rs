@@ -27,7 +27,7 @@ impl Node {
         let open = self.server().and_then(Server::settings).is_some_and(|settings| settings.door == Door::Open);
         let ready = match phase {
             Phase::Serving | Phase::Blocked => true,
-            Phase::Streaming => open && self.follow.is_within_lag_limit(self.now),
+            Phase::Streaming => open && self.follow.is_within_lag_limit(self.now, self.policy.max_lag),
             _ => false,
         };
         // Until it has looked, a node must not let anyone conclude that its volume is empty.

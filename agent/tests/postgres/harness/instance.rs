@@ -10,6 +10,7 @@ use std::thread::JoinHandle;
 use anyhow::Result;
 use howdah_agent::{Layout, Pod};
 use howdah_crds::pod::{AGENT_PORT, secret};
+use howdah_crds::tuning::Allowance;
 use howdah_proto::agent_client::AgentClient;
 use howdah_proto::{StatusRequest, StatusResponse};
 use nix::unistd::{Gid, Uid};
@@ -70,6 +71,7 @@ pub struct Instance {
     pub bin: PathBuf,
     /// The version to upgrade to, and its programs. A second runner then has `bin`.
     pub next: Option<(u32, PathBuf)>,
+    pub allowance: Allowance,
     name: String,
     access: Arc<Access>,
     runners: Vec<Child>,
@@ -88,7 +90,18 @@ impl Instance {
         };
         fs::create_dir_all(layout.volume.join("lost+found")).unwrap();
         let (log, name, access) = (dir.join("log"), name.to_owned(), Arc::new(access));
-        Self { layout, ip, log, bin: postgres_bin(), next: None, name, access, runners: vec![], agent: None }
+        Self {
+            layout,
+            ip,
+            log,
+            bin: postgres_bin(),
+            next: None,
+            allowance: Allowance::default(),
+            name,
+            access,
+            runners: vec![],
+            agent: None,
+        }
     }
 
     fn open_log(&self) -> File {
@@ -132,6 +145,7 @@ impl Instance {
             ip: self.ip,
             owns_network: false,
             upgrade_to,
+            allowance: self.allowance,
         };
         let (layout, access, log) = (self.layout.clone(), self.access.clone(), self.open_log());
         let thread = std::thread::spawn(move || {

@@ -16,6 +16,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use howdah_crds::cluster::Durability;
 use howdah_crds::pod::{AgentConfig, Tuning};
+use howdah_crds::provision::Provision;
+use howdah_crds::settings::Settings;
 use howdah_proto::{Phase, Problem};
 use howdah_quorum::{Record, Request, Verb, quorum_copies};
 use tempfile::TempDir;
@@ -24,6 +26,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use self::instance::{Instance, old_postgres_bin, postgres_bin};
 use self::register::{Access, Register};
+pub use self::register::{DRILLS, PASSWORDS};
 
 /// Generous, because no test here measures time.
 const PATIENCE: Duration = Duration::from_secs(150);
@@ -39,6 +42,14 @@ pub async fn eventually<T>(what: &str, attempt: impl AsyncFn() -> Result<T>) -> 
         }
         sleep(POLL).await;
     }
+}
+
+/// What the operator makes of a spec with these fields.
+pub fn provision(mut fields: serde_json::Value) -> Provision {
+    fields["storage"] = serde_json::json!({"size": "1Gi"});
+    let settings = Settings::check(&serde_json::from_value(fields).unwrap(), "postgres").unwrap();
+    let revision = format!("{:x}", rand::random::<u64>());
+    Provision { passwords_version: revision.clone(), revision, ..settings.provision }
 }
 
 pub struct Cluster {
@@ -82,6 +93,9 @@ impl Cluster {
             initdb: vec![],
             archive: None,
             bootstrap: Default::default(),
+            provision: provision(serde_json::json!({})),
+            service: None,
+            max_lag_millis: None,
         };
         adjust(&mut config);
         let register = Arc::new(Register {
@@ -89,7 +103,7 @@ impl Cluster {
             config: watch::Sender::new(config),
             route: watch::Sender::new(None),
             requests: Mutex::default(),
-            secrets: Mutex::default(),
+            secrets: Mutex::new([(PASSWORDS.to_owned(), [("app".to_owned(), secrets::PASSWORD.into())].into())].into()),
             down: AtomicBool::new(false),
         });
         // A socket's path must be short.

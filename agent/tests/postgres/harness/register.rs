@@ -12,12 +12,16 @@ use howdah_crds::pod::AgentConfig;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 use tokio::sync::watch;
 
+pub const PASSWORDS: &str = "passwords";
+pub const DRILLS: &str = "drills";
+
 pub struct Register {
     pub record: watch::Sender<Record>,
     pub config: watch::Sender<AgentConfig>,
     /// The epoch and the number of the instance that takes writes.
     pub route: watch::Sender<Option<(Epoch, usize)>>,
     pub requests: Mutex<Requests>,
+    /// And ConfigMaps.
     pub secrets: Mutex<BTreeMap<String, SecretData>>,
     pub down: AtomicBool,
 }
@@ -73,7 +77,19 @@ impl ControlPlane for Access {
         Ok(refusal)
     }
 
-    async fn route(&self, epoch: Epoch) -> Result<()> {
+    async fn config_map(&self, name: &str) -> Result<Option<SecretData>> {
+        self.secret(name).await
+    }
+
+    async fn passwords(&self) -> Result<SecretData> {
+        Ok(self.secret(PASSWORDS).await?.unwrap_or_default())
+    }
+
+    async fn drills(&self) -> Result<SecretData> {
+        Ok(self.secret(DRILLS).await?.unwrap_or_default())
+    }
+
+    async fn route(&self, _: Option<&str>, epoch: Epoch) -> Result<()> {
         self.reach()?.route.send_modify(|route| *route = (*route).max(Some((epoch, self.1))));
         Ok(())
     }

@@ -68,6 +68,8 @@ fn copy(view: &View, restore: &Restore, goal: &Goal, found: Option<&RestorePlan>
     spec.bootstrap = Bootstrap { restore: Some(source), ..Bootstrap::default() };
     (spec.instances, spec.durability, spec.on_delete) = (1, None, OnDelete::default());
     (spec.hibernate, spec.maintenance_window) = (false, None);
+    (spec.services, spec.tls.server_secret, spec.pooler) = Default::default();
+    own_contents(&mut spec);
     let older = found
         .map(|found| found.postgres_version.unsigned_abs())
         .filter(|it| view.major_version().is_some_and(|now| now != *it));
@@ -87,6 +89,18 @@ fn copy(view: &View, restore: &Restore, goal: &Goal, found: Option<&RestorePlan>
         spec.service_account.name = Some(view.account());
     }
     spec
+}
+
+/// A copy drops nothing, since what was dropped may be what it is made for. It has no consumers, and its own Secrets.
+fn own_contents(spec: &mut PostgresClusterSpec) {
+    spec.roles.retain(|role| !role.absent);
+    spec.databases.retain(|database| !database.absent);
+    for role in &mut spec.roles {
+        (role.password_secret, role.secret_name) = (None, None);
+    }
+    for database in &mut spec.databases {
+        (database.extensions, database.init_sql, database.publications, database.slots) = Default::default();
+    }
 }
 
 pub(super) fn create(view: &View, restore: &Restore, target: &str, spec: Value) -> Step {

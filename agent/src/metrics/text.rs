@@ -1,0 +1,38 @@
+//! Prometheus's text format. Client libraries end a counter's name in `_total`, and postgres_exporter's mostly do not.
+
+use std::fmt::Display;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Gauge,
+    Counter,
+}
+
+/// The samples of one metric must follow one another.
+#[derive(Default)]
+pub struct Page {
+    text: String,
+    last: String,
+}
+
+impl Page {
+    pub fn add(&mut self, name: &str, kind: Kind, labels: &[(&str, &str)], value: impl Display) {
+        if self.last != name {
+            let kind = if matches!(kind, Kind::Counter) { "counter" } else { "gauge" };
+            self.text += &format!("# TYPE {name} {kind}\n");
+            name.clone_into(&mut self.last);
+        }
+        let escape = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        let labels: Vec<String> = labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escape(text))).collect();
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        self.text += &format!("{name}{labels} {value}\n");
+    }
+
+    pub fn gauge(&mut self, name: &str, value: impl Display) {
+        self.add(name, Kind::Gauge, &[], value);
+    }
+
+    pub fn finish(self) -> String {
+        self.text
+    }
+}

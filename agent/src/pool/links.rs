@@ -1,0 +1,85 @@
+//! Keeps a stream open to every agent of the cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use howdah_crds::pod::AGENT_PORT;
+use howdah_proto::agent_client::AgentClient;
+use howdah_proto::{SteerRequest, SteerResponse};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::net::{changes, peers};
+use crate::secrets::Secrets;
+
+const LOOKUP_PERIOD: Duration = Duration::from_secs(1);
+const REDIAL: Duration = Duration::from_millis(200);
+/// An agent speaks at least every second.
+const SILENCE: Duration = Duration::from_secs(5);
+const MOST_AGENTS: usize = 32;
+
+/// The last word of each agent that is connected.
+pub type Words = BTreeMap<IpAddr, SteerResponse>;
+
+pub async fn keep(
+    host: String,
+    secrets: watch::Receiver<Arc<Secrets>>,
+    paused: watch::Receiver<bool>,
+    words: watch::Sender<Words>,
+) {
+    let (mut links, mut linked) = (JoinSet::new(), BTreeSet::new());
+    loop {
+        while let Some(Ok(ended)) = links.try_join_next() {
+            linked.remove(&ended);
+        }
+        // A lookup ends by the resolver's own deadline. The links that there are do not depend on it.
+        for address in tokio::net::lookup_host((host.as_str(), AGENT_PORT)).await.into_iter().flatten() {
+            if linked.len() < MOST_AGENTS && linked.insert(address.ip()) {
+                links.spawn(link(address.ip(), secrets.clone(), paused.clone(), words.clone()));
+            }
+        }
+        sleep(LOOKUP_PERIOD).await;
+    }
+}
+
+/// Ends once the agent has been out of reach for a while.
+async fn link(
+    ip: IpAddr,
+    secrets: watch::Receiver<Arc<Secrets>>,
+    paused: watch::Receiver<bool>,
+    words: watch::Sender<Words>,
+) -> IpAddr {
+    let mut heard_at = Instant::now();
+    while heard_at.elapsed() < SILENCE * 6 {
+        let secrets = secrets.borrow().clone();
+        let Err(error) = listen(ip, &secrets, paused.clone(), &words).await;
+        if words.send_if_modified(|words| words.remove(&ip).is_some()) {
+            tracing::info!(%ip, "lost an agent: {error}");
+            heard_at = Instant::now();
+        }
+        sleep(REDIAL).await;
+    }
+    ip
+}
+
+async fn listen(
+    ip: IpAddr,
+    secrets: &Secrets,
+    paused: watch::Receiver<bool>,
+    words: &watch::Sender<Words>,
+) -> Result<std::convert::Infallible> {
+    let open = async {
+        let mut client = AgentClient::new(peers::endpoint(ip, secrets)?.connect().await?);
+        anyhow::Ok(client.steer(changes(paused).map(|paused| SteerRequest { paused })).await?.into_inner())
+    };
+    let mut stream = timeout(SILENCE, open).await??;
+    loop {
+        let word = timeout(SILENCE, stream.message()).await.context("it went silent")??.context("it hung up")?;
+        words.send_if_modified(|words| words.insert(ip, word) != Some(word));
+    }
+}

@@ -1,0 +1,154 @@
+//! Keeps a primary's roles and databases as the spec describes them. Each pass compares, so it also repairs drift.
+
+mod contents;
+mod databases;
+pub mod own;
+mod roles;
+pub mod seed;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use howdah_crds::provision::Provision;
+use howdah_proto::{Phase, Problem, ProblemKind, Provisioned};
+use postgres_protocol::escape::{escape_identifier as ident, escape_literal as literal};
+use tokio::time::{sleep, timeout};
+use tokio_postgres::Client;
+
+use self::roles::Passwords;
+use crate::Layout;
+use crate::net::server::{Outlook, Outlooks};
+use crate::postgres::{AFTERMATH, DEADLINE, Postgres, sql};
+
+const PERIOD: Duration = Duration::from_secs(30);
+/// While something is awaited.
+const SHORT_PERIOD: Duration = Duration::from_secs(3);
+/// A seed may be slow.
+const PASS_DEADLINE: Duration = Duration::from_secs(1800);
+const MOST_PROBLEMS: usize = 8;
+
+fn serves(outlook: &Option<Outlook>) -> bool {
+    outlook.as_ref().is_some_and(|it| it.status.phase() == Phase::Serving)
+}
+
+pub async fn keep(postgres: Arc<Postgres>, mut outlooks: Outlooks) -> Result<()> {
+    let mut passwords = Passwords::default();
+    loop {
+        outlooks.wait_for(serves).await?;
+        tokio::select! {
+            result = follow(&postgres, &mut passwords) => result?,
+            stopped = async { outlooks.wait_for(|outlook| !serves(outlook)).await.map(drop) } => stopped?,
+        }
+        postgres.provisioned.send_replace(None);
+    }
+}
+
+async fn follow(postgres: &Postgres, passwords: &mut Passwords) -> Result<()> {
+    let mut configuration = postgres.configuration.clone();
+    sleep(AFTERMATH).await;
+    loop {
+        let config = configuration.borrow().latest.clone();
+        let (wanted, mut problems) = (&config.provision, Problems::default());
+        let done = timeout(PASS_DEADLINE, pass(postgres, wanted, passwords, &mut problems)).await;
+        let failure = done.context("it takes too long").flatten().err();
+        let before = postgres.provisioned.borrow().clone();
+        let is_known = before.as_ref().is_none_or(|it| it.revision == wanted.revision);
+        let awaits = failure.is_some() || problems.0.iter().any(|it| it.kind() == ProblemKind::Retrying);
+        if let Some(error) = &failure {
+            tracing::warn!("cannot look after the roles and databases: {error:#}");
+            problems.awaits(format!("The roles and databases cannot be looked at: {error}"));
+        }
+        // A server that is stopping, or short of connections, says nothing about what it has.
+        if failure.is_none() || !is_known {
+            let report = Provisioned { revision: wanted.revision.clone(), problems: problems.0 };
+            let is_news = |problem: &&Problem| before.as_ref().is_none_or(|it| !it.problems.contains(problem));
+            report.problems.iter().filter(is_news).for_each(|problem| tracing::warn!("{}", problem.message));
+            postgres.provisioned.send_replace(Some(report));
+        }
+        let edited = async { configuration.wait_for(|it| it.latest.provision != *wanted).await.map(drop) };
+        timeout(if awaits { SHORT_PERIOD } else { PERIOD }, edited).await.unwrap_or(Ok(()))?;
+    }
+}
+
+/// What fails holds up nothing else.
+async fn pass(
+    postgres: &Postgres,
+    wanted: &Provision,
+    passwords: &mut Passwords,
+    problems: &mut Problems,
+) -> Result<()> {
+    let (session, version) = (Session::open(&postgres.layout, "postgres").await?, postgres.config()?.1);
+    own::keep(&session, &version, wanted.pooler, problems).await?;
+    if let Err(error) =
+        timeout(DEADLINE, passwords.refresh(&*postgres.control, wanted)).await.map_err(Into::into).flatten()
+    {
+        problems.awaits(format!("The passwords cannot be read: {error}"));
+    }
+    roles::keep(&session, wanted, passwords, version.major, problems).await?;
+    for database in databases::keep(&session, wanted, version.major, problems).await? {
+        contents::keep(postgres, database, version.major, problems).await?;
+    }
+    roles::drop_absent(&session, wanted, problems).await
+}
+
+#[derive(Default)]
+struct Problems(Vec<Problem>);
+
+impl Problems {
+    fn add(&mut self, kind: ProblemKind, message: String) {
+        if self.0.len() < MOST_PROBLEMS {
+            self.0.push(Problem { kind: kind.into(), message });
+        }
+    }
+
+    /// For what may come by itself.
+    fn awaits(&mut self, message: String) {
+        self.add(ProblemKind::Retrying, message);
+    }
+
+    fn refuses(&mut self, message: String) {
+        self.add(ProblemKind::BadSpec, message);
+    }
+
+    /// Notes what PostgreSQL has refused. Any other failure ends the pass.
+    fn note<T>(&mut self, path: &str, remedy: &str, result: Result<T, tokio_postgres::Error>) -> Result<Option<T>> {
+        let error = match result {
+            Ok(value) => return Ok(Some(value)),
+            Err(error) => error,
+        };
+        let is_refusal = |it: &&tokio_postgres::error::DbError| !it.code().code().starts_with("57P");
+        match (sql::lasting(&error), error.as_db_error().filter(is_refusal)) {
+            (Some(refusal), _) => self.refuses(format!("{path}: {}. {remedy}", refusal.message())),
+            (None, Some(refusal)) => self.awaits(format!("{path} waits: {}", refusal.message())),
+            (None, None) => return Err(error.into()),
+        }
+        Ok(None)
+    }
+}
+
+struct Session(Client);
+
+impl Session {
+    async fn open(layout: &Layout, database: &str) -> Result<Self> {
+        let client = sql::connect_for_long(layout, database).await?;
+        // Clients would queue behind a lock that it waits for. As a replica it fires none of the user's event
+        // triggers, whose functions expect another search path.
+        let limits = "SET lock_timeout = '2s'; SET statement_timeout = '10min'; SET session_replication_role = replica";
+        client.batch_execute(limits).await?;
+        Ok(Self(client))
+    }
+
+    /// Runs the statements, each alone, until one fails. Returns whether none did.
+    async fn run(&self, path: &str, remedy: &str, statements: Vec<String>, problems: &mut Problems) -> Result<bool> {
+        for statement in &statements {
+            if problems.note(path, remedy, self.0.batch_execute(statement).await)?.is_none() {
+                return Ok(false);
+            }
+        }
+        if !statements.is_empty() {
+            tracing::info!(entry = path, statements = statements.len(), "brought up to date");
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,49 @@
+//! What Howdah itself keeps in the database `postgres`.
+
+use anyhow::Result;
+use howdah_crds::pod::POOLER_ROLE;
+use howdah_crds::provision::OWN_PREFIX;
+
+use super::{Problems, Session};
+use crate::postgres::check::{STATEMENTS, Version};
+
+/// Gives PgBouncer a role's SCRAM verifier.
+pub const VERIFIER_FUNCTION: &str = "howdah.verifier";
+
+const STATE: &str = "
+    SELECT EXISTS (SELECT FROM pg_extension WHERE extname = $1),
+           coalesce(has_function_privilege(to_regrole($2)::oid, to_regprocedure($3 || '(text)')::oid, 'EXECUTE'), false),
+           (SELECT rolcanlogin FROM pg_roles WHERE rolname = $2)";
+
+pub(super) async fn keep(session: &Session, version: &Version, pooler: bool, problems: &mut Problems) -> Result<()> {
+    let row = session.0.query_one(STATE, &[&STATEMENTS, &POOLER_ROLE, &VERIFIER_FUNCTION]).await?;
+    let (has_statements, has_function, logs_in): (bool, bool, Option<bool>) =
+        (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+    if version.has_statements && !has_statements {
+        let create = vec![format!("CREATE EXTENSION {STATEMENTS} SCHEMA public")];
+        // The spec does not ask for it, so no failure is held against the spec.
+        session.run(STATEMENTS, "", create, &mut Problems::default()).await?;
+    }
+    let mut statements = Vec::new();
+    match logs_in {
+        None if pooler => statements.push(format!("CREATE ROLE {POOLER_ROLE} LOGIN")),
+        Some(now) if now != pooler => {
+            statements.push(format!("ALTER ROLE {POOLER_ROLE} {}LOGIN", if now { "NO" } else { "" }))
+        }
+        _ => {}
+    }
+    statements.extend((pooler && !has_function).then(|| {
+        format!(
+            "CREATE SCHEMA IF NOT EXISTS howdah;
+             CREATE OR REPLACE FUNCTION {VERIFIER_FUNCTION}(text) RETURNS TABLE (role text, verifier text)
+             LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+                 SELECT rolname::text, rolpassword FROM pg_authid
+                 WHERE rolname = $1 AND rolcanlogin AND rolpassword IS NOT NULL AND coalesce(rolvaliduntil > now(), true)
+                   AND rolname <> 'postgres' AND NOT starts_with(rolname, '{OWN_PREFIX}') $$;
+             REVOKE ALL ON FUNCTION {VERIFIER_FUNCTION} FROM PUBLIC;
+             GRANT USAGE ON SCHEMA howdah TO {POOLER_ROLE};
+             GRANT EXECUTE ON FUNCTION {VERIFIER_FUNCTION} TO {POOLER_ROLE}"
+        )
+    }));
+    session.run("spec.pooler", "Drop what is in the way in the database postgres", statements, problems).await.map(drop)
+}

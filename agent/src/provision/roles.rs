@@ -1,0 +1,217 @@
+//! Roles: their attributes, parameters, memberships and passwords.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use howdah_crds::provision::{Attribute, OWN_PREFIX, Provision, Rights, Role, entry};
+use postgres_protocol::password::scram_sha_256;
+use tokio::task::spawn_blocking;
+use tokio_postgres::error::SqlState;
+
+use super::{Problems, Session, ident, literal};
+use crate::{ControlPlane, SecretData};
+
+const LIST: &str = "spec.roles";
+/// PostgreSQL takes their values as lists of names, and stores each name quoted.
+const LISTS: [&str; 4] = ["local_preload_libraries", "search_path", "session_preload_libraries", "temp_tablespaces"];
+
+/// The flags are in the order of [`Attribute::ALL`].
+const ROLES: &str = "
+    SELECT rolname::text, ARRAY[rolcanlogin, rolsuper, rolcreatedb, rolcreaterole, rolreplication, rolbypassrls],
+           rolconnlimit, rolpassword,
+           coalesce((SELECT setconfig FROM pg_db_role_setting WHERE setrole = oid AND setdatabase = 0), '{}')
+    FROM pg_authid WHERE rolname = ANY($1::text[])";
+const MEMBERSHIPS: &str = "
+    SELECT pg_get_userbyid(member)::text, pg_get_userbyid(roleid)::text, pg_get_userbyid(grantor)::text, admin_option
+    FROM pg_auth_members WHERE pg_get_userbyid(member) = ANY($1::text[])";
+
+/// It has no `Debug`, so that it cannot be logged.
+#[derive(Default)]
+pub struct Passwords {
+    /// Of the Secret, as the configuration named it when it was read.
+    version: Option<String>,
+    by_key: SecretData,
+    /// By key: a password, and the verifier that this agent has made of it.
+    verifiers: BTreeMap<String, (Vec<u8>, String)>,
+}
+
+impl Passwords {
+    pub async fn refresh(&mut self, control: &dyn ControlPlane, wanted: &Provision) -> Result<()> {
+        if self.version.as_ref() != Some(&wanted.passwords_version) && wanted.logins().count() > 0 {
+            self.by_key = control.passwords().await?;
+            self.verifiers.retain(|key, (password, _)| self.by_key.get(key) == Some(password));
+            self.version = Some(wanted.passwords_version.clone());
+        }
+        Ok(())
+    }
+
+    /// PostgreSQL is never given the password itself.
+    async fn verifier(&mut self, key: &str) -> Result<Option<&str>> {
+        if let Some(password) = self.by_key.get(key).filter(|_| !self.verifiers.contains_key(key)).cloned() {
+            let made = spawn_blocking(move || (password.clone(), scram_sha_256(&password))).await?;
+            self.verifiers.insert(key.to_owned(), made);
+        }
+        Ok(self.verifiers.get(key).map(|(_, verifier)| verifier.as_str()))
+    }
+}
+
+#[derive(Clone, Default)]
+struct Found {
+    rights: Rights,
+    verifier: Option<String>,
+    memberships: Vec<Membership>,
+}
+
+#[derive(Clone)]
+struct Membership {
+    group: String,
+    grantor: String,
+    /// A role that has created another gets that.
+    is_admin: bool,
+}
+
+async fn find(session: &Session, wanted: &Provision) -> Result<BTreeMap<String, Found>> {
+    let (names, mut all) = (wanted.roles.iter().map(|role| &role.name).collect::<Vec<_>>(), BTreeMap::new());
+    for row in session.0.query(ROLES, &[&names]).await? {
+        let (held, settings): (Vec<bool>, Vec<&str>) = (row.try_get(1)?, row.try_get(4)?);
+        let settings = settings.into_iter().filter_map(|setting| setting.split_once('='));
+        let rights = Rights {
+            attributes: Attribute::ALL.into_iter().zip(held).filter_map(|(it, held)| held.then_some(it)).collect(),
+            connection_limit: row.try_get(2)?,
+            member_of: BTreeSet::new(),
+            parameters: settings.map(|(name, value)| (name.to_ascii_lowercase(), value.to_owned())).collect(),
+        };
+        all.insert(row.try_get(0)?, Found { rights, verifier: row.try_get(3)?, memberships: Vec::new() });
+    }
+    for row in session.0.query(MEMBERSHIPS, &[&names]).await? {
+        let membership = Membership { group: row.try_get(1)?, grantor: row.try_get(2)?, is_admin: row.try_get(3)? };
+        all.entry(row.try_get(0)?).and_modify(|found: &mut Found| found.memberships.push(membership));
+    }
+    Ok(all)
+}
+
+pub async fn keep(
+    session: &Session,
+    wanted: &Provision,
+    passwords: &mut Passwords,
+    major: u32,
+    problems: &mut Problems,
+) -> Result<()> {
+    let (found, present) = (find(session, wanted).await?, || wanted.roles.iter().filter(|role| !role.absent));
+    for role in present() {
+        let verifier = match &role.login {
+            Some(login) => passwords.verifier(&login.key).await?,
+            None => None,
+        };
+        let statements = definition(role, found.get(&role.name), verifier);
+        session.run(&entry(LIST, &role.name), "Correct the entry", statements, problems).await?;
+    }
+    // All groups exist by now.
+    for (role, rights) in present().filter_map(|role| Some((role, role.rights.as_ref()?))) {
+        let (path, found) = (entry(LIST, &role.name), found.get(&role.name).cloned().unwrap_or_default());
+        let statements = memberships(&role.name, &rights.member_of, &found.memberships, major);
+        session
+            .run(&format!("{path}.memberOf"), "Add that role to spec.roles, or correct the list", statements, problems)
+            .await?;
+        let statements = parameters(&role.name, &rights.parameters, &found.rights.parameters);
+        session.run(&format!("{path}.parameters"), "Correct or remove the parameter", statements, problems).await?;
+    }
+    Ok(())
+}
+
+pub async fn drop_absent(session: &Session, wanted: &Provision, problems: &mut Problems) -> Result<()> {
+    if !wanted.roles.iter().any(|role| role.absent) {
+        return Ok(());
+    }
+    let found = find(session, wanted).await?;
+    for (role, found) in wanted.roles.iter().filter(|it| it.absent).filter_map(|it| Some((it, found.get(&it.name)?))) {
+        let (path, name) = (entry(LIST, &role.name), ident(&role.name));
+        // It is locked out even if it cannot be dropped.
+        let lock = found.rights.attributes.contains(&Attribute::Login).then(|| format!("ALTER ROLE {name} NOLOGIN"));
+        session.run(&path, "", lock.into_iter().collect(), problems).await?;
+        let dropped = session.0.batch_execute(&format!("DROP ROLE {name}")).await;
+        let remedy = match dropped.as_ref().err().and_then(|error| error.code()) {
+            Some(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST) => format!(
+                "It can no longer log in. In each database, run REASSIGN OWNED BY {name} TO its heir, and then DROP OWNED BY {name}"
+            ),
+            _ => "Drop it in SQL".to_owned(),
+        };
+        problems.note(&path, &remedy, dropped)?;
+    }
+    Ok(())
+}
+
+fn definition(role: &Role, found: Option<&Found>, verifier: Option<&str>) -> Vec<String> {
+    let mut options = Vec::new();
+    let basics = |rights: &Rights| (rights.attributes.clone(), rights.connection_limit);
+    match (&role.rights, found) {
+        (Some(rights), _) if found.is_none_or(|found| basics(&found.rights) != basics(rights)) => {
+            let word = |it| format!("{}{it:?}", if rights.attributes.contains(&it) { "" } else { "NO" }).to_uppercase();
+            options.extend(Attribute::ALL.map(word));
+            options.push(format!("CONNECTION LIMIT {}", rights.connection_limit));
+        }
+        (None, None) => options.push("LOGIN".to_owned()),
+        _ => {}
+    }
+    let is_new = |verifier: &&str| found.is_none_or(|found| found.verifier.as_deref() != Some(verifier));
+    options.extend(verifier.filter(is_new).map(|verifier| format!("PASSWORD {}", literal(verifier))));
+    let verb = if found.is_some() { "ALTER" } else { "CREATE" };
+    (!options.is_empty())
+        .then(|| format!("{verb} ROLE {} {}", ident(&role.name), options.join(" ")))
+        .into_iter()
+        .collect()
+}
+
+/// From PostgreSQL 16 on, each grantor's grant is one of its own.
+pub fn revocation(group: &str, member: &str, grantor: &str, major: u32) -> String {
+    let by = if major >= 16 { format!(" GRANTED BY {}", ident(grantor)) } else { String::new() };
+    format!("REVOKE {} FROM {}{by} CASCADE", ident(group), ident(member))
+}
+
+fn memberships(role: &str, wanted: &BTreeSet<String>, found: &[Membership], major: u32) -> Vec<String> {
+    let extra =
+        found.iter().filter(|it| !wanted.contains(&it.group) && !it.is_admin && !it.group.starts_with(OWN_PREFIX));
+    let missing = wanted.iter().filter(|group| found.iter().all(|it| it.group != **group));
+    let grants = missing.map(|group| format!("GRANT {} TO {}", ident(group), ident(role)));
+    extra.map(|it| revocation(&it.group, role, &it.grantor, major)).chain(grants).collect()
+}
+
+fn parameters(role: &str, wanted: &BTreeMap<String, String>, found: &BTreeMap<String, String>) -> Vec<String> {
+    let role = ident(role);
+    let extra = found.keys().filter(|name| !wanted.contains_key(*name));
+    let mut statements: Vec<String> = extra.map(|name| format!("ALTER ROLE {role} RESET {}", ident(name))).collect();
+    for (name, value) in wanted {
+        let parts = |text: &String| if LISTS.contains(&name.as_str()) { split(text) } else { vec![text.clone()] };
+        if found.get(name).map(parts) != Some(parts(value)) {
+            let values: Vec<String> = parts(value).iter().map(|part| literal(part)).collect();
+            statements.push(format!("ALTER ROLE {role} SET {} = {}", ident(name), values.join(", ")));
+        }
+    }
+    statements
+}
+
+/// The names in a list such as `"$user", public`.
+fn split(list: &str) -> Vec<String> {
+    let mut quoted = false;
+    let is_separator = |c| {
+        quoted ^= c == '"';
+        c == ',' && !quoted
+    };
+    let unquote = |name: &str| match name.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(inner) => inner.replace("\"\"", "\""),
+        None => name.to_ascii_lowercase(),
+    };
+    list.split(is_separator).map(str::trim).map(unquote).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_equals_the_form_in_which_it_is_stored() {
+        let one = |value: &str| BTreeMap::from([("search_path".to_owned(), value.to_owned())]);
+        assert_eq!(parameters("r", &one(r#"$user,Public,"a,""B""#), &one(r#""$user", public, "a,""B""#)), [""; 0]);
+        assert_eq!(parameters("r", &one("a, it's"), &one("a")), [r#"ALTER ROLE "r" SET "search_path" = 'a', 'it''s'"#]);
+    }
+}

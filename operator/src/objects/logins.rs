@@ -1,0 +1,148 @@
+//! The roles' passwords, and the Secrets that applications log in with.
+
+use std::collections::BTreeMap;
+
+use howdah_crds::names;
+use howdah_crds::network_spec::Route;
+use howdah_crds::pod::secret::CA_CERT;
+use howdah_crds::pod::{APP, POSTGRES_PORT};
+use howdah_crds::provision::{Login, Provision, Role};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use rand::distr::{Alphanumeric, SampleString};
+use serde_json::{Value, json};
+
+use super::secrets::body;
+use super::{Object, fingerprint};
+use crate::kind::{Key, Kind};
+use crate::snapshot::SecretData;
+use crate::view::View;
+
+pub const PASSWORD: &str = "password";
+pub const MAX_PASSWORD_BYTES: usize = 1024;
+/// On `NAME-passwords`, as JSON: by key, the `passwordRevision` that the password was generated for.
+const REVISIONS_ANNOTATION: &str = "howdah.dev/revisions";
+const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
+const POOLER_KEYS: [&str; 3] = ["pooler-host", "pooler-uri", "pooler-jdbc-uri"];
+
+pub fn passwords_key(view: &View) -> Key {
+    Kind::Secret.named(names::password_secret(view.name()))
+}
+
+/// What agents are told. It names the passwords that are stored, so that an agent never reads older ones.
+pub fn provision(view: &View) -> Provision {
+    let stored = view.snapshot.own(&passwords_key(view));
+    let version = stored.and_then(|secret| secret["metadata"]["resourceVersion"].as_str()).unwrap_or_default();
+    let provision = Provision { passwords_version: version.to_owned(), ..view.settings.provision.clone() };
+    Provision { revision: fingerprint(json!(provision)), ..provision }
+}
+
+/// `echo` ends a password with a newline that nobody meant.
+fn usable(text: String) -> Option<String> {
+    let text = text.trim_end_matches(['\r', '\n']);
+    ((1..=MAX_PASSWORD_BYTES).contains(&text.len()) && !text.contains('\0')).then(|| text.to_owned())
+}
+
+fn supplied(view: &View, login: &Login) -> Option<String> {
+    usable(view.snapshot.anyones_secret(login.password_secret.as_ref()?).remove(PASSWORD)?)
+}
+
+/// The name of the Secret that is to hold the role's password, and does not yet.
+pub fn awaited<'a>(view: &View, login: &'a Login) -> Option<&'a String> {
+    login.password_secret.as_ref().filter(|_| supplied(view, login).is_none())
+}
+
+/// Whether the spec names this Secret as the user's own.
+pub fn is_supplied(view: &View, name: &str) -> bool {
+    let passwords = view.settings.provision.roles.iter().filter_map(|it| it.login.as_ref()?.password_secret.as_ref());
+    passwords.chain(&view.settings.tls.server_secret).any(|supplied| supplied == name)
+}
+
+pub struct Passwords {
+    by_key: SecretData,
+    revisions: BTreeMap<String, i64>,
+}
+
+impl Passwords {
+    /// A role keeps its last password for as long as its `passwordSecret` is missing.
+    pub fn of(view: &View) -> Self {
+        let (snapshot, cluster) = (view.snapshot, view.name());
+        let noted = snapshot.own(&passwords_key(view));
+        let noted = noted.and_then(|it| it["metadata"]["annotations"][REVISIONS_ANNOTATION].as_str());
+        let mut revisions: BTreeMap<String, i64> =
+            noted.and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default();
+        let (mut stored, mut by_key) = (snapshot.secret(names::password_secret(cluster)), SecretData::new());
+        let generate = || Alphanumeric.sample_string(&mut rand::rng(), 32);
+        for (role, login) in view.settings.provision.logins() {
+            let mut given = snapshot.secret(role.secret(cluster));
+            let given = given.remove(PASSWORD).filter(|_| given.get("username").is_none_or(|it| *it == role.name));
+            let before = revisions.remove(&login.key).unwrap_or(0);
+            // Taking the field out of the spec rotates nothing.
+            let revision = if login.revision == 0 { before } else { login.revision };
+            revisions.extend((revision != 0).then(|| (login.key.clone(), revision)));
+            let kept = match stored.remove(&login.key).and_then(usable) {
+                Some(stored) => Some(stored).filter(|_| revision == before),
+                None => given.and_then(usable),
+            };
+            by_key.insert(login.key.clone(), supplied(view, login).or(kept).unwrap_or_else(generate));
+        }
+        // Pods mount it, whether or not there is such a role.
+        by_key.entry(APP.to_owned()).or_insert_with(|| stored.remove(APP).and_then(usable).unwrap_or_else(generate));
+        Self { by_key, revisions }
+    }
+
+    pub fn secret(&self, view: &View) -> Object {
+        let mut json = body(self.by_key.clone());
+        for role in view.settings.provision.roles.iter().filter(|role| role.absent && role.name != APP) {
+            json["data"][names::password_key(&role.name)] = Value::Null;
+        }
+        let revisions = Some(&self.revisions).filter(|it| !it.is_empty()).map(|it| json!(it).to_string());
+        Object::kept(view.snapshot, passwords_key(view), json).annotated(REVISIONS_ANNOTATION, revisions)
+    }
+}
+
+/// One whose password has not come is not made, so that the pods which need it wait too.
+pub fn secrets(view: &View, passwords: &Passwords, roots: &str) -> Vec<Object> {
+    let secret = |(role, login): (&Role, &Login)| {
+        let key = Kind::Secret.named(role.secret(view.name()));
+        if is_supplied(view, &key.name) || awaited(view, login).is_some() && view.snapshot.own(&key).is_none() {
+            return None;
+        }
+        let mut json = body(entries(view, &role.name, &login.database, passwords.by_key.get(&login.key)?, roots));
+        if view.settings.pooler.is_none() {
+            POOLER_KEYS.into_iter().for_each(|key| json["data"][key] = Value::Null);
+        }
+        Some(Object::owned(view.snapshot, key, json))
+    };
+    view.settings.provision.logins().filter_map(secret).collect()
+}
+
+fn entries(view: &View, role: &str, database: &str, password: &str, roots: &str) -> Vec<(&'static str, String)> {
+    let (host, pooler, namespace) =
+        (view.service(Route::ReadWrite), view.service(Route::Pooler), &view.snapshot.namespace);
+    let (near, pooled) = (format!("{host}.{namespace}"), format!("{pooler}.{namespace}"));
+    let far = view.environment.service_host(&host, namespace);
+    let [user, path] = [role, database].map(|name| utf8_percent_encode(name, ESCAPED_IN_NAMES));
+    let encoded = utf8_percent_encode(password, NON_ALPHANUMERIC);
+    let uri = |host: &str| format!("postgresql://{user}:{encoded}@{host}:{POSTGRES_PORT}/{path}");
+    let jdbc = |host: &str| format!("jdbc:postgresql://{host}:{POSTGRES_PORT}/{path}?password={encoded}&user={user}");
+    let line = [database, role, password].map(|text| text.replace('\\', "\\\\").replace(':', "\\:")).join(":");
+    let mut entries = vec![
+        ("username", role.to_owned()),
+        ("user", role.to_owned()),
+        (PASSWORD, password.to_owned()),
+        ("dbname", database.to_owned()),
+        ("database", database.to_owned()),
+        ("port", POSTGRES_PORT.to_string()),
+        ("uri", uri(&near)),
+        ("jdbc-uri", jdbc(&near)),
+        ("fqdn-uri", uri(&far)),
+        ("fqdn-jdbc-uri", jdbc(&far)),
+        ("pgpass", format!("{host}:{POSTGRES_PORT}:{line}\n")),
+        ("host", host),
+        (CA_CERT, roots.to_owned()),
+        ("type", "postgresql".to_owned()),
+        ("provider", "howdah".to_owned()),
+    ];
+    entries.extend(POOLER_KEYS.into_iter().zip([pooler, uri(&pooled), jdbc(&pooled)]));
+    entries
+}

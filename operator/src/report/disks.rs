@@ -1,0 +1,59 @@
+//! The conditions about the volumes' size.
+
+use howdah_crds::status::ConditionType;
+
+use super::Finding;
+use crate::claim::Claim;
+use crate::objects::workload::size;
+use crate::space::LOW_PERCENT;
+use crate::view::{View, in_words};
+
+/// So that a volume at the line does not make the condition flap.
+const RELIEF_PERCENT: u32 = LOW_PERCENT - 5;
+
+pub fn low(view: Option<&View>) -> Finding {
+    view.and_then(shortage).unwrap_or_else(|| Finding::no("EnoughRoom", ""))
+}
+
+fn shortage(view: &View) -> Option<Finding> {
+    let line = if view.snapshot.status.is(ConditionType::DiskLow) { RELIEF_PERCENT } else { LOW_PERCENT };
+    let all = view.everyone().filter_map(|it| Some((it, &it.answer?.volumes)));
+    let all = all.flat_map(|(it, volumes)| [it.claim_key(), it.wal_claim_key()].into_iter().zip(volumes));
+    let mut low: Vec<_> = all.filter(|(_, usage)| usage.full || usage.used_percent >= line).collect();
+    let is_full = low.iter().any(|(_, usage)| usage.full);
+    low.retain(|(_, usage)| usage.full == is_full);
+    let field = match (low.first()?.0.name.ends_with("-wal"), view.settings.grow_to) {
+        (true, _) => "Raise spec.storage.wal.size",
+        (false, None) => "Raise spec.storage.size, or set spec.storage.growTo",
+        (false, Some(most)) if most > view.settings.volume_bytes => "The volumes grow by themselves",
+        (false, Some(_)) => "Raise spec.storage.growTo",
+    };
+    let claims = in_words(low.iter().map(|(claim, _)| &claim.name));
+    Some(if is_full {
+        Finding::yes("Full", format!("No room is left on {claims}, where transactions are read-only. {field}."))
+    } else {
+        Finding::yes("NearlyFull", format!("Less than a quarter is free on {claims}. {field}."))
+    })
+}
+
+pub fn size_ignored(view: Option<&View>) -> Finding {
+    let ignored = |view: &View| {
+        let data = ("size", view.settings.volume_bytes, view.volume_bytes());
+        let kept = view.everyone().filter_map(|it| it.wal_claim.as_ref()?.size()).max();
+        let wal = view.settings.wal.as_ref().zip(kept).filter(|_| !view.settings.allow_shrink);
+        let wal = wal.map(|(wal, kept)| ("wal.size", wal.bytes, kept));
+        [data].into_iter().chain(wal).find(|(_, wanted, kept)| wanted < kept)
+    };
+    match view.and_then(ignored) {
+        Some((field, wanted, kept)) => Finding::yes(
+            "VolumesAreLarger",
+            format!(
+                "spec.storage.{field} is {}, and the volumes keep their {}. Set it to that, or set \
+                 spec.storage.allowShrink to have the instances replaced one at a time.",
+                size(wanted),
+                size(kept)
+            ),
+        ),
+        None => Finding::no("NotIgnored", ""),
+    }
+}
