@@ -370,6 +370,125 @@ spec:
                 x-kubernetes-validations:
                 - message: must have at most one of initdb, restore and clone
                   rule: '(has(self.initdb) ? 1 : 0) + (has(self.restore) ? 1 : 0) + (has(self.clone) ? 1 : 0) <= 1'
+              databases:
+                description: Databases, which are kept as described. The database app exists unless it is marked absent.
+                items:
+                  properties:
+                    absent:
+                      description: Drops the database with all its data. Removing the entry does not.
+                      type: boolean
+                    extensions:
+                      description: The image must have them.
+                      items:
+                        properties:
+                          absent:
+                            description: Drops it, if nothing depends on it.
+                            type: boolean
+                          name:
+                            description: As in CREATE EXTENSION, such as pg_trgm, postgis or vector.
+                            type: string
+                          schema:
+                            description: It is created if need be. Unset, a new extension goes into public.
+                            nullable: true
+                            type: string
+                          version:
+                            description: In quotes, such as "1.6". Unset, a new extension gets its default version, and keeps it.
+                            nullable: true
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      maxItems: 64
+                      type: array
+                    initSQL:
+                      description: Scripts for psql. Each runs once, in one transaction, as the owner, and never on restored or cloned data.
+                      items:
+                        properties:
+                          configMapKeyRef:
+                            nullable: true
+                            properties:
+                              key:
+                                type: string
+                              name:
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                          secretKeyRef:
+                            nullable: true
+                            properties:
+                              key:
+                                type: string
+                              name:
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                        type: object
+                      maxItems: 16
+                      type: array
+                    name:
+                      description: Its exact name, in at most 63 bytes.
+                      type: string
+                    owner:
+                      description: Unset, it is the role of the same name if roles has one, or else app.
+                      nullable: true
+                      type: string
+                    publications:
+                      description: Publications for logical replication. They make wal_level logical.
+                      items:
+                        properties:
+                          absent:
+                            description: Drops it.
+                            type: boolean
+                          allTables:
+                            description: Publishes every table, future ones too.
+                            type: boolean
+                          name:
+                            type: string
+                          tables:
+                            description: Names as in SQL, such as orders or sales."Invoice". Each is published once it exists.
+                            items:
+                              type: string
+                            maxItems: 200
+                            type: array
+                        required:
+                        - name
+                        type: object
+                      maxItems: 16
+                      type: array
+                    readers:
+                      description: The roles that may read every table, future ones too.
+                      items:
+                        type: string
+                      maxItems: 64
+                      type: array
+                    slots:
+                      description: Logical replication slots. They make wal_level logical, and survive a failover on PostgreSQL 17 and later.
+                      items:
+                        properties:
+                          absent:
+                            description: Drops it, once no consumer is connected.
+                            type: boolean
+                          name:
+                            description: Lower-case letters, digits and underscores.
+                            type: string
+                          plugin:
+                            description: The output plugin. Unset, it is pgoutput.
+                            nullable: true
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      maxItems: 14
+                      type: array
+                  required:
+                  - name
+                  type: object
+                maxItems: 50
+                type: array
               durability:
                 description: What commits do when too few standbys answer. With Strict they wait. With Available they go on with fewer copies, and failover is refused if the last copy is then lost. With Async they never wait, and a failover can lose them. Unset, it is Strict for 3 or more instances, and Available for fewer.
                 enum:
@@ -457,6 +576,175 @@ spec:
                 - cron
                 - duration
                 type: object
+              networkPolicy:
+                description: Makes a NetworkPolicy that admits only these clients, and what Howdah itself needs.
+                nullable: true
+                properties:
+                  clients:
+                    description: Who may reach PostgreSQL and the pooler, as in a NetworkPolicy's from. With none, only Howdah's own pods may.
+                    items:
+                      description: NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain combinations of fields are allowed
+                      properties:
+                        ipBlock:
+                          description: ipBlock defines policy on a particular IPBlock. If this field is set then neither of the other fields can be.
+                          properties:
+                            cidr:
+                              description: cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24" or "2001:db8::/64"
+                              type: string
+                            except:
+                              description: except is a slice of CIDRs that should not be included within an IPBlock Valid examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected if they are outside the cidr range
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - cidr
+                          type: object
+                        namespaceSelector:
+                          description: namespaceSelector selects namespaces using cluster-scoped labels. This field follows standard label selector semantics; if present but empty, it selects all namespaces.  If podSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the namespaces selected by namespaceSelector. Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                        podSelector:
+                          description: podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.  If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                      type: object
+                    maxItems: 64
+                    type: array
+                  scrapers:
+                    description: Who may read the metrics. With none, anyone may.
+                    items:
+                      description: NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain combinations of fields are allowed
+                      properties:
+                        ipBlock:
+                          description: ipBlock defines policy on a particular IPBlock. If this field is set then neither of the other fields can be.
+                          properties:
+                            cidr:
+                              description: cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24" or "2001:db8::/64"
+                              type: string
+                            except:
+                              description: except is a slice of CIDRs that should not be included within an IPBlock Valid examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected if they are outside the cidr range
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - cidr
+                          type: object
+                        namespaceSelector:
+                          description: namespaceSelector selects namespaces using cluster-scoped labels. This field follows standard label selector semantics; if present but empty, it selects all namespaces.  If podSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the namespaces selected by namespaceSelector. Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                        podSelector:
+                          description: podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.  If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                      type: object
+                    maxItems: 64
+                    type: array
+                type: object
               onDelete:
                 description: What becomes of the volumes and the backups when the cluster is deleted.
                 properties:
@@ -504,6 +792,40 @@ spec:
                 description: A partial pod template (metadata and spec) that is merged into each instance's pod. The containers are "postgres" and, under initContainers, "install" and "agent".
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              pooler:
+                description: Runs PgBouncer, whose clients wait through a switchover. Written as {}, it has the defaults.
+                nullable: true
+                properties:
+                  image:
+                    description: Any image with pgbouncer 1.24 or later. Unset, it is the operator's.
+                    maxLength: 512
+                    nullable: true
+                    type: string
+                  instances:
+                    description: How many PgBouncers to run, from 1 to 16. Unset, it is 2.
+                    format: int32
+                    maximum: 16.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  mode:
+                    description: 'For how long a client keeps a server connection: transaction, the default, session or statement.'
+                    enum:
+                    - transaction
+                    - session
+                    - statement
+                    type: string
+                  parameters:
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: 'Sizes and timeouts of pgbouncer.ini, such as {default_pool_size: 30}.'
+                    maxProperties: 200
+                    type: object
+                  podTemplate:
+                    description: A partial pod template that is merged into its pods. The containers are "pgbouncer" and, under initContainers, "install".
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
               postgres:
                 description: PostgreSQL's own configuration.
                 properties:
@@ -568,7 +890,7 @@ spec:
                       rule: 'type(self) == int ? self in [14, 15, 16, 17, 18] : self in ["14", "15", "16", "17", "18", ""]'
                 type: object
               resources:
-                description: Requests and limits of the postgres container, as in a pod.
+                description: Requests and limits of the postgres container, as in a pod. The settings for memory and workers follow from them.
                 properties:
                   limits:
                     additionalProperties:
@@ -583,6 +905,71 @@ spec:
                     maxProperties: 16
                     type: object
                 type: object
+              roles:
+                description: Roles, which are kept as described. The role app exists unless it is marked absent.
+                items:
+                  properties:
+                    absent:
+                      description: Drops the role, which must own nothing. Removing the entry does not.
+                      type: boolean
+                    bypassRLS:
+                      type: boolean
+                    connectionLimit:
+                      description: Unset or -1, there is no limit.
+                      format: int32
+                      minimum: -1.0
+                      nullable: true
+                      type: integer
+                    createdb:
+                      type: boolean
+                    createrole:
+                      type: boolean
+                    database:
+                      description: The database that this Secret names. Unset, it is app.
+                      nullable: true
+                      type: string
+                    login:
+                      description: Whether it may log in, and so gets a password and a Secret. Unset, it may.
+                      nullable: true
+                      type: boolean
+                    memberOf:
+                      description: The roles whose rights it has, such as pg_read_all_data. Other memberships are revoked.
+                      items:
+                        type: string
+                      maxItems: 64
+                      type: array
+                    name:
+                      description: Its exact name, in at most 63 bytes.
+                      type: string
+                    parameters:
+                      additionalProperties:
+                        x-kubernetes-preserve-unknown-fields: true
+                      description: 'Defaults of its sessions, such as {statement_timeout: 30s}. Others are reset.'
+                      maxProperties: 200
+                      type: object
+                    passwordRevision:
+                      description: Changing this number generates a new password.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    passwordSecret:
+                      description: A Secret of yours with the key password. It may come late or change, and Howdah never writes to it. Unset, a password is generated.
+                      nullable: true
+                      type: string
+                    replication:
+                      description: Lets it consume logical replication slots.
+                      type: boolean
+                    secretName:
+                      description: The Secret that Howdah makes for applications. Unset, it is CLUSTER-ROLE.
+                      nullable: true
+                      type: string
+                    superuser:
+                      type: boolean
+                  required:
+                  - name
+                  type: object
+                maxItems: 100
+                type: array
               serviceAccount:
                 description: The account of the instances, for cloud identities. Its name defaults to the cluster's.
                 properties:
@@ -598,6 +985,122 @@ spec:
                     nullable: true
                     type: string
                 type: object
+              services:
+                description: The names, types and annotations of the Services.
+                properties:
+                  pooler:
+                    description: PgBouncer, with spec.pooler.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Such as those that configure a load balancer.
+                        maxProperties: 32
+                        type: object
+                      loadBalancerSourceRanges:
+                        description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
+                        items:
+                          type: string
+                        maxItems: 64
+                        type: array
+                      name:
+                        description: Unset, it is the cluster's name, a hyphen, and this field's name.
+                        nullable: true
+                        type: string
+                      type:
+                        description: ClusterIP, the default, NodePort or LoadBalancer.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                    type: object
+                  r:
+                    description: Any ready instance.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Such as those that configure a load balancer.
+                        maxProperties: 32
+                        type: object
+                      loadBalancerSourceRanges:
+                        description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
+                        items:
+                          type: string
+                        maxItems: 64
+                        type: array
+                      name:
+                        description: Unset, it is the cluster's name, a hyphen, and this field's name.
+                        nullable: true
+                        type: string
+                      type:
+                        description: ClusterIP, the default, NodePort or LoadBalancer.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                    type: object
+                  ro:
+                    description: The ready standbys.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Such as those that configure a load balancer.
+                        maxProperties: 32
+                        type: object
+                      loadBalancerSourceRanges:
+                        description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
+                        items:
+                          type: string
+                        maxItems: 64
+                        type: array
+                      maxLag:
+                        description: A standby that is further behind is not ready, from 1s to 24h. Unset, it is 30s.
+                        nullable: true
+                        type: string
+                      name:
+                        description: Unset, it is the cluster's name, a hyphen, and this field's name.
+                        nullable: true
+                        type: string
+                      type:
+                        description: ClusterIP, the default, NodePort or LoadBalancer.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                    type: object
+                  rw:
+                    description: The primary.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Such as those that configure a load balancer.
+                        maxProperties: 32
+                        type: object
+                      loadBalancerSourceRanges:
+                        description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
+                        items:
+                          type: string
+                        maxItems: 64
+                        type: array
+                      name:
+                        description: Unset, it is the cluster's name, a hyphen, and this field's name.
+                        nullable: true
+                        type: string
+                      type:
+                        description: ClusterIP, the default, NodePort or LoadBalancer.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                    type: object
+                type: object
               storage:
                 description: The volume of each instance. Volumes outlive the cluster, unless onDelete says otherwise.
                 properties:
@@ -609,6 +1112,14 @@ spec:
                     maxLength: 253
                     nullable: true
                     type: string
+                  growTo:
+                    description: The volumes grow by half whenever one is 80% full, up to this size. Unset, they grow only with size.
+                    maxLength: 20
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: 'must be a size from 256Mi to 256Ti, such as 10Gi or 10G: the units are Mi, Gi, Ti, M, G and T, with no B and no space'
+                      rule: 'type(self) == int ? self >= 268435456 && self <= 281474976710656 : self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])?$'') && !quantity(self).isLessThan(quantity(''268435456'')) && !quantity(self).isGreaterThan(quantity(''281474976710656''))'
                   size:
                     description: The size of each volume, such as 10Gi or 10G, from 256Mi to 256Ti. It holds the data and, without wal, the WAL. A smaller size than the volumes have is ignored, unless allowShrink is true.
                     maxLength: 20
@@ -637,6 +1148,28 @@ spec:
                     type: object
                 required:
                 - size
+                type: object
+              tls:
+                description: Certificates. Unset, they come from the cluster's own CA, and all renew by themselves.
+                properties:
+                  caLifetime:
+                    description: How long its CA lasts, from twice lifetime to 30y. It is renewed after half of it. Unset, it is 30y.
+                    nullable: true
+                    type: string
+                  extraHosts:
+                    description: More DNS names and addresses for Howdah's own certificate, such as those of a load balancer.
+                    items:
+                      type: string
+                    maxItems: 32
+                    type: array
+                  lifetime:
+                    description: How long Howdah's certificates last, from 8m to 10y. They are renewed after a quarter of it. Unset, it is 360d.
+                    nullable: true
+                    type: string
+                  serverSecret:
+                    description: A Secret of yours with tls.crt, tls.key and ca.crt, as cert-manager writes it. Clients are shown this certificate. It may come late or change, and Howdah never writes to it.
+                    nullable: true
+                    type: string
                 type: object
             required:
             - storage
@@ -806,7 +1339,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: Ready, Healthy, FaultTolerant, SlotsAtRisk, SizeIgnored, Archiving, BackedUp, Reconciling and Stalled.
+                description: Ready, Healthy, FaultTolerant, SlotsAtRisk, SizeIgnored, DiskLow, Archiving, BackedUp, Reconciling and Stalled.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -953,6 +1486,9 @@ spec:
                   - voter
                   type: object
                 type: array
+              logicalWal:
+                description: Publications or slots have made wal_level logical. It stays so until the spec sets it.
+                type: boolean
               observedGeneration:
                 description: The generation of the spec that this status answers.
                 format: int64
@@ -965,6 +1501,10 @@ spec:
                 type: integer
               primary:
                 description: The instance that leads. It is absent during an election.
+                nullable: true
+                type: string
+              provisioned:
+                description: A digest of the roles, databases and passwords that a primary last had in full.
                 nullable: true
                 type: string
               readyInstances:

@@ -22,6 +22,7 @@ spec:
     size: 1Gi
     # className: fast          # default: the default StorageClass
     allowShrink: false
+    growTo: 2Gi
     wal: {size: 512Mi}         # default: WAL is kept with the data
   resources:
     requests: {cpu: 100m, memory: 256Mi}
@@ -42,6 +43,37 @@ spec:
       lcCollate: C
       lcCtype: C.UTF-8
       # localeProvider: icu    # with icuLocale: de-DE; or builtin, with builtinLocale: C.UTF-8
+  roles:
+    - {name: analysts, login: false, memberOf: [pg_monitor]}
+    - name: reporting          # its Secret is orders-reporting
+      memberOf: [analysts]
+      connectionLimit: 10
+      parameters: {statement_timeout: 5min}
+      passwordRevision: 1      # or passwordSecret: a Secret of yours
+    - {name: debezium, replication: true, secretName: cdc-login, database: app}
+  databases:
+    - name: app
+      owner: app
+      readers: [reporting, debezium]
+      extensions: [{name: pg_trgm}]
+      initSQL: [{configMapKeyRef: {name: orders-seed, key: seed.sql}}]
+      publications: [{name: changes, tables: [orders]}]
+      slots: [{name: debezium, plugin: pgoutput}]
+  tls:
+    extraHosts: [orders.example.com]
+    lifetime: 90d
+    caLifetime: 10y
+    # serverSecret: orders-cert
+  services:
+    rw: {type: NodePort, annotations: {example.com/team: checkout}}
+    ro: {name: orders-replicas, maxLag: 1m}
+  networkPolicy:
+    clients: [{podSelector: {matchLabels: {app: orders}}}]
+    scrapers: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
+  pooler:
+    instances: 1
+    mode: transaction
+    parameters: {default_pool_size: 10}
   podTemplate:
     metadata:
       labels: {team: checkout}
@@ -53,3 +85,11 @@ spec:
         - name: postgres
           env:
             - {name: TZ, value: UTC}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: orders-seed
+data:
+  seed.sql: |
+    CREATE TABLE orders (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, placed timestamptz NOT NULL DEFAULT now());

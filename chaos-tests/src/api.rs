@@ -28,6 +28,7 @@ impl Kind {
     pub const EVENT: Self = Self("", "v1", "Event");
     pub const JOB: Self = Self("batch", "v1", "Job");
     pub const NAMESPACE: Self = Self("", "v1", "Namespace");
+    pub const NETWORK_POLICY: Self = Self("networking.k8s.io", "v1", "NetworkPolicy");
     pub const NODE: Self = Self("", "v1", "Node");
     pub const POD: Self = Self("", "v1", "Pod");
     pub const RESTORE: Self = Self("howdah.dev", "v1", "PostgresRestore");

@@ -95,13 +95,22 @@ impl Cluster {
 
     /// The application's Secret, decoded.
     pub async fn secret(&self) -> Result<BTreeMap<String, String>> {
-        let secret: Secret = serde_json::from_value(self.api().get(Kind::SECRET, &self.named("app")).await?)?;
+        self.secret_of("app").await
+    }
+
+    pub async fn secret_of(&self, role: &str) -> Result<BTreeMap<String, String>> {
+        let secret: Secret = serde_json::from_value(self.api().get(Kind::SECRET, &self.named(role)).await?)?;
         secret.data.into_iter().flatten().map(|(key, value)| Ok((key, String::from_utf8(value.0)?))).collect()
     }
 
-    /// The application's database behind the Service with this suffix: `rw`, `ro` or `r`.
+    /// The application's database behind the Service with this suffix: `rw`, `ro`, `r` or `pooler`.
     pub async fn database(&self, service: &str) -> Result<Database> {
-        let secret = self.secret().await?;
+        self.database_as("app", service).await
+    }
+
+    /// The same, from another role's Secret.
+    pub async fn database_as(&self, role: &str, service: &str) -> Result<Database> {
+        let secret = self.secret_of(role).await?;
         let key = |key: &str| secret.get(key).cloned().with_context(|| format!("the Secret has no {key}"));
         let login = Login {
             host: format!("{}.{}.svc", self.named(service), self.namespace.name),

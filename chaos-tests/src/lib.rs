@@ -14,6 +14,7 @@ pub mod diagnostics;
 pub mod host;
 pub mod lab;
 pub mod namespace;
+pub mod pgbench;
 pub mod process;
 pub mod progress;
 pub mod scenario;

@@ -129,3 +129,40 @@ fn another_spelling_is_not_an_edit() {
     assert_eq!(after, Ok(before.clone()));
     assert_ne!(check(json!({})), Ok(before));
 }
+
+#[test]
+fn a_mistake_in_roles_databases_or_the_network_names_its_field_and_its_remedy() {
+    let role = |role: Value| json!({"roles": [role]});
+    let inside = |field: &str, entry: Value| json!({"databases": [{"name": "a", field: [entry]}]});
+    let cases = [
+        (role(json!({"name": "postgres"})), "spec.roles[postgres].name is reserved"),
+        (role(json!({"name": "howdah_x"})), "which PostgreSQL or Howdah reserves"),
+        (role(json!({"name": "é".repeat(32)})), "1 to 63 bytes"),
+        (role(json!({"name": "a", "login": false, "passwordSecret": "s"})), "has login: false"),
+        (role(json!({"name": "a", "passwordSecret": "s", "passwordRevision": 1})), "change that Secret instead"),
+        (role(json!({"name": "a", "parameters": {"search_path": ["a"]}})), "spec.roles[a].parameters.search_path"),
+        (
+            role(json!({"name": "app", "absent": true})),
+            "spec.databases[app].owner is the role app, which is marked absent",
+        ),
+        (json!({"roles": [{"name": "a"}, {"name": "a"}]}), "spec.roles[a] is given twice"),
+        (json!({"databases": [{"name": "template1"}]}), "PostgreSQL's own databases"),
+        (inside("readers", json!("public")), "spec.databases[a].readers cannot be public"),
+        (inside("initSQL", json!({})), "initSQL[0] needs either"),
+        (inside("publications", json!({"name": "p"})), "needs either allTables"),
+        (inside("slots", json!({"name": "my-slot"})), "lower-case letters, digits and underscores"),
+        (json!({"storage": {"size": "10Gi", "growTo": "5Gi"}}), "spec.storage.growTo"),
+        (json!({"tls": {"lifetime": "1m"}}), "spec.tls.lifetime must be a period from 8m"),
+        (json!({"tls": {"caLifetime": "1y"}}), "twice spec.tls.lifetime"),
+        (json!({"tls": {"extraHosts": ["db:5432"]}}), "with no port"),
+        (json!({"services": {"ro": {"maxLag": "soon"}}}), "spec.services.ro.maxLag"),
+        (json!({"services": {"rw": {"loadBalancerSourceRanges": ["10.0.0.0/8"]}}}), "set type to LoadBalancer"),
+        (json!({"networkPolicy": {"clients": [{}]}}), "clients[0] needs podSelector"),
+        (json!({"pooler": {"parameters": {"auth_type": "trust"}}}), "auth_type cannot be set"),
+        (json!({"pooler": {"parameters": {"query_timeout": "5s"}}}), "timeouts are in seconds"),
+    ];
+    for (spec, words) in cases {
+        let flaws = check(spec.clone()).map(drop).expect_err(&spec.to_string());
+        assert!(flaws.contains(words), "{spec}: {flaws}");
+    }
+}

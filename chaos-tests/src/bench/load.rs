@@ -6,21 +6,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
 use super::howdah::Howdah;
 use super::subject::Subject;
 use super::verdict::{Findings, Target, Unit, median, quantile};
 use super::{footprint, in_namespace, moment};
-use crate::api::{Kind, Object};
 use crate::cluster::PATIENCE_SECONDS;
 use crate::lab::{Lab, Process};
 use crate::namespace::Namespace;
-use crate::process::Run;
+use crate::pgbench::Pgbench;
 use crate::progress::step;
 use crate::topology::Host;
-use crate::wait::until;
 use crate::workload::Moment;
 
 /// For how long the agents run, or are stopped. Any longer, and three readiness probes in a row could fail.
@@ -46,22 +43,16 @@ pub struct Plan {
     pub rounds: u32,
 }
 
-/// A pod that runs pgbench through `NAME-rw`, as the application.
-struct Pgbench<'a> {
-    namespace: &'a Namespace,
-    pod: String,
-}
-
 #[derive(Clone, Copy)]
-enum Clients {
+pub(super) enum Clients {
     Writers,
     Readers,
 }
 
 /// The transactions per second in one of pgbench's progress reports.
-struct Pace {
+pub(super) struct Pace {
     during: Range<Moment>,
-    tps: f64,
+    pub tps: f64,
 }
 
 pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
@@ -69,7 +60,7 @@ pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
     in_namespace(&namespace, async {
         let shop = step("Create a cluster", Howdah::create(&namespace, "shop", None)).await?;
         let epoch = shop.0.record().await?.epoch;
-        let pgbench = step("Fill pgbench's tables", Pgbench::prepare(&shop)).await?;
+        let pgbench = step("Fill pgbench's tables", Pgbench::prepare(&shop.0, "rw", SCALE)).await?;
         let mut findings = Findings::default();
         let measured = async {
             if plan.cases.contains(&Case::Overhead) {
@@ -92,7 +83,7 @@ pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
     .await
 }
 
-async fn saturation(shop: &Howdah, pgbench: &Pgbench<'_>, length: Duration, findings: &mut Findings) -> Result<()> {
+async fn saturation(shop: &Howdah, pgbench: &Pgbench, length: Duration, findings: &mut Findings) -> Result<()> {
     let started = Instant::now();
     let idle = async {
         let mut readings = Vec::new();
@@ -121,7 +112,7 @@ async fn saturation(shop: &Howdah, pgbench: &Pgbench<'_>, length: Duration, find
 }
 
 /// One run of pgbench, in which the agents are stopped for every other turn.
-async fn overhead(shop: &Howdah, pgbench: &Pgbench<'_>, rounds: u32, findings: &mut Findings) -> Result<()> {
+async fn overhead(shop: &Howdah, pgbench: &Pgbench, rounds: u32, findings: &mut Findings) -> Result<()> {
     let (lab, roles) = (shop.0.lab(), shop.whole().await?);
     let mut agents = Vec::new();
     for seat in roles.standbys.iter().chain([&roles.primary]) {
@@ -166,32 +157,8 @@ async fn signal(lab: &Lab, processes: &[(Host, u32)], name: &str) -> Result<()> 
     try_join_all(processes.iter().map(send)).await.map(drop)
 }
 
-impl<'a> Pgbench<'a> {
-    async fn prepare(shop: &'a Howdah) -> Result<Self> {
-        let namespace = shop.namespace();
-        let secret = |name: &str, key: &str| json!({"name": name, "valueFrom": {"secretKeyRef": {"name": shop.0.named("app"), "key": key}}});
-        let env = json!([
-            {"name": "PGHOST", "value": shop.0.named("rw")},
-            secret("PGUSER", "username"), secret("PGPASSWORD", "password"), secret("PGDATABASE", "dbname"),
-        ]);
-        let pod = Namespace::application_pod(json!({"command": ["sleep", "infinity"], "env": env}));
-        let pgbench = Self { namespace, pod: namespace.api.create(Kind::POD, pod).await?.name().to_owned() };
-        until("pgbench's pod", PATIENCE_SECONDS, || pgbench.shell("pg_isready").done()).await?;
-        let fill = pgbench.shell(&format!("pgbench --initialize --quiet --scale {SCALE}"));
-        fill.deadline(Duration::from_secs(600)).done().await?;
-        // Or the first rounds would share the disk with the writing out of these tables.
-        let record = shop.0.record().await?;
-        for member in record.primary.iter().chain(record.standbys()) {
-            shop.0.psql(&member.instance, "CHECKPOINT").await?;
-        }
-        Ok(pgbench)
-    }
-
-    fn shell(&self, command: &str) -> Run {
-        self.namespace.kubectl().args(["exec", &self.pod, "--", "sh", "-c", &format!("{command} 2>&1")])
-    }
-
-    async fn run(&self, clients: Clients, length: Duration) -> Result<Vec<Pace>> {
+impl Pgbench {
+    pub(super) async fn run(&self, clients: Clients, length: Duration) -> Result<Vec<Pace>> {
         let cores = std::thread::available_parallelism()?.get();
         // PostgreSQL's default allows 100 connections.
         let (script, clients) = match clients {

@@ -11,6 +11,7 @@ mod patroni;
 mod steps;
 mod subject;
 mod trial;
+pub mod tuning;
 pub mod upgrade;
 pub mod verdict;
 

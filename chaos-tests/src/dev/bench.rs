@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{numbers, or_all};
-use crate::bench::{backup, create, failover, load, major, upgrade};
+use crate::bench::{backup, create, failover, load, major, tuning, upgrade};
 use crate::lab::{self, Build, Cache};
 use crate::namespace::Namespace;
 
@@ -80,6 +80,15 @@ enum Suite {
         #[arg(long)]
         quick: bool,
     },
+    /// What tuning gains over PostgreSQL's defaults, under pgbench
+    Tuning {
+        /// How often to measure each
+        #[arg(long, default_value_t = 3, value_parser = numbers::whole(1_u8..=20))]
+        runs: u8,
+        /// For how long to write each time
+        #[arg(long, default_value_t = 120, value_parser = numbers::seconds(10..=3600))]
+        seconds: u64,
+    },
     /// How soon a new cluster is Ready and Healthy
     Create {
         /// How many clusters to time, one after another
@@ -122,6 +131,7 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
             }
             upgrade::run(&lab, &cases, runs.into(), &major, [&installed, &other]).await?
         }
+        Suite::Tuning { runs, seconds } => tuning::run(&lab, runs.into(), Duration::from_secs(seconds)).await?,
         Suite::Create { runs } => create::run(&lab, runs).await?,
     };
     print!("{}", findings.render());

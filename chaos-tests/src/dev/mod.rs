@@ -20,7 +20,7 @@ use crate::topology::s3;
 pub async fn up(build: Build) -> Result<Lab> {
     let cache = Cache::locate()?;
     let (lab, image) = tokio::try_join!(Lab::up(), lab::build_howdah(&cache, build))?;
-    tokio::try_join!(lab.install(&image), lab.provide(Image::EarlierMajor))?;
+    tokio::try_join!(lab.install(&image), lab.provide(Image::EarlierMajor), lab.provide(Image::Pgbouncer))?;
     Ok(lab)
 }
 

@@ -53,6 +53,7 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
                     Image::PostgresDebian.provide(&cache),
                     Image::EarlierMajor.provide(&cache),
                     Image::EarlierMinor.provide(&cache),
+                    Image::Pgbouncer.provide(&cache),
                     packages::OLD_POSTGRES.provide(&cache),
                     packages::BACKUP_TOOLS.provide(&cache)
                 )

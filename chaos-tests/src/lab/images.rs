@@ -39,6 +39,9 @@ pub enum Image {
     PostgresDebian,
     /// That one, with what the backup benchmark measures beside Howdah.
     Pgbackrest,
+    /// Debian's PostgreSQL, with pgvector and PostGIS.
+    Extensions,
+    Pgbouncer,
     /// What the failover benchmark measures beside Howdah.
     Patroni,
 }
@@ -64,6 +67,8 @@ impl Image {
             Self::PostgresOldDebian => "howdah-lab/postgres:15-bookworm",
             Self::PostgresDebian => "howdah-lab/postgres:17-trixie",
             Self::Pgbackrest => "howdah-lab/pgbackrest:2",
+            Self::Extensions => "howdah-lab/postgres:17-extensions",
+            Self::Pgbouncer => "howdah-lab/pgbouncer:1",
             Self::Patroni => "howdah-lab/patroni:4",
         }
     }
@@ -85,6 +90,8 @@ impl Image {
             | Self::PostgresBase
             | Self::OldPostgresBase
             | Self::Pgbackrest
+            | Self::Extensions
+            | Self::Pgbouncer
             | Self::Patroni => None,
         }
     }
@@ -106,6 +113,8 @@ impl Image {
             }
             Self::PostgresDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::PostgresBase),
             Self::Pgbackrest => (include_str!("../../images/pgbackrest.Dockerfile"), Self::PostgresDebian),
+            Self::Extensions => (include_str!("../../images/extensions.Dockerfile"), Self::PostgresDebian),
+            Self::Pgbouncer => (include_str!("../../images/pgbouncer.Dockerfile"), Self::Debian),
             Self::Patroni => (include_str!("../../images/patroni.Dockerfile"), Self::Postgres),
         })
     }

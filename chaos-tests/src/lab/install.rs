@@ -153,6 +153,7 @@ fn with_images(manifest: &str, howdah: &str, postgres: &str) -> Result<String> {
         ("HOWDAH_AGENT_IMAGE", howdah),
         ("HOWDAH_POSTGRES_IMAGE", postgres),
         ("HOWDAH_POSTGRES_17_IMAGE", Image::EarlierMajor.name()),
+        ("HOWDAH_POOLER_IMAGE", Image::Pgbouncer.name()),
     ] {
         let variable =
             operator["env"].as_array_mut().and_then(|env| env.iter_mut().find(|entry| entry["name"] == name));

@@ -17,10 +17,12 @@ async fn pods(cluster: &Cluster) -> Result<Vec<String>> {
 }
 
 #[test]
-fn a_bad_image_stops_at_the_canary_and_a_good_one_takes_one_switchover() {
+fn a_bad_image_stops_at_the_canary_and_a_good_one_takes_one_switchover_that_the_pooler_hides() {
     ahead_of_others(async |test| {
         test.lab.provide(Image::EarlierMinor).await?;
-        let shop = test.cluster(changes::spec()).await?;
+        let mut spec = changes::spec();
+        spec["pooler"] = json!({"instances": 1});
+        let shop = test.cluster(spec).await?;
         let (before, started) = (shop.record().await?, shop.ask_all(STARTED).await?);
         let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
 
@@ -33,11 +35,15 @@ fn a_bad_image_stops_at_the_canary_and_a_good_one_takes_one_switchover() {
         assert_eq!(writer.history().errors().next(), None);
 
         let same_pods = pods(&shop).await?;
+        let pooled = shop.database("pooler").await?.start_writing(Style::OneSession).await?;
         shop.begin(Change::Minor).await?;
         assert_eq!(shop.wait_changed().await?.epoch, before.epoch + 1);
         assert_eq!(pods(&shop).await?, same_pods);
         assert_eq!(shop.resource().await?["status"]["image"], Image::EarlierMinor.name());
         shop.ensure_as_specified().await?;
+        let pooled = pooled.stop().await?;
+        assert_eq!(pooled.history.errors().next(), None);
+        pooled.ensure_nothing_lost().await?;
         writer.stop().await?.ensure_nothing_lost().await
     });
 }

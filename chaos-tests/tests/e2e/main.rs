@@ -13,6 +13,7 @@ mod lab;
 mod long;
 mod requests;
 mod restores;
+mod roles;
 mod slots;
 mod upkeep;
 mod validation;

@@ -26,7 +26,7 @@ fn one_repository_block_brings_schedules_and_then_the_status_rests() {
     assert_eq!(world.config().archive.unwrap().cluster, "sales/shop");
     assert_eq!(
         [world.readable_secrets("shop"), world.readable_secrets("shop.backup")],
-        [json!([["bucket"]]), json!([["bucket"]])]
+        [json!([["bucket", "shop-passwords"]]), json!([["bucket"]])]
     );
     world.expect(Archiving, "True Archiving", "");
     world.expect(BackedUp, "True Restorable", "from 2029-12-31T23:00:01Z until now");
@@ -69,7 +69,7 @@ fn schedules_follow_the_spec_and_the_version_with_no_restart() {
     world.edit_spec(json!({"backup": null}));
     assert!(world.settle().iter().all(|write| !write.contains("StatefulSet") && !write.contains("Pod")));
     assert_eq!((world.names(CronJob), world.names(Role)), (vec![], vec!["shop".to_owned()]));
-    assert_eq!(world.readable_secrets("shop"), json!([]));
+    assert_eq!(world.readable_secrets("shop"), json!([["shop-passwords"]]));
     world.expect(BackedUp, "False NotConfigured", "");
     world.edit_spec(json!({"backup": {"repository": {"volumeClaim": "nfs"}}}));
     assert!(world.settle().contains(&"delete Pod shop-3-0".to_owned()));

@@ -25,7 +25,8 @@ fn generated_files_are_current() {
 }
 
 fn spec(path: &str) -> Value {
-    serde_yaml_ng::from_slice::<Value>(&fs::read(in_checkout(path)).unwrap()).unwrap()["spec"].take()
+    let text = fs::read_to_string(in_checkout(path)).unwrap();
+    serde_yaml_ng::from_str::<Value>(text.split("\n---\n").next().unwrap()).unwrap()["spec"].take()
 }
 
 #[test]

@@ -36,12 +36,12 @@ fn bootstrap_can_be_corrected_and_is_dropped_once_there_is_data() {
     world.edit_spec(json!({"bootstrap": {"clone": {"cluster": "staging"}}}));
     world.settle();
     assert!(matches!(world.config().bootstrap, Bootstrap::Clone(it) if it.host == "staging-r.sales.svc.corp.example"));
-    assert_eq!(world.readable_secrets("shop"), json!([["staging-certificates"]]));
+    assert_eq!(world.readable_secrets("shop"), json!([["shop-passwords", "staging-certificates"]]));
 
     let restore = json!({"repository": {"volumeClaim": "nfs", "encryptionSecret": "key"}});
     world.edit_spec(json!({"bootstrap": {"clone": null, "restore": restore}}));
     assert!(world.settle().contains(&"delete Pod shop-1-0".to_owned()));
-    assert_eq!(world.readable_secrets("shop"), json!([["key"]]));
+    assert_eq!(world.readable_secrets("shop"), json!([["key", "shop-passwords"]]));
     world.start(1);
     let founder = world.answer(1);
     (founder.phase, founder.progress) = (Phase::Initializing, Some("40% of the backup".into()));
@@ -51,7 +51,10 @@ fn bootstrap_can_be_corrected_and_is_dropped_once_there_is_data() {
     world.answer(1).has_data = true;
     world.publish(&world.record().unwrap().founded(member(1), "7001".into()));
     assert!(!world.settle().contains(&"delete Pod shop-1-0".to_owned()));
-    assert_eq!((world.config().bootstrap, world.readable_secrets("shop")), (Bootstrap::InitdbIfNew, json!([])));
+    assert_eq!(
+        (world.config().bootstrap, world.readable_secrets("shop")),
+        (Bootstrap::InitdbIfNew, json!([["shop-passwords"]]))
+    );
     world.edit_spec(json!({"bootstrap": null}));
     assert_eq!(world.settle(), NOTHING);
     world.expect(Stalled, "False NotStalled", "");

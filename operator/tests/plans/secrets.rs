@@ -127,3 +127,85 @@ fn a_chosen_password_stays_text_in_uris() {
     assert_eq!(app["fqdn-uri"], "postgresql://app:a%3Ab%40c%2F%5C%26@shop-rw.sales.svc.corp.example:5432/app");
     assert_eq!(app["pgpass"], "shop-rw:5432:app:app:a\\:b@c/\\\\&\n");
 }
+
+fn shown(files: &SecretData) -> &str {
+    if files["user.crt"].is_empty() { &files["tls.crt"] } else { &files["user.crt"] }
+}
+
+/// Lets so many minutes pass. At each, what pods had a minute ago and what they have now trust each other.
+fn pass_minutes(world: &mut World, minutes: u32) {
+    for minute in 0..minutes {
+        let before = files(world);
+        world.snapshot.now += SignedDuration::from_mins(1);
+        world.settle();
+        let after = files(world);
+        for (trusting, holder) in [(&before, &after), (&after, &before)] {
+            assert!(accepts(world, trusting, &holder["peer.crt"], None), "minute {minute}");
+            let roots =
+                SecretData::from([("ca.crt".into(), format!("{}{}", trusting["ca.crt"], trusting["user-ca.crt"]))]);
+            assert!(accepts(world, &roots, shown(holder), Some("shop-rw")), "minute {minute}");
+        }
+    }
+}
+
+#[test]
+fn with_lifetimes_of_minutes_one_ca_follows_another_and_expiry_is_no_obstacle() {
+    let mut world = World::healthy_with(
+        1,
+        json!({"tls": {"lifetime": "8m", "caLifetime": "16m", "extraHosts": ["DB.example.com"]}}),
+    );
+    let first = files(&world);
+    pass_minutes(&mut world, 30);
+    assert!(!files(&world)["ca.crt"].contains(&first["ca.crt"]));
+    world.snapshot.now += SignedDuration::from_hours(1);
+    world.settle();
+    assert!(accepts(&world, &files(&world), &files(&world)["tls.crt"], Some("db.example.com")));
+}
+
+/// The key, the certificate and its root.
+fn issue(until_year: i32) -> [String; 3] {
+    let mut root = rcgen::CertificateParams::new([]).unwrap();
+    root.distinguished_name.push(rcgen::DnType::CommonName, rand::random::<u64>().to_string());
+    root.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let root = rcgen::CertifiedIssuer::self_signed(root, rcgen::KeyPair::generate().unwrap()).unwrap();
+    let (mut leaf, key) =
+        (rcgen::CertificateParams::new(["shop-rw".into()]).unwrap(), rcgen::KeyPair::generate().unwrap());
+    leaf.not_after = rcgen::date_time_ymd(until_year, 1, 1);
+    [key.serialize_pem(), leaf.signed_by(&key, &root).unwrap().pem(), root.pem()]
+}
+
+fn supply(world: &mut World, [key, certificate, root]: [&str; 3]) {
+    world.supply("own", &[("tls.key", key), ("tls.crt", certificate), ("ca.crt", root)]);
+}
+
+#[test]
+fn the_users_certificate_is_trusted_before_it_is_shown_and_until_it_is_gone() {
+    let mut world = World::healthy(1);
+    world.edit_spec(json!({"tls": {"serverSecret": "own"}}));
+    for [key, certificate, root] in [issue(2040), issue(2040)] {
+        supply(&mut world, [&key, &certificate, &root]);
+        pass_minutes(&mut world, 7);
+        assert_eq!((shown(&files(&world)), &files(&world)["user-ca.crt"]), (certificate.as_str(), &root));
+        assert!(accepts(&world, &world.snapshot.secret("shop-app".into()), &certificate, Some("shop-rw")));
+    }
+    world.edit_spec(json!({"tls": null}));
+    pass_minutes(&mut world, 5);
+    assert_eq!([&files(&world)["user.key"], &files(&world)["user-ca.crt"]], ["", ""]);
+}
+
+#[test]
+fn a_certificate_that_would_not_work_is_not_shown() {
+    let ([key, certificate, root], other, old) = (issue(2040), issue(2040), issue(2020));
+    let mut world = World::healthy(1);
+    world.edit_spec(json!({"tls": {"serverSecret": "own"}}));
+    for (entries, words) in [
+        ([&*other[0], &certificate, &root], "tls.key is not the key"),
+        ([&key, &certificate, &other[2]], "Put the self-signed root in ca.crt"),
+        ([&key, "text", &root], "has no certificate"),
+        ([&old[0], &old[1], &old[2]], "has expired"),
+    ] {
+        supply(&mut world, entries);
+        assert_eq!(world.settle(), NOTHING);
+        world.expect(howdah_crds::status::ConditionType::Stalled, "True InvalidSpec", words);
+    }
+}

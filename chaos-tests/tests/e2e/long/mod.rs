@@ -1,9 +1,14 @@
 //! The tests that would take `./dev test` beyond its time. `./dev chaos tests` runs them.
 
+mod certificates;
 mod changes;
 mod chaos;
 mod durability;
+mod extensions;
 mod faults;
 mod in_place;
 mod major;
+mod network;
+mod pooler;
 mod replacement;
+mod space;

@@ -1,0 +1,46 @@
+//! A pod that runs pgbench as the application. Tests and benchmarks share it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::api::{Kind, Object};
+use crate::cluster::{Cluster, PATIENCE_SECONDS};
+use crate::namespace::Namespace;
+use crate::process::Run;
+use crate::wait::until;
+
+pub struct Pgbench {
+    namespace: Namespace,
+    pod: String,
+}
+
+impl Pgbench {
+    /// Fills pgbench's tables through the Service with this suffix.
+    pub async fn prepare(cluster: &Cluster, service: &str, scale: u32) -> Result<Self> {
+        let namespace = cluster.namespace.clone();
+        let secret = |name: &str, key: &str| json!({"name": name, "valueFrom": {"secretKeyRef": {"name": cluster.named("app"), "key": key}}});
+        let env = json!([
+            {"name": "PGHOST", "value": cluster.named(service)},
+            secret("PGUSER", "username"), secret("PGPASSWORD", "password"), secret("PGDATABASE", "dbname"),
+        ]);
+        let pod = Namespace::application_pod(json!({"command": ["sleep", "infinity"], "env": env}));
+        let pgbench = Self { pod: namespace.api.create(Kind::POD, pod).await?.name().to_owned(), namespace };
+        pgbench.wait_for_server().await?;
+        let fill = pgbench.shell(&format!("pgbench --initialize --quiet --scale {scale}"));
+        fill.deadline(Duration::from_secs(600)).done().await?;
+        // Or what follows would share the disk with the writing out of these tables.
+        cluster.ask_all("CHECKPOINT").await?;
+        Ok(pgbench)
+    }
+
+    pub async fn wait_for_server(&self) -> Result<()> {
+        until("pgbench's pod to connect", PATIENCE_SECONDS, || self.shell("psql --command SELECT").done()).await
+    }
+
+    /// Its errors are part of its output.
+    pub fn shell(&self, command: &str) -> Run {
+        self.namespace.kubectl().args(["exec", &self.pod, "--", "sh", "-c", &format!("{command} 2>&1")])
+    }
+}

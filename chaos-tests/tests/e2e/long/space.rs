@@ -1,0 +1,101 @@
+//! Volumes that fill up with real data.
+
+use anyhow::{Result, ensure};
+use howdah_chaos::api::{Kind, Object};
+use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
+use howdah_chaos::wait::until;
+use howdah_chaos::workload::Style;
+use serde_json::json;
+
+use crate::harness::beside_others;
+
+/// About 20 MiB that do not compress.
+const BALLAST: &str = "INSERT INTO ballast SELECT repeat('x', 1 << 20) FROM generate_series(1, 20)";
+
+async fn make_table(shop: &Cluster) -> Result<()> {
+    let create = "CREATE TABLE ballast (filler text); ALTER TABLE ballast ALTER filler SET STORAGE EXTERNAL";
+    shop.database("rw").await?.query_patiently(create).await.map(drop)
+}
+
+/// Adds data until the condition `DiskLow` has this reason, and returns its message.
+async fn fill_until(shop: &Cluster, reason: &str) -> Result<String> {
+    let database = shop.database("rw").await?;
+    until(&format!("DiskLow to be {reason}"), 2 * PATIENCE_SECONDS, || async {
+        let (written, resource) = (database.query(BALLAST).await, shop.resource().await?);
+        let low = resource.condition("DiskLow").filter(|low| low["reason"] == reason);
+        low.map(|low| low.text("/message").to_owned())
+            .ok_or_else(|| anyhow::anyhow!("{written:?}: {}", resource["status"]))
+    })
+    .await
+}
+
+#[test]
+fn full_data_volumes_serve_reads_and_an_edit_cures_them() {
+    beside_others(async |test| {
+        let shop = test.cluster(json!({"storage": {"size": "512Mi", "className": "xfs"}})).await?;
+        make_table(&shop).await?;
+        let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        assert!(fill_until(&shop, "Full").await?.contains("Raise spec.storage.size"));
+        assert_eq!(shop.database("rw").await?.query_patiently("SELECT count(*) > 0 FROM ballast").await?, "t");
+        shop.edit(json!({"storage": {"size": "1Gi"}})).await?;
+        shop.wait_for("DiskLow", false).await?;
+        shop.wait_healthy().await?;
+        writer.stop().await?.ensure_nothing_lost().await
+    });
+}
+
+#[test]
+fn a_full_wal_volume_is_resized_while_postgres_is_down() {
+    beside_others(async |test| {
+        let storage = json!({"size": "2Gi", "className": "xfs", "wal": {"size": "320Mi"}});
+        let hoarding = json!({"parameters": {"wal_keep_size": "600MB"}});
+        let shop = test.cluster(json!({"instances": 1, "storage": storage, "postgres": hoarding})).await?;
+        make_table(&shop).await?;
+        let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        assert!(fill_until(&shop, "Full").await?.contains("Raise spec.storage.wal.size"));
+        // A session that insists uses the reserve up too.
+        until("postgres to stay down", PATIENCE_SECONDS, || async {
+            let insisting = shop.app_psql(&format!("SET default_transaction_read_only = off; {BALLAST}")).await;
+            let log = shop.namespace.kubectl().words("logs shop-1-0 --container postgres").output().await?;
+            let free =
+                shop.shell("shop-1", "df --output=avail -m $PGDATA/pg_wal/ | tail -1").await?.trim().parse::<u32>()?;
+            ensure!(insisting.is_err() && log.contains("No space left on device") && free < 16, "{free} MiB are free");
+            Ok(())
+        })
+        .await?;
+        shop.edit(json!({"storage": {"wal": {"size": "1Gi"}}})).await?;
+        shop.wait_for("DiskLow", false).await?;
+        shop.wait_healthy().await?;
+        writer.stop().await?.ensure_nothing_lost().await
+    });
+}
+
+#[test]
+fn volumes_grow_by_themselves_up_to_their_limit_and_warn_there() {
+    beside_others(async |test| {
+        let storage = json!({"size": "1Gi", "className": "xfs", "growTo": "1280Mi"});
+        let shop = test.cluster(json!({"instances": 2, "storage": storage})).await?;
+        make_table(&shop).await?;
+        let writer = shop.database("rw").await?.start_writing(Style::OneSession).await?;
+        let fill = async |percent: u32| loop {
+            let used = shop.shell("shop-1", "df --output=pcent $PGDATA | tail -1").await?;
+            if used.trim().trim_end_matches('%').parse::<u32>()? > percent {
+                return anyhow::Ok(());
+            }
+            shop.app_psql(BALLAST).await?;
+        };
+        fill(81).await?;
+        until("the volumes to grow", PATIENCE_SECONDS, || async {
+            let claims = shop.objects(Kind::CLAIM).await?;
+            ensure!(claims.iter().all(|claim| claim.text("/status/capacity/storage") == "1280Mi"), "{claims:?}");
+            Ok(())
+        })
+        .await?;
+        fill(81).await?;
+        shop.wait_for_words("DiskLow", "Raise spec.storage.growTo").await?;
+        shop.wait_for("SizeIgnored", false).await?;
+        assert_eq!(shop.resource().await?["spec"]["storage"]["size"], "1Gi");
+        assert_eq!(writer.stop().await?.history.errors().next(), None);
+        Ok(())
+    });
+}
