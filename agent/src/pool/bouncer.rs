@@ -196,6 +196,8 @@ fn ini(layout: &Layout, config: &PoolConfig, primary: IpAddr) -> String {
         ("default_pool_size", pool_size.to_string()),
         ("auth_file", file(USERS_FILE)),
         ("auth_query", format!("SELECT * FROM {VERIFIER_FUNCTION}($1)")),
+        // No client is asked for a certificate. Without this it would load the system's roots, which an image may lack.
+        ("client_tls_ca_file", file(SERVER_ROOTS)),
         ("client_tls_cert_file", file(secret::SERVER_CERT)),
         ("client_tls_key_file", file(secret::SERVER_KEY)),
         ("server_tls_ca_file", file(SERVER_ROOTS)),

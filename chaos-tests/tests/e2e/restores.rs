@@ -44,11 +44,15 @@ fn a_deleted_namespace_never_comes_back_empty_and_only_a_deleted_cluster_takes_i
         shop.wait_for("Ready", true).await?;
         assert_eq!(shop.database("rw").await?.query_patiently(WORDS).await?, "kept");
 
-        let clone = spec(json!({"instances": 1, "bootstrap": {"clone": {"cluster": "shop"}}}));
+        let seed = json!({"metadata": {"name": "seed"}, "data": {"sql": "INSERT INTO words VALUES ('seeded')"}});
+        namespace.api.create(Kind::CONFIG_MAP, seed).await?;
+        let seeded = json!([{"name": "app", "initSQL": [{"configMapKeyRef": {"name": "seed", "key": "sql"}}]}]);
+        let clone = spec(json!({"instances": 1, "databases": seeded, "bootstrap": {"clone": {"cluster": "shop"}}}));
         let clone = namespace.apply_cluster("staging", clone).await?;
         assert_ne!(shop.first_backup().await?["incarnation"], first["incarnation"]);
         assert!(!shop.parts_of(&first).await?.is_empty(), "the old backup is gone");
         clone.settle(PATIENCE_SECONDS).await?.success()?;
+        clone.wait_healthy().await?;
         let staging = clone.database("rw").await?;
         staging.query_patiently("INSERT INTO words VALUES ('own')").await?;
         assert_eq!((staging.query(WORDS).await?, shop.app_psql(WORDS).await?), ("kept own".into(), "kept".into()));
