@@ -1,87 +1,130 @@
-//! Serves Prometheus. Nothing here runs between scrapes.
+//! Serves Prometheus. Nothing here runs unless it is scraped.
 
+mod http;
 mod own;
 mod queries;
+mod slow;
 mod text;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use axum::http::header::CONTENT_TYPE;
-use howdah_crds::pod::{METRICS_PATH, METRICS_PORT};
+use howdah_crds::pod::METRICS_PORT;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, oneshot};
 use tokio::time::{Instant, timeout};
 
-use self::text::Page;
+use self::queries::Answer;
+use self::slow::Slow;
 use crate::net::server::Outlooks;
-use crate::postgres::{DEADLINE, Postgres, sql};
+use crate::postgres::{DEADLINE, Postgres};
 
-/// Well within Prometheus's own default.
-const SCRAPE_DEADLINE: Duration = Duration::from_secs(4);
-/// For what takes longer with more tables, or needs the API server.
-const SLOW_PERIOD: Duration = Duration::from_secs(60);
-/// How long a scrape waits for those figures, before it makes do with the last.
+/// Half of Prometheus's own default.
+const SCRAPE_DEADLINE: Duration = Duration::from_secs(5);
+/// A session that a lock or a disk holds up keeps its place in `max_connections` even if its client leaves. So it keeps
+/// the turn too, long after its scrape has been answered.
+const SESSION_DEADLINE: Duration = Duration::from_secs(600);
+/// Until when a scrape waits for slow figures, before it makes do with the last.
 const SLOW_PATIENCE: Duration = Duration::from_millis(40);
 
 struct Scraper {
     postgres: Arc<Postgres>,
     outlooks: Outlooks,
-    /// When the slow figures were last asked for. Scrapes take turns, so they never use more than two connections.
-    asked_at: Mutex<Option<Instant>>,
-    slow: watch::Sender<String>,
+    /// For the one session. Failover may need the rest of those that are reserved for superusers.
+    turn: Arc<Mutex<()>>,
+    sizes: Slow,
+    drills: Slow,
 }
 
 pub async fn serve(postgres: Arc<Postgres>, outlooks: Outlooks) {
-    let address = (postgres.pod.listen_ip(), METRICS_PORT);
-    let scraper = Arc::new(Scraper { postgres, outlooks, asked_at: Mutex::default(), slow: watch::Sender::default() });
-    let scrape =
-        move || async move { ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], scraper.scrape().await) };
-    let router = axum::Router::new().route(METRICS_PATH, axum::routing::get(scrape));
-    // A user's own exporter may have the port, and the database matters more.
-    if let Err(error) = async { axum::serve(TcpListener::bind(address).await?, router).await }.await {
-        tracing::error!("cannot serve metrics: {error}");
-    }
+    let listener = match TcpListener::bind((postgres.pod.listen_ip(), METRICS_PORT)).await {
+        Ok(listener) => listener,
+        // A user's own exporter may have the port, and the database matters more.
+        Err(error) => {
+            return tracing::error!("cannot serve metrics on port {METRICS_PORT}: {error}");
+        }
+    };
+    let [sizes, drills] = [60, 300].map(|seconds| Slow::every(Duration::from_secs(seconds)));
+    let scraper = Arc::new(Scraper {
+        postgres,
+        outlooks,
+        turn: Arc::default(),
+        sizes,
+        drills,
+    });
+    http::serve(listener, move || scraper.clone().scrape()).await;
 }
 
 impl Scraper {
     async fn scrape(self: Arc<Self>) -> String {
-        let (began, mut slow, mut page) = (Instant::now(), self.slow.subscribe(), Page::default());
-        let mut is_refreshing = false;
-        let asked = timeout(SCRAPE_DEADLINE, async {
-            let mut asked_at = self.asked_at.lock().await;
-            let client = sql::connect(&self.postgres.layout).await?;
-            if asked_at.is_none_or(|at| at.elapsed() >= SLOW_PERIOD) {
-                (*asked_at, is_refreshing) = (Some(began), true);
-                tokio::spawn(self.clone().refresh());
-            }
-            anyhow::Ok(queries::quick(&client, self.postgres.config()?.1.major, &mut page).await)
-        });
-        let asked = asked.await.map_err(Into::into).flatten();
-        if let Err(error) | Ok(Err(error)) = &asked {
-            tracing::debug!("cannot scrape postgres: {error:#}");
+        let began = Instant::now();
+        let archives = self
+            .outlooks
+            .borrow()
+            .as_ref()
+            .is_some_and(|outlook| outlook.status.archive.is_some());
+        if archives {
+            tokio::spawn(self.clone().read_drills());
         }
-        if is_refreshing {
-            let _the_last_will_do = tokio::time::timeout_at(began + SLOW_PATIENCE, slow.changed()).await;
+        let answer = timeout(SCRAPE_DEADLINE, self.clone().ask())
+            .await
+            .ok()
+            .flatten();
+        let is_up = answer.is_some();
+        let Answer { mut page, is_whole } = answer.unwrap_or_default();
+        for (slow, _) in [(&self.sizes, is_up), (&self.drills, archives)]
+            .into_iter()
+            .filter(|(_, applies)| *applies)
+        {
+            slow.add_to(&mut page, began + SLOW_PATIENCE).await;
         }
-        page.gauge("pg_up", u8::from(asked.is_ok()));
-        page.gauge("pg_exporter_last_scrape_error", u8::from(!matches!(asked, Ok(Ok(())))));
-        page.gauge("pg_exporter_last_scrape_duration_seconds", began.elapsed().as_secs_f64());
-        let config = self.postgres.configuration.borrow().latest.clone();
-        self.outlooks.borrow().iter().for_each(|outlook| own::of_instance(outlook, &config, &mut page));
-        page.finish() + &slow.borrow()
+        if let Some(outlook) = &*self.outlooks.borrow() {
+            own::of_instance(
+                outlook,
+                &self.postgres.configuration.borrow().latest,
+                &mut page,
+            );
+        }
+        page.gauge("pg_up", u8::from(is_up));
+        page.gauge("pg_exporter_last_scrape_error", u8::from(!is_whole));
+        page.gauge(
+            "pg_exporter_last_scrape_duration_seconds",
+            began.elapsed().as_secs_f64(),
+        );
+        page.finish()
     }
 
-    async fn refresh(self: Arc<Self>) {
-        let mut page = Page::default();
-        let sizes = async { queries::slow(&sql::connect(&self.postgres.layout).await?, &mut page).await };
-        let sized: Result<()> = timeout(SLOW_PERIOD / 2, sizes).await.map_err(Into::into).flatten();
-        sized.unwrap_or_else(|error| tracing::debug!("cannot measure the databases: {error:#}"));
-        let leads = self.outlooks.borrow().as_ref().is_some_and(|outlook| outlook.status.archive.is_some());
-        if leads && let Ok(Ok(drills)) = timeout(DEADLINE, self.postgres.control.drills()).await {
-            own::of_drills(&drills, &mut page);
+    async fn ask(self: Arc<Self>) -> Option<Answer> {
+        let (turn, (answer, answered)) = (self.turn.clone().lock_owned().await, oneshot::channel());
+        tokio::spawn(async move {
+            if let Err(error) = timeout(SESSION_DEADLINE, self.session(answer))
+                .await
+                .map_err(Into::into)
+                .flatten()
+            {
+                tracing::debug!("cannot scrape postgres: {error:#}");
+            }
+            drop(turn);
+        });
+        answered.await.ok()
+    }
+
+    async fn session(&self, answer: oneshot::Sender<Answer>) -> Result<()> {
+        let config = self.postgres.configuration.borrow().latest.clone();
+        let client = queries::connect(&self.postgres.layout, &config).await?;
+        if answer.send(queries::quick(&client).await?).is_ok() {
+            self.sizes.refresh(queries::sizes(&client)).await;
         }
-        self.slow.send_replace(page.finish());
+        Ok(())
+    }
+
+    async fn read_drills(self: Arc<Self>) {
+        let read = async {
+            Ok(own::of_drills(
+                &timeout(DEADLINE, self.postgres.control.drills()).await??,
+            ))
+        };
+        self.drills.refresh(read).await;
     }
 }

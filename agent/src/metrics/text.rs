@@ -18,18 +18,37 @@ pub struct Page {
 impl Page {
     pub fn add(&mut self, name: &str, kind: Kind, labels: &[(&str, &str)], value: impl Display) {
         if self.last != name {
-            let kind = if matches!(kind, Kind::Counter) { "counter" } else { "gauge" };
+            let kind = if matches!(kind, Kind::Counter) {
+                "counter"
+            } else {
+                "gauge"
+            };
             self.text += &format!("# TYPE {name} {kind}\n");
             name.clone_into(&mut self.last);
         }
-        let escape = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-        let labels: Vec<String> = labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escape(text))).collect();
-        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        let escape = |text: &str| {
+            text.replace('\\', "\\\\")
+                .replace('"', "\\\"")
+                .replace('\n', "\\n")
+        };
+        let labels: Vec<String> = labels
+            .iter()
+            .map(|(label, text)| format!("{label}=\"{}\"", escape(text)))
+            .collect();
+        let labels = if labels.is_empty() {
+            String::new()
+        } else {
+            format!("{{{}}}", labels.join(","))
+        };
         self.text += &format!("{name}{labels} {value}\n");
     }
 
     pub fn gauge(&mut self, name: &str, value: impl Display) {
         self.add(name, Kind::Gauge, &[], value);
+    }
+
+    pub fn append(&mut self, other: &Self) {
+        self.text += &other.text;
     }
 
     pub fn finish(self) -> String {

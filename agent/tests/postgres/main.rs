@@ -8,6 +8,7 @@ mod forcing;
 mod founding;
 mod harness;
 mod logical;
+mod metrics;
 mod provision;
 mod repair;
 mod restore;

@@ -55,6 +55,7 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
                     Image::EarlierMinor.provide(&cache),
                     Image::Pgbouncer.provide(&cache),
                     packages::OLD_POSTGRES.provide(&cache),
+                    packages::PROMETHEUS.provide(&cache),
                     packages::BACKUP_TOOLS.provide(&cache)
                 )
             };
@@ -98,6 +99,7 @@ async fn unit(cache: &Cache) -> Result<()> {
         .env("RUST_TEST_THREADS", UNIT_THREADS.to_string())
         .env("HOWDAH_TEST_PG_BIN", packages::POSTGRES.provide(cache).await?.join("bin"))
         .env("HOWDAH_TEST_OLD_PG_BIN", packages::OLD_POSTGRES.provide(cache).await?.join("bin"))
+        .env("HOWDAH_TEST_PROMETHEUS_BIN", packages::PROMETHEUS.provide(cache).await?.join("bin"))
         .env("HOWDAH_TEST_TOOLS_BIN", packages::BACKUP_TOOLS.provide(cache).await?.join("bin"))
         .in_view()
         .await

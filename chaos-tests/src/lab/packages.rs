@@ -33,6 +33,9 @@ pub static BACKUP_TOOLS: Packages = Packages {
     installing: Mutex::const_new(()),
 };
 
+pub static PROMETHEUS: Packages =
+    Packages { folder: "prometheus", title: "Prometheus", specs: "prometheus=2", installing: Mutex::const_new(()) };
+
 pub static POSTGRES: Packages = Packages {
     folder: "postgres-18",
     title: "PostgreSQL 18",
