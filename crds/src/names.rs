@@ -50,6 +50,11 @@ pub fn instance_meant<'a>(cluster: &str, name: &'a str) -> &'a str {
     name.strip_suffix("-0").filter(|instance| ordinal(cluster, instance).is_some()).unwrap_or(name)
 }
 
+/// On the record's ConfigMap, with any value: the instance is to have no pod, and to keep its volume.
+pub fn fence_annotation(instance: &str) -> String {
+    format!("fence.howdah.dev/{instance}")
+}
+
 pub fn pods_service(cluster: &str) -> String {
     format!("{cluster}-pods")
 }
@@ -123,7 +128,7 @@ pub(crate) fn is_object_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_label)
 }
 
-pub(crate) fn is_cluster_name(name: &str) -> bool {
+pub fn is_cluster_name(name: &str) -> bool {
     is_service_name(name) && name.len() <= MAX_CLUSTER_NAME
 }
 

@@ -186,8 +186,10 @@ impl Snapshot {
 
     pub fn instance(&self, ordinal: usize) -> Instance<'_> {
         let name = names::instance(&self.name, ordinal);
+        let requests = self.own(&self.record_key()).map(|map| &map["metadata"]["annotations"]);
         let mut instance = Instance {
             ordinal,
+            is_fenced: requests.is_some_and(|all| !all[names::fence_annotation(&name)].is_null()),
             last_node: None,
             lost_since: None,
             is_swapping_container: false,
@@ -249,6 +251,8 @@ pub struct Instance<'a> {
     pub lost_since: Option<Timestamp>,
     /// The pod has a new image, and the kubelet has yet to start a container from it.
     pub is_swapping_container: bool,
+    /// A person has asked that it stay stopped, and keep its volume.
+    pub is_fenced: bool,
 }
 
 impl Instance<'_> {

@@ -123,8 +123,8 @@ fn may_try_template(view: &View, broken: &Instance) -> bool {
 
 /// It only adds a copy, and may be the cure for an instance whose volume is full. So it does not wait for all to work.
 fn begin_move<'v>(view: &'v View, order: &[&'v Instance<'v>]) -> Option<Next<'v>> {
-    let misfits =
-        order.iter().filter(|it| it.lost_since.is_none()).filter_map(|it| Some((*it, moves::misfit(view, it)?)));
+    let movable = order.iter().filter(|it| it.lost_since.is_none() && !it.is_fenced);
+    let misfits = movable.filter_map(|it| Some((*it, moves::misfit(view, it)?)));
     let (instance, misfit) = misfits.min_by_key(|(it, _)| view.works(it))?;
     (view.rivals.is_empty() && view.primary_admits_clients()).then_some(Next::Move(instance, misfit))
 }

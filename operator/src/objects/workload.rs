@@ -20,8 +20,10 @@ pub const TURN_LABEL: &str = "howdah.dev/replacing";
 pub const SET_ASIDE_LABEL: &str = "howdah.dev/set-aside";
 
 pub fn stateful_set(view: &View, instance: &Instance, template: &Value) -> Object {
+    // A deleted claim lasts only as long as its pod.
+    let is_fenced = instance.is_fenced && !(instance.claim_is_deleted() && instance.node().is_some());
     let spec = json!({
-        "replicas": i32::from(!view.hibernates()),
+        "replicas": i32::from(!view.hibernates() && !is_fenced),
         "serviceName": names::pods_service(view.name()),
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},

@@ -82,6 +82,7 @@ fn can_be_copied(view: &View) -> bool {
 fn hindrance(view: &View, old: &Instance, plan: &Plan) -> Option<String> {
     let name = &old.name;
     Some(match due(view, old) {
+        _ if old.is_fenced => format!("{name} is not replaced while it is fenced."),
         None => format!("{name} waits for its node, because spec.failover.replaceAfter is never."),
         Some(_) if view.lists(old) => format!(
             "{name} is not replaced while the leadership record lists it as a voter, because an election may need its \

@@ -29,6 +29,8 @@ pub fn trouble(view: &View, instance: &Instance) -> Option<String> {
             true => format!("does not stop (if its node is gone for good, delete the Node, which frees the pod {pod})"),
             false => "is stopping".to_owned(),
         }
+    } else if instance.is_fenced {
+        format!("is fenced, until `kubectl howdah unfence {}`", instance.name)
     } else if let Some(obstacle) = obstacle(instance) {
         obstacle
     } else if instance.is_swapping_container {

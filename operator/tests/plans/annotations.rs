@@ -1,8 +1,10 @@
-use howdah_operator::kind::Kind::ConfigMap;
+use howdah_crds::status::ConditionType::{Healthy, Reconciling};
+use howdah_operator::kind::Kind::{ConfigMap, PersistentVolumeClaim, Pod, StatefulSet};
 use howdah_operator::plan::accept::accept;
 use howdah_operator::plan::plan;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::replacements::lose;
 use crate::world::World;
 
 #[test]
@@ -27,4 +29,37 @@ fn a_request_that_cannot_act_is_removed_with_an_event_that_says_why() {
         let left = &world.get(ConfigMap, "shop-leadership")["metadata"]["annotations"][&name];
         assert_eq!(left.is_null(), expected.is_some(), "{value}");
     }
+}
+
+/// Returns how many pods the instance is then to have.
+fn fence(world: &mut World, instance: &str, value: Value) -> Value {
+    let annotations = json!({format!("fence.howdah.dev/{instance}"): value});
+    world.edit(ConfigMap, "shop-leadership", json!({"metadata": {"annotations": annotations}}));
+    world.settle();
+    world.get(StatefulSet, instance)["spec"]["replicas"].clone()
+}
+
+#[test]
+fn a_fenced_instance_has_no_pod_until_the_fence_is_lifted() {
+    let mut world = World::healthy(3);
+    assert_eq!(fence(&mut world, "shop-2", json!("true")), 0);
+    assert_eq!(world.get(StatefulSet, "shop-3")["spec"]["replicas"], 1);
+    world.silence(2);
+    world.remove(Pod, "shop-2-0");
+    world.settle();
+    world.expect(Healthy, "False InstancesNotReady", "shop-2 is fenced, until `kubectl howdah unfence shop-2`");
+    assert_eq!(fence(&mut world, "shop-2", Value::Null), 1);
+}
+
+#[test]
+fn a_fence_costs_no_volume() {
+    let mut world = World::healthy(3);
+    lose(&mut world, 2, 60);
+    fence(&mut world, "shop-2", json!("true"));
+    world.expect(Reconciling, "True Repairing", "shop-2 is not replaced while it is fenced");
+    assert!(!world.snapshot.objects.contains_key(&StatefulSet.named("shop-12")));
+
+    let mut world = World::healthy(1);
+    world.edit(PersistentVolumeClaim, "shop-1", json!({"metadata": {"deletionTimestamp": world.snapshot.now}}));
+    assert_eq!(fence(&mut world, "shop-1", json!("true")), 1);
 }
