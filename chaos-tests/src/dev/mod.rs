@@ -19,7 +19,10 @@ use crate::topology::s3;
 /// A lab with this checkout's Howdah. It is compiled while the lab starts.
 pub async fn up(build: Build) -> Result<Lab> {
     let cache = Cache::locate()?;
-    let (lab, image) = tokio::try_join!(Lab::up(), lab::build_howdah(&cache, build))?;
+    let (lab, image) = tokio::try_join!(Lab::up(), async {
+        lab::build_plugin().await?;
+        lab::build_howdah(&cache, build).await
+    })?;
     tokio::try_join!(lab.install(&image), lab.provide(Image::EarlierMajor), lab.provide(Image::Pgbouncer))?;
     Ok(lab)
 }
@@ -37,7 +40,8 @@ pub async fn env() -> Result<()> {
     let keys = Lab::attach().await?.s3_keys()?;
     let cache = Cache::locate()?;
     println!("export KUBECONFIG={}", shell_word(&cache.kubeconfig()));
-    println!("export PATH={}:\"$PATH\"", shell_word(&cache.tools().join("bin")));
+    let plugin = lab::build_plugin().await?;
+    println!("export PATH={}:{}:\"$PATH\"", shell_word(&plugin), shell_word(&cache.tools().join("bin")));
     println!("export PG_IMAGE={} PG_OLD_IMAGE={}", Image::Postgres.name(), Image::EarlierMajor.name());
     println!("export S3_ENDPOINT={} S3_BUCKET={}", s3::endpoint(), s3::BUCKET);
     println!("export S3_TLS_ENDPOINT={} S3_CA_FILE={}", s3::tls_endpoint(), shell_word(&cache.s3_authority()));

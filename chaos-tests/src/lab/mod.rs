@@ -67,6 +67,13 @@ fn built(binary: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe().context("cannot find the running program")?.with_file_name(binary))
 }
 
+/// Compiles `kubectl howdah`, and returns its folder.
+pub async fn build_plugin() -> Result<PathBuf> {
+    let compile = Run::line("cargo build --quiet --workspace --bin=kubectl-howdah --bin=kubectl_complete-howdah");
+    compile.arg("--manifest-path").arg(checkout().join("Cargo.toml")).deadline(docker::PATIENCE).done().await?;
+    built("")
+}
+
 /// A short name for some content.
 fn digest(parts: &[&[u8]]) -> String {
     let mut hash = ring::digest::Context::new(&ring::digest::SHA256);

@@ -11,6 +11,7 @@ mod fields;
 mod harness;
 mod lab;
 mod long;
+mod plugin;
 mod requests;
 mod restores;
 mod roles;

@@ -9,6 +9,7 @@ mod faults;
 mod in_place;
 mod major;
 mod network;
+mod plugin;
 mod pooler;
 mod replacement;
 mod space;

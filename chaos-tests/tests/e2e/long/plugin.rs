@@ -1,0 +1,142 @@
+//! The plugin's verbs that stop, rebuild or restore instances, and the doctor's findings about Kubernetes.
+
+use anyhow::{Context, ensure};
+use howdah_chaos::api::{Kind, Object};
+use howdah_chaos::backups::{Repository, new_key};
+use howdah_chaos::cluster::PATIENCE_SECONDS;
+use howdah_chaos::wait::until;
+use howdah_chaos::workload::Style;
+use serde_json::json;
+
+use crate::harness::beside_others;
+use crate::plugin::Laptop;
+
+#[test]
+fn restart_fence_and_rebuild_lose_no_commit_and_leave_the_spec_alone() {
+    beside_others(async |test| {
+        let shop = test.cluster(json!({})).await?;
+        let laptop = Laptop::new(&shop.namespace).await?;
+        let writer = shop.database("rw").await?.start_writing(Style::Reconnecting).await?;
+        let pods = shop.objects(Kind::POD).await?;
+        laptop.howdah("restart shop --yes").await?;
+        for old in &pods {
+            let new = shop.api().get(Kind::POD, old.name()).await?;
+            assert!(new.uid() != old.uid() && new.is("Ready"), "{}", old.name());
+        }
+
+        let fenced = shop.wait_healthy().await?.leader()?.to_owned();
+        let claim = shop.api().get(Kind::CLAIM, &fenced).await?;
+        // `script` gives the plugin a terminal to ask on.
+        let answer = |word: &str| format!("echo {word} | script -qec 'kubectl howdah fence {fenced}' /dev/null");
+        assert!(laptop.run(&answer("n")).await.unwrap_err().to_string().contains("not confirmed"));
+        assert_eq!(shop.record().await?.leader()?, fenced);
+        laptop.run(&answer("y")).await?;
+        assert!(shop.pod(&fenced).await.is_err());
+        writer.wait_for_writes().await?;
+        laptop.says("status", "Fenced").await?;
+        laptop.refuses(&format!("restart {fenced} --yes"), "unfence").await?;
+        laptop.howdah("unfence").await?;
+        assert!(shop.pod(&fenced).await?.is("Ready"));
+        assert_eq!(shop.api().get(Kind::CLAIM, &fenced).await?.uid(), claim.uid());
+
+        laptop.refuses(&format!("rebuild {} --yes", shop.record().await?.leader()?), "is the primary").await?;
+        laptop.says(&format!("rebuild shop {fenced} --yes"), "is rebuilt").await?;
+        assert_ne!(shop.api().get(Kind::CLAIM, &fenced).await?.uid(), claim.uid());
+        assert_eq!(shop.record().await?.voters.len(), 3);
+        assert_eq!(shop.resource().await?["metadata"]["generation"], 1);
+        writer.stop().await?.ensure_nothing_lost().await
+    });
+}
+
+#[test]
+fn promote_gets_past_a_refused_failover_between_instances_that_share_a_node() {
+    beside_others(async |test| {
+        let one_node = json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": "lab-1"}}});
+        let shop = test.cluster(json!({"instances": 2, "podTemplate": one_node})).await?;
+        let laptop = Laptop::new(&shop.namespace).await?;
+        assert!(laptop.finds("SharedNode").await?[0].text("/problem").contains("lab-1 runs shop-1, shop-2"));
+
+        let before = shop.record().await?;
+        let (primary, standby) = (before.leader()?, &before.standbys()[0].instance);
+        laptop.howdah(&format!("fence {standby} --yes")).await?;
+        laptop.howdah("psql -c 'CREATE TABLE doomed ()'").await?;
+        laptop.howdah(&format!("fence {primary} --yes")).await?;
+        laptop.howdah(&format!("unfence {standby} --wait=false")).await?;
+        until("the failover to be refused", PATIENCE_SECONDS, || laptop.says("status", "NoReadQuorum")).await?;
+        until("a survivor", PATIENCE_SECONDS, || laptop.refuses("promote --yes", "needs --accept-data-loss")).await?;
+        laptop.says("promote --accept-data-loss --yes", &format!("{standby} is the primary. An instance")).await?;
+        assert_eq!(laptop.howdah("psql -c \"SELECT to_regclass('doomed') IS NULL\" -- -At").await?, "t");
+        laptop.howdah("unfence").await?;
+        assert_eq!(shop.wait_healthy().await?.leader()?, standby);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dropped_table_comes_back_in_a_copy_and_in_place() {
+    beside_others(async |test| {
+        let namespace = test.namespace().await?;
+        let (laptop, shop) = (Laptop::new(&namespace).await?, namespace.cluster("shop"));
+        let repository = Repository::plain(&namespace)?.install(&namespace).await?;
+        let (url, endpoint) = (repository.text("/url"), repository.text("/endpoint"));
+        let backups = format!("--backup-url {url} --backup-endpoint {endpoint} --backup-secret bucket");
+        laptop.howdah(&format!("create shop --instances 1 --size 1Gi {backups}")).await?;
+        laptop.says("backup --name first", "The backup first stored").await?;
+        until("a window", PATIENCE_SECONDS, || laptop.says("backups", " UTC to now")).await?;
+        laptop
+            .run("echo \"CREATE TABLE words AS SELECT 'kept';\" >seed.sql; kubectl howdah psql -U app -f seed.sql")
+            .await?;
+        let instant = jiff::Timestamp::now();
+        assert_eq!(laptop.json("backup --type incremental").await?["status"]["type"], "Incremental");
+        laptop.howdah("psql -c 'DROP TABLE words'").await?;
+
+        laptop.refuses("restore --to '3 days ago'", "the restore failed").await?;
+        // The incremental backup took some seconds, which leaves room for the plugin's own start.
+        let ago = jiff::Timestamp::now().duration_since(instant).as_millis();
+        laptop.says(&format!("restore --to '{ago} milliseconds ago'"), "shop-restored is ready").await?;
+        assert_eq!(laptop.howdah("psql shop-restored -c 'TABLE words' -- -At").await?, "kept");
+        laptop.refuses("psql", "name a cluster: shop, shop-restored").await?;
+
+        laptop.refuses(&format!("restore shop --to {instant} --in-place"), "Add --yes").await?;
+        laptop.howdah(&format!("restore shop --to {instant} --in-place --yes")).await?;
+        assert_eq!(shop.app_psql("TABLE words").await?, "kept");
+        Ok(())
+    });
+}
+
+#[test]
+fn the_doctor_sees_what_a_deleted_namespace_would_take_and_a_cluster_sleeps_and_wakes() {
+    beside_others(async |test| {
+        let namespace = test.namespace().await?;
+        let laptop = Laptop::new(&namespace).await?;
+        let repository = Repository::plain(&namespace)?.encrypted(&new_key().await?).install(&namespace).await?;
+        let variable = json!({"name": "postgres", "env": [{"name": "TOKEN", "value": "hush-variable"}]});
+        let spec = json!({
+            "instances": 1, "storage": {"size": "1Gi"}, "backup": {"repository": repository},
+            "podTemplate": {"spec": {"containers": [variable]}},
+        });
+        let shop = namespace.apply_cluster("shop", spec).await?;
+        shop.wait_for("BackedUp", true).await?;
+        assert!(laptop.finds("Backups").await?.is_empty());
+        for check in ["BackupKey", "Volumes"] {
+            let finding = laptop.finds(check).await?.pop().with_context(|| format!("no finding of {check}"))?;
+            let (_, command) = finding.text("/remedy").split_once(": ").context("it has no command")?;
+            laptop.run(command).await?;
+            let left = laptop.finds(check).await;
+            // Or the volume would outlast the test.
+            laptop.run(&command.replace("Retain", "Delete")).await?;
+            ensure!(left?.is_empty(), "{command} did not help");
+        }
+        assert!(laptop.clean_report(&shop).await?.contains("name: TOKEN"));
+
+        let script = "kubectl howdah logs --follow >log & logs=$!
+            kubectl howdah status --watch >pictures & trap \"kill $logs $!\" EXIT
+            shows() { until grep -q \"$1\" $2; do sleep 0.2; done; }
+            shows 'is healthy' pictures && kubectl howdah hibernate --yes && shows hibernates pictures &&
+            ! kubectl get pod shop-1-0 && kubectl howdah wake &&
+            kubectl howdah psql -c \"DO 'BEGIN RAISE LOG ''good morning''; END'\" && shows 'good morning' log";
+        laptop.run(&format!("{{ {script}; }} 2>&1 </dev/null")).await?;
+        assert_eq!(laptop.run("sort log | uniq --repeated | grep -c postgres || true").await?, "0");
+        Ok(())
+    });
+}

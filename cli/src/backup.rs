@@ -1,0 +1,128 @@
+//! `backup` and `backups`.
+
+use anyhow::{Result, ensure};
+use howdah_crds::backup::{BackupPhase, BackupType, PostgresBackup};
+use howdah_crds::backup_status::BackupStatus;
+use serde_json::json;
+
+use crate::kubectl::{BACKUPS, Kubectl, Object};
+use crate::output::{Format, instant, or_dash, table};
+use crate::snapshot::Snapshot;
+use crate::subject;
+use crate::wait::{A_DAY, Look, Waiting};
+
+#[derive(clap::Args)]
+pub struct Backup {
+    #[command(flatten)]
+    subject: subject::Cluster,
+    /// A name to restore it by, such as before-migration
+    #[arg(long, value_parser = subject::name)]
+    name: Option<String>,
+    /// Incremental needs PostgreSQL 17 or later
+    #[arg(long = "type", value_enum, ignore_case = true, default_value = "full", value_name = "TYPE")]
+    kind: Kind,
+    #[command(flatten)]
+    waiting: Waiting,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Kind {
+    Full,
+    Incremental,
+}
+
+#[derive(clap::Args)]
+pub struct Backups {
+    #[command(flatten)]
+    subject: subject::Cluster,
+}
+
+pub fn ensure_repository(snapshot: &Snapshot) -> Result<()> {
+    let advice = "Set spec.backup.repository with `kubectl edit pgc";
+    ensure!(snapshot.resource.spec.backup.is_some(), "{0} has no place for backups. {advice} {0}`.", snapshot.name);
+    Ok(())
+}
+
+impl Backup {
+    pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
+        let snapshot = self.subject.find(kubectl).await?;
+        let cluster = &snapshot.name;
+        ensure_repository(&snapshot)?;
+        ensure!(!snapshot.resource.spec.hibernate, "{cluster} hibernates. To start it: kubectl howdah wake {cluster}");
+        let kind = match self.kind {
+            Kind::Full => BackupType::Full,
+            Kind::Incremental => BackupType::Incremental,
+        };
+        let metadata =
+            self.name.as_ref().map_or(json!({"generateName": format!("{cluster}-")}), |it| json!({"name": it}));
+        let spec = json!({"cluster": cluster, "type": kind});
+        let manifest =
+            json!({"apiVersion": "howdah.dev/v1", "kind": "PostgresBackup", "metadata": metadata, "spec": spec});
+        let created = kubectl.create(&manifest, &[]).await?;
+        let (name, what) = (created.name(), format!("the backup {}", created.name()));
+        let look = async || Ok(progress(kubectl.find(BACKUPS, name).await?));
+        let Some(backup) = self.waiting.maybe(&what, A_DAY, look).await? else {
+            return format.show(&created, format!("The backup {name} is asked for."));
+        };
+        let status = backup.status.clone().unwrap_or_default();
+        let (size, duration, remark) =
+            (or_dash(status.size), or_dash(status.duration), status.message.unwrap_or_default());
+        format.show(&backup, format!("The backup {name} stored {size} in {duration}. {remark}"))
+    }
+}
+
+fn progress(backup: Option<PostgresBackup>) -> Look<PostgresBackup> {
+    let Some(backup) = backup else { return Look::Failed("the PostgresBackup was deleted".to_owned()) };
+    let status = backup.status.clone().unwrap_or_default();
+    match (status.phase, status.progress.zip(status.instance)) {
+        (BackupPhase::Succeeded, _) => Look::Done(backup),
+        (BackupPhase::Failed, _) => Look::Failed(format!("the backup failed. {}", or_dash(status.message))),
+        (BackupPhase::Running, Some((progress, instance))) => {
+            Look::Underway(format!("{progress} of {instance} is read."))
+        }
+        (phase @ (BackupPhase::Running | BackupPhase::Pending), _) => {
+            Look::Underway(status.message.unwrap_or_else(|| format!("{phase:?}")))
+        }
+    }
+}
+
+impl Backups {
+    pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
+        let snapshot = self.subject.find(kubectl).await?;
+        let mut all: Vec<PostgresBackup> = kubectl.get(&[BACKUPS]).await?;
+        all.retain(|backup| backup.spec.cluster == snapshot.name);
+        all.sort_by_key(|backup| backup.metadata.creation_timestamp.clone());
+        let row = |backup: &PostgresBackup| {
+            let status = backup.status.clone().unwrap_or_default();
+            [
+                or_dash(backup.metadata.name.as_ref()),
+                format!("{:?}", status.kind.unwrap_or(backup.spec.kind)),
+                format!("{:?}", status.phase),
+                or_dash(status.finished.map(|time| instant(time.0))),
+                or_dash(status.size),
+                or_dash(status.duration),
+                or_dash(status.id),
+                status.message.unwrap_or_default(),
+            ]
+        };
+        let header = ["NAME", "TYPE", "PHASE", "FINISHED", "SIZE", "DURATION", "ID", "MESSAGE"];
+        let rows = if all.is_empty() { String::new() } else { table(header, all.iter().map(row)) };
+        let text = format!("{}\n\n{rows}", summary(snapshot.status.backup.as_ref()));
+        format.show(&json!({"cluster": snapshot.name, "repository": snapshot.status.backup, "items": all}), text)
+    }
+}
+
+/// The window that can be restored, and the last backup and drill.
+pub fn summary(status: Option<&BackupStatus>) -> String {
+    let Some(status) = status else { return "Backups:     none, because there is no spec.backup".to_owned() };
+    let until = status.restorable_until.as_ref().map_or("now".to_owned(), |time| instant(time.0));
+    let window = status.restorable_from.as_ref().map(|from| format!("{} to {until}", instant(from.0)));
+    let stored = status.last_backup.as_ref().map(|last| {
+        format!("{} in {}, the last at {}", or_dash(status.count), or_dash(status.size.as_ref()), instant(last.0))
+    });
+    let next = status.schedules.iter().filter_map(|schedule| Some(schedule.next_run.as_ref()?.0)).min();
+    let drill = status.last_drill.as_ref().map(|drill| format!("{:?} at {}", drill.result, instant(drill.finished.0)));
+    let [window, stored, drill] = [window, stored, drill].map(|text| text.unwrap_or_else(|| "none yet".to_owned()));
+    let next = next.map(|time| format!(", the next at {}", instant(time))).unwrap_or_default();
+    format!("Restorable:  {window}\nBackups:     {stored}{next}\nLast drill:  {drill}")
+}

@@ -1,0 +1,131 @@
+//! The command line.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::kubectl::Kubectl;
+use crate::output::Format;
+use crate::{backup, complete, create, doctor, hibernate, instance, lead, logs, psql, report, restore, status};
+
+/// Runs and looks after PostgreSQL clusters
+#[derive(clap::Parser)]
+#[command(name = "kubectl-howdah", bin_name = "kubectl howdah", version, args_override_self = true)]
+#[command(after_help = "kubectl's other flags for the connection, such as --as and --server, work too.")]
+pub struct CommandLine {
+    #[command(subcommand)]
+    verb: Verb,
+    /// The form of the result
+    #[arg(short, long, global = true, value_enum, ignore_case = true, default_value_t, value_name = "FORMAT")]
+    output: Format,
+    #[command(flatten)]
+    kubectl: Kubectl,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Create a cluster
+    Create(create::Create),
+    /// Show the instances, their lag and disks, the quorum and the window that can be restored
+    Status(status::Status),
+    /// Open psql on the primary, or on another instance
+    Psql(psql::Psql),
+    /// Print the logs of PostgreSQL and the agents, merged by time
+    Logs(logs::Logs),
+    /// Hand over to a standby, and lose nothing
+    Switchover(lead::Switchover),
+    /// Force an election when the primary is gone for good and failover is refused
+    Promote(lead::Promote),
+    /// Restart an instance, or all in turn
+    Restart(instance::Restart),
+    /// Discard a standby's data, and copy the primary again
+    Rebuild(instance::Rebuild),
+    /// Stop an instance and keep it stopped, with its volume untouched
+    Fence(instance::Fence),
+    /// Let a fenced instance start again
+    Unfence(instance::Unfence),
+    /// Stop all instances, and keep the volumes
+    Hibernate(hibernate::Hibernate),
+    /// Start a cluster that hibernates
+    Wake(hibernate::Wake),
+    /// Take a backup now
+    Backup(backup::Backup),
+    /// List the backups, and the window that can be restored
+    Backups(backup::Backups),
+    /// Restore to a point in time, into a new cluster or in place
+    Restore(restore::Restore),
+    /// Look for what a DBA would, and say what to do about it
+    Doctor(doctor::Doctor),
+    /// Write a support bundle with no secrets
+    Report(report::Report),
+    /// Print the script that completes kubectl's and this plugin's words
+    Completion(complete::Completion),
+    /// Print the plugin's version
+    Version,
+}
+
+impl CommandLine {
+    pub async fn run(self) -> Result<ExitCode> {
+        let (kubectl, format) = (&self.kubectl, self.output);
+        match self.verb {
+            Verb::Psql(verb) => return verb.run(kubectl, format).await,
+            Verb::Doctor(verb) => return verb.run(kubectl, format).await,
+            Verb::Create(verb) => verb.run(kubectl, format).await,
+            Verb::Status(verb) => verb.run(kubectl, format).await,
+            Verb::Logs(verb) => verb.run(kubectl, format).await,
+            Verb::Switchover(verb) => verb.run(kubectl, format).await,
+            Verb::Promote(verb) => verb.run(kubectl, format).await,
+            Verb::Restart(verb) => verb.run(kubectl, format).await,
+            Verb::Rebuild(verb) => verb.run(kubectl, format).await,
+            Verb::Fence(verb) => verb.run(kubectl, format).await,
+            Verb::Unfence(verb) => verb.run(kubectl, format).await,
+            Verb::Hibernate(verb) => verb.run(kubectl, format).await,
+            Verb::Wake(verb) => verb.run(kubectl, format).await,
+            Verb::Backup(verb) => verb.run(kubectl, format).await,
+            Verb::Backups(verb) => verb.run(kubectl, format).await,
+            Verb::Restore(verb) => verb.run(kubectl, format).await,
+            Verb::Report(verb) => verb.run(kubectl, format).await,
+            Verb::Completion(verb) => verb.run(kubectl).await,
+            Verb::Version => {
+                let version = env!("CARGO_PKG_VERSION");
+                format.show(&serde_json::json!({"version": version}), version)
+            }
+        }
+        .map(|()| ExitCode::SUCCESS)
+    }
+}
+
+/// One verb's arguments, split at spaces.
+#[cfg(test)]
+pub(crate) fn parsed<T: clap::Args>(line: &str) -> T {
+    let command = T::augment_args(clap::Command::new("verb").no_binary_name(true));
+    T::from_arg_matches(&command.try_get_matches_from(line.split_whitespace()).unwrap()).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+
+    use super::*;
+
+    #[test]
+    fn kubectls_habits_are_understood() {
+        CommandLine::command().debug_assert();
+        let lines = [
+            "status shop -n sales -ojson",
+            "-n=sales status pgc/shop -o wide -w",
+            "status -A --context prod --as ann --as-group a --as-group b --insecure-skip-tls-verify",
+            "status shop -n alias -n sales --request-timeout=0",
+            "logs -f shop --tail=-1 --since 1h -c agent",
+            "psql shop -it -d app -c select -c again -- -At",
+            "create shop --dry-run -o yaml",
+            "create shop --dry-run=server --replicas 2 --wait",
+            "backup shop --wait=false --type incremental",
+            "restore shop --to -10m --in-place -y --timeout 1h",
+        ];
+        for line in lines {
+            let parsed = CommandLine::try_parse_from(["howdah"].into_iter().chain(line.split(' ')));
+            assert_eq!(parsed.err().map(|error| error.to_string()), None, "{line}");
+        }
+    }
+}

@@ -1,0 +1,42 @@
+-- What one server knows of itself. The view of pg_stat_statements may be missing, or in any schema.
+SELECT coalesce(
+    (SELECT format($$
+        SELECT d.datname AS database, s.query, s.calls, s.mean_exec_time / 1000 AS mean, s.total_exec_time / 1000 AS total
+        FROM %s.pg_stat_statements s JOIN pg_database d ON d.oid = s.dbid
+        WHERE d.datname <> 'postgres' AND s.query ~* '^\s*(/\*.*\*/\s*)?\(*(select|insert|update|delete|merge|with|call)\M'
+          AND s.query !~ 'kubectl-howdah'
+        ORDER BY s.mean_exec_time DESC LIMIT 100$$, extnamespace::regnamespace)
+     FROM pg_extension
+     WHERE extname = 'pg_stat_statements' AND current_setting('shared_preload_libraries') ~ 'pg_stat_statements'),
+    'SELECT WHERE false') AS statements \gset
+
+SELECT json_build_object(
+    'isStandby', pg_is_in_recovery(),
+    'freezeAge', current_setting('autovacuum_freeze_max_age')::bigint,
+    'multixactFreezeAge', current_setting('autovacuum_multixact_freeze_max_age')::bigint,
+    'databases', (SELECT json_agg(it ORDER BY name) FROM (
+        SELECT datname AS name, datallowconn AND datconnlimit <> -2 AND datname <> 'template1' AS "isUsed",
+               age(datfrozenxid) AS age, mxid_age(datminmxid) AS "multixactAge"
+        FROM pg_database) it),
+    'connections', (SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()),
+    'idleConnections', (SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' AND state = 'idle'),
+    'mostConnections', current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
+        - coalesce(current_setting('reserved_connections', true)::int, 0),
+    'sessions', (SELECT coalesce(json_agg(it ORDER BY seconds DESC), '[]') FROM (
+        SELECT a.pid, coalesce(usename, '') AS role, coalesce(datname, '') AS database, coalesce(state, '') AS state,
+               coalesce(query, '') AS query, extract(epoch FROM clock_timestamp() - xact_start) AS seconds,
+               extract(epoch FROM clock_timestamp() - waiting.since) AS waited,
+               CASE WHEN waiting.since IS NULL THEN '{}' ELSE pg_blocking_pids(a.pid) END AS blockers
+        FROM pg_stat_activity a
+        LEFT JOIN (SELECT pid, min(waitstart) AS since FROM pg_locks WHERE NOT granted GROUP BY pid) waiting USING (pid)
+        WHERE backend_type = 'client backend' AND xact_start IS NOT NULL AND a.pid <> pg_backend_pid()) it),
+    'prepared', (SELECT coalesce(json_agg(it), '[]') FROM (
+        SELECT quote_literal(gid) AS id, database, extract(epoch FROM clock_timestamp() - prepared) AS seconds
+        FROM pg_prepared_xacts) it),
+    -- Howdah looks after the slots of its own standbys.
+    'idleSlots', (SELECT coalesce(json_agg(it), '[]') FROM (
+        SELECT slot_name AS name, coalesce(wal_status = 'lost', false) AS "isLost",
+               greatest(pg_current_wal_lsn() - restart_lsn, 0) AS bytes
+        FROM pg_replication_slots
+        WHERE NOT pg_is_in_recovery() AND NOT active AND NOT (slot_type = 'physical' AND slot_name ~ '^howdah_')) it),
+    'statements', (SELECT coalesce(json_agg(it), '[]') FROM (:statements) it));

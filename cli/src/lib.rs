@@ -1,0 +1,27 @@
+//! `kubectl howdah`.
+//!
+//! Everything goes through the `kubectl` on the PATH, so every kind of credential and proxy works as it does there.
+//! A verb reads a [`snapshot::Snapshot`], decides in a plain function, writes, and then watches snapshots for the result.
+
+mod backup;
+pub mod command;
+pub mod complete;
+mod consent;
+mod create;
+pub mod doctor;
+mod hibernate;
+mod instance;
+mod kubectl;
+mod lead;
+mod logs;
+mod moment;
+pub mod output;
+pub mod program;
+mod psql;
+mod report;
+mod restore;
+mod snapshot;
+pub mod sql;
+mod status;
+mod subject;
+mod wait;

@@ -1,0 +1,44 @@
+//! Read-only queries, through the `psql` beside a PostgreSQL.
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+
+use crate::kubectl::Kubectl;
+use crate::program::Program;
+
+/// These override a database's own settings. Its owner could otherwise have the superuser call a function of theirs.
+const OPTIONS: &str = "-c search_path=pg_catalog -c role=none -c default_transaction_read_only=on \
+    -c statement_timeout=20s -c lock_timeout=2s -c jit=off";
+
+#[derive(Clone)]
+pub struct Server {
+    pub instance: String,
+    pub psql: Program,
+}
+
+impl Server {
+    pub fn in_pod(kubectl: &Kubectl, instance: &str) -> Self {
+        Self { instance: instance.to_owned(), psql: kubectl.exec(instance, &["--stdin"]).args(["psql"]) }
+    }
+
+    /// `sql` must give one value of JSON.
+    pub async fn ask<T: DeserializeOwned>(&self, database: &str, sql: &str) -> Result<T> {
+        self.ask_with(OPTIONS, database, sql).await
+    }
+
+    /// The same in the database `postgres`, which no application owns, and with no setting overridden.
+    pub async fn ask_plainly<T: DeserializeOwned>(&self, sql: &str) -> Result<T> {
+        self.ask_with("", "postgres", sql).await
+    }
+
+    async fn ask_with<T: DeserializeOwned>(&self, options: &str, database: &str, sql: &str) -> Result<T> {
+        let database = database.replace('\\', "\\\\").replace('\'', "\\'");
+        let target = format!(
+            "--dbname=dbname='{database}' application_name=kubectl-howdah client_encoding=UTF8 connect_timeout=5 \
+             options='{options}'"
+        );
+        let flags = ["--no-psqlrc", "--no-password", "--quiet", "--no-align", "--tuples-only", "--set=ON_ERROR_STOP=1"];
+        let answer = self.psql.clone().args(flags).args([target]).feed(sql).await?;
+        serde_json::from_str(&answer).context("cannot read PostgreSQL's answer")
+    }
+}

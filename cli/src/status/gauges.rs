@@ -1,0 +1,102 @@
+//! The figures that move too fast for a resource's status, read from the pods.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::join_all;
+use howdah_crds::pod::{VOLUME_DIR, WAL_DIR};
+use serde::{Deserialize, Serialize};
+
+use crate::kubectl::Kubectl;
+use crate::snapshot::Snapshot;
+use crate::sql::Server;
+
+/// A pod on a dead node never answers, and that is when the rest of the picture is wanted most.
+const DEADLINE: Duration = Duration::from_secs(6);
+const LAGS: &str = "
+    SELECT coalesce(json_agg(json_build_object(
+        'application', application_name,
+        'bytes', greatest(pg_current_wal_lsn() - replay_lsn, 0),
+        'seconds', round(extract(epoch FROM replay_lag), 3))), '[]')
+    FROM pg_stat_replication WHERE replay_lsn IS NOT NULL";
+
+#[derive(Default)]
+pub struct Gauges {
+    pub lags: Vec<Lag>,
+    /// By instance: its data's volume, and then its WAL's.
+    pub disks: BTreeMap<String, Vec<Disk>>,
+    pub gaps: Vec<String>,
+}
+
+/// How far a standby's replay is behind the primary.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Lag {
+    #[serde(skip_serializing)]
+    pub application: String,
+    pub bytes: u64,
+    pub seconds: Option<f64>,
+}
+
+impl Lag {
+    /// A standby calls itself `INSTANCE:MEMBER:EPOCH`, with the start of a long name cut off.
+    pub fn is_of(&self, instance: &str) -> bool {
+        self.application.split_once(':').is_some_and(|(name, _)| name.contains('-') && instance.ends_with(name))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Disk {
+    pub used_bytes: u64,
+    pub free_bytes: u64,
+}
+
+impl Gauges {
+    pub async fn read(kubectl: &Kubectl, snapshot: &Snapshot) -> Self {
+        let deadline = kubectl.request_timeout.filter(|it| !it.is_zero()).unwrap_or(DEADLINE);
+        let running: Vec<&str> = snapshot.instances().into_iter().filter(|it| snapshot.runs(it)).collect();
+        let disks = join_all(running.iter().map(async |instance| {
+            let folders = [VOLUME_DIR, WAL_DIR].into_iter().take(snapshot.claims(instance).len().max(1));
+            kubectl.exec(instance, &[]).args(["df", "-kP"]).args(folders).within(deadline).output().await
+        }));
+        let lags = async {
+            let primary = snapshot.primary().filter(|it| running.len() > 1 && running.contains(it));
+            let Some(server) = primary.map(|it| Server::in_pod(kubectl, it)) else { return Ok(Vec::new()) };
+            Server { psql: server.psql.within(deadline), ..server }.ask("postgres", LAGS).await
+        };
+        let (disks, lags) = tokio::join!(disks, lags);
+        let mut gauges = Self::default();
+        match lags {
+            Ok(lags) => gauges.lags = lags,
+            Err(error) => gauges.gaps.push(format!("The lag is unknown: {error:#}")),
+        }
+        for (instance, disks) in running.into_iter().zip(disks) {
+            match disks {
+                Ok(text) => drop(gauges.disks.insert(instance.to_owned(), text.lines().filter_map(disk).collect())),
+                Err(error) => gauges.gaps.push(format!("The disk of {instance} is unknown: {error:#}")),
+            }
+        }
+        gauges
+    }
+}
+
+/// From a line of `df -kP`, whose first column may hold spaces.
+fn disk(line: &str) -> Option<Disk> {
+    let mut numbers = line.split_whitespace().rev().skip(2).map(|word| word.parse::<u64>().ok()?.checked_mul(1024));
+    let (free_bytes, used_bytes) = (numbers.next()??, numbers.next()??);
+    Some(Disk { used_bytes, free_bytes })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_volumes_line_is_read() {
+        assert_eq!(disk("Filesystem 1024-blocks Used Available Capacity Mounted on"), None);
+        assert_eq!(
+            disk("nas:/my share 1000 2 990 1% /var/lib/howdah"),
+            Some(Disk { used_bytes: 2048, free_bytes: 990 << 10 })
+        );
+    }
+}

@@ -1,0 +1,247 @@
+//! Causes each of the doctor's findings in a real PostgreSQL, and follows its advice.
+
+#![allow(clippy::unwrap_used, reason = "these are tests")]
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use howdah_cli::doctor::{Check, Finding, Limits, Severity, examine_postgres};
+use howdah_cli::program::Program;
+use howdah_cli::sql::Server;
+use tempfile::TempDir;
+
+const NOBODY: u32 = 65534;
+const PATIENCE: Duration = Duration::from_secs(120);
+/// It needs quoting everywhere, and looks like a connection string.
+const DATABASE: &str = "host=it's \\ \"ours\"";
+const AT_ONCE: Limits = Limits { long: Duration::ZERO, blocked: Duration::ZERO, slow: PATIENCE };
+const PATIENT: Limits = Limits { long: PATIENCE, blocked: PATIENCE, slow: PATIENCE };
+
+/// It listens only on a socket in its folder.
+struct Postgres(TempDir);
+
+fn program(name: &str) -> PathBuf {
+    let folder = std::env::var_os("HOWDAH_TEST_PG_BIN");
+    PathBuf::from(folder.expect("HOWDAH_TEST_PG_BIN must name PostgreSQL's programs, as `./dev test unit` does"))
+        .join(name)
+}
+
+impl Postgres {
+    fn empty() -> Self {
+        let folder = TempDir::new().unwrap();
+        if rustix::process::geteuid().is_root() {
+            std::os::unix::fs::chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        Self(folder)
+    }
+
+    fn new() -> Self {
+        let postgres = Self::empty();
+        postgres.run("initdb", "--username=postgres --no-sync --no-locale --encoding=UTF8 --auth=trust");
+        let settings = "listen_addresses = ''\nfsync = off\nautovacuum = off\nwal_level = logical\nmax_connections = 13\n\
+            max_prepared_transactions = 1\nshared_preload_libraries = pg_stat_statements\n";
+        fs::write(postgres.0.path().join("data/postgresql.auto.conf"), settings).unwrap();
+        postgres.start();
+        let create =
+            format!("CREATE DATABASE \"{}\"; CREATE EXTENSION pg_stat_statements", DATABASE.replace('"', "\"\""));
+        assert!(postgres.session("postgres", &create).wait().unwrap().success());
+        postgres
+    }
+
+    fn standby(&self) -> Self {
+        let standby = Self::empty();
+        let source = self.0.path().display();
+        standby.run(
+            "pg_basebackup",
+            &format!("--pgdata=data --host={source} --write-recovery-conf --checkpoint=fast --no-sync"),
+        );
+        standby.start();
+        standby
+    }
+
+    fn start(&self) {
+        self.run("pg_ctl", &format!("start --wait --log=log --options=-k{}", self.0.path().display()));
+    }
+
+    fn command(&self, name: &str) -> Command {
+        let mut command = Command::new(program(name));
+        command
+            .current_dir(&self.0)
+            .env_clear()
+            .envs([("PGDATA", "data"), ("PGUSER", "postgres")])
+            .env("PGHOST", self.0.path());
+        // The server refuses to run as root.
+        if rustix::process::geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    fn run(&self, name: &str, arguments: &str) {
+        let output = self.command(name).args(arguments.split(' ')).output().unwrap();
+        assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    /// It stays open until it is waited for.
+    fn session(&self, database: &str, sql: &str) -> Child {
+        let mut psql = self.command("psql");
+        psql.args(["-Xq", "--set=ON_ERROR_STOP=1"])
+            .env("PGDATABASE", database)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null());
+        let child = psql.spawn().unwrap();
+        writeln!(child.stdin.as_ref().unwrap(), "{sql};").unwrap();
+        child
+    }
+
+    fn tries(&self, sql: &str) -> bool {
+        self.session(DATABASE, sql).wait().unwrap().success()
+    }
+
+    fn sql(&self, sql: &str) {
+        assert!(self.tries(sql), "{sql}");
+    }
+
+    fn follow(&self, finding: &Finding) {
+        self.sql(finding.sql.as_ref().unwrap());
+    }
+
+    fn server(&self, instance: &str) -> Server {
+        let psql =
+            Program::new(program("psql"), PATIENCE).args(["--username=postgres", "--host"]).args([self.0.path()]);
+        Server { instance: instance.to_owned(), psql }
+    }
+
+    /// Waits until the doctor finds exactly these, since statistics and other sessions take a moment.
+    async fn finds<const N: usize>(&self, limits: Limits, expected: [Check; N]) -> [Finding; N] {
+        self.finds_beside(&[], limits, expected).await
+    }
+
+    async fn finds_beside<const N: usize>(
+        &self,
+        standbys: &[Server],
+        limits: Limits,
+        expected: [Check; N],
+    ) -> [Finding; N] {
+        let began = Instant::now();
+        loop {
+            let mut findings = examine_postgres(&self.server("shop-1"), standbys, limits).await;
+            findings.sort_by_key(|finding| finding.check);
+            if findings.iter().map(|finding| finding.check).eq(expected) {
+                return findings.try_into().unwrap();
+            }
+            let can_change = began.elapsed() < PATIENCE && findings.iter().all(|it| it.check != Check::Unchecked);
+            assert!(can_change, "expected {expected:?}, and found {findings:#?}");
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        let _may_not_run = self.command("pg_ctl").args(["stop", "--mode=immediate"]).output();
+    }
+}
+
+#[track_caller]
+fn says(finding: &Finding, severity: Severity, words: &str) {
+    assert!(finding.severity == severity && finding.problem.contains(words), "{finding:#?}");
+}
+
+#[tokio::test]
+async fn sessions_that_linger_block_or_crowd() {
+    let postgres = Postgres::new();
+    postgres.sql("CREATE TABLE orders (id int)");
+    postgres.finds(AT_ONCE, []).await;
+
+    let mut holder = postgres.session(DATABASE, "BEGIN; LOCK orders; SELECT 'hush' AS held");
+    while postgres.tries("BEGIN; LOCK orders NOWAIT") {}
+    let mut waiters = [(); 2].map(|()| postgres.session(DATABASE, "ALTER TABLE orders ALTER id DROP NOT NULL"));
+    let expected = [Check::BlockedTransaction, Check::BlockedTransaction, Check::LongTransaction];
+    let [first, second, long] = postgres.finds(AT_ONCE, expected).await;
+    says(&long, Severity::Warning, "idle in transaction");
+    assert_eq!((long.query.as_deref(), &first.sql, &second.sql), (Some("SELECT ..."), &long.sql, &long.sql));
+    postgres.finds(PATIENT, []).await;
+    postgres.follow(&second);
+    assert!(waiters.iter_mut().all(|waiter| waiter.wait().unwrap().success()));
+    holder.wait().unwrap();
+
+    postgres.sql("BEGIN; INSERT INTO orders VALUES (1); PREPARE TRANSACTION 'it''s'");
+    let [prepared] = postgres.finds(AT_ONCE, [Check::LongTransaction]).await;
+    postgres.follow(&prepared);
+    postgres.finds(AT_ONCE, []).await;
+
+    let crowd = [(); 8].map(|()| postgres.session(DATABASE, ""));
+    let [crowded] = postgres.finds(PATIENT, [Check::Connections]).await;
+    says(&crowded, Severity::Warning, "shop-1 has 8 of its 10 connections");
+    assert!(crowd.into_iter().all(|mut session| session.wait().unwrap().success()));
+
+    postgres.sql("SELECT pg_sleep(0.2) AS dawdling");
+    let findings = examine_postgres(&postgres.server("shop-1"), &[], Limits::default()).await;
+    let slow = findings.iter().find(|it| it.query.as_deref() == Some("SELECT pg_sleep($1) AS dawdling")).unwrap();
+    assert!(slow.check == Check::SlowQuery && slow.problem.contains(DATABASE), "{slow:?}");
+}
+
+#[tokio::test]
+async fn tables_that_bloat_and_indexes_that_are_of_no_use() {
+    let postgres = Postgres::new();
+    postgres
+        .sql(r#"CREATE TABLE "Old; orders" AS SELECT id, repeat('x', 400) AS note FROM generate_series(1, 60000) id"#);
+    postgres.sql("ANALYZE");
+    postgres.finds(PATIENT, []).await;
+
+    assert!(!postgres.tries(r#"CREATE UNIQUE INDEX CONCURRENTLY "One a ten" ON "Old; orders" ((id / 10))"#));
+    let [invalid] = postgres.finds(PATIENT, [Check::InvalidIndex]).await;
+    postgres.sql(r#"CREATE INDEX by_id ON "Old; orders" (id)"#);
+    let [_, unused] = postgres.finds(PATIENT, [Check::InvalidIndex, Check::UnusedIndex]).await;
+    says(&unused, Severity::Advice, "public.by_id");
+
+    let standby = postgres.standby();
+    let standbys = [standby.server("shop-2")];
+    postgres.finds_beside(&standbys, PATIENT, [Check::InvalidIndex, Check::UnusedIndex]).await;
+    standby.sql(r#"SELECT FROM "Old; orders" WHERE id = 7"#);
+    postgres.finds_beside(&standbys, PATIENT, [Check::InvalidIndex]).await;
+    drop(standby);
+    let findings = examine_postgres(&postgres.server("shop-1"), &standbys, PATIENT).await;
+    assert!(findings.iter().any(|it| it.check == Check::Unchecked && it.problem.contains("shop-2")), "{findings:?}");
+    postgres.follow(&unused);
+
+    postgres.sql(r#"DELETE FROM "Old; orders" WHERE id % 10 > 0"#);
+    postgres.follow(&invalid);
+    let [dead] = postgres.finds(PATIENT, [Check::Bloat]).await;
+    says(&dead, Severity::Warning, "has 54000 dead rows beside 6000 live ones");
+    postgres.follow(&dead);
+    let [hollow] = postgres.finds(PATIENT, [Check::Bloat]).await;
+    says(&hollow, Severity::Advice, "is empty");
+    postgres.follow(&hollow);
+    postgres.finds(PATIENT, []).await;
+}
+
+#[tokio::test]
+async fn a_slot_that_nobody_reads_and_the_wraparound_that_it_brings() {
+    let postgres = Postgres::new();
+    postgres.sql("SELECT pg_create_physical_replication_slot('howdah_00000000000000a1', true)");
+    postgres.sql("SELECT pg_create_logical_replication_slot('feed', 'pgoutput')");
+    let [slot] = postgres.finds(PATIENT, [Check::Slot]).await;
+    says(&slot, Severity::Warning, "feed has no consumer");
+
+    for (mebi_ids, severity) in [(500u64, Severity::Warning), (1100, Severity::Critical)] {
+        postgres.run("pg_ctl", "stop --wait");
+        // The first id of a segment of pg_xact, which PostgreSQL then makes by itself.
+        postgres.run("pg_resetwal", &format!("--next-transaction-id={} data", mebi_ids << 20));
+        postgres.start();
+        let [old, _] = postgres.finds(PATIENT, [Check::Wraparound, Check::Slot]).await;
+        says(&old, severity, &format!("{} million transactions", (mebi_ids << 20) / 1_000_000));
+    }
+    postgres.follow(&slot);
+    // Autovacuum, which would do this for template0, may take a minute to get there.
+    postgres.sql("ALTER DATABASE template0 ALLOW_CONNECTIONS true");
+    for database in ["postgres", "template0", "template1", DATABASE] {
+        assert!(postgres.session(database, "VACUUM").wait().unwrap().success());
+    }
+    postgres.finds(PATIENT, []).await;
+}
