@@ -10,6 +10,7 @@ mod generated;
 mod lifetime;
 mod live;
 mod logins;
+mod monitoring;
 mod network;
 mod pods;
 mod repairs;
