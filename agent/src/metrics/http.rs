@@ -38,10 +38,7 @@ where
 async fn respond(mut stream: TcpStream, page: impl Future<Output = String>) -> io::Result<()> {
     let (status, body) = match timeout(DEADLINE, asks_for_metrics(&mut stream)).await?? {
         true => ("200 OK", page.await),
-        false => (
-            "404 Not Found",
-            format!("Only GET {METRICS_PATH} is served here.\n"),
-        ),
+        false => ("404 Not Found", format!("Only GET {METRICS_PATH} is served here.\n")),
     };
     let head = format!(
         "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
@@ -55,12 +52,7 @@ async fn respond(mut stream: TcpStream, page: impl Future<Output = String>) -> i
 async fn asks_for_metrics(stream: impl AsyncRead + Unpin) -> io::Result<bool> {
     let mut lines = BufReader::new(stream.take(MOST_REQUEST_BYTES)).lines();
     let request = lines.next_line().await?.unwrap_or_default();
-    while !lines
-        .next_line()
-        .await?
-        .ok_or(io::ErrorKind::UnexpectedEof)?
-        .is_empty()
-    {}
+    while !lines.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?.is_empty() {}
     Ok(request.split([' ', '?']).take(2).eq(["GET", METRICS_PATH]))
 }
 
@@ -76,13 +68,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut callers = Vec::new();
         for _ in 0..3 * MOST_CONNECTIONS {
-            let mut caller = TcpStream::connect(listener.local_addr().unwrap())
-                .await
-                .unwrap();
-            caller
-                .write_all(b"GET /metrics HTTP/1.1\r\n\r\n")
-                .await
-                .unwrap();
+            let mut caller = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+            caller.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").await.unwrap();
             callers.push(caller);
         }
         // Each connection holds a receiver, and tells how many there were when it came.
@@ -94,22 +81,14 @@ mod tests {
         let counts = join_all(callers.iter_mut().map(async |caller| {
             let mut response = String::new();
             caller.read_to_string(&mut response).await.unwrap();
-            response
-                .split_once("\r\n\r\n")
-                .unwrap()
-                .1
-                .parse::<usize>()
-                .unwrap()
+            response.split_once("\r\n\r\n").unwrap().1.parse::<usize>().unwrap()
         }));
         assert_eq!(counts.await.into_iter().max(), Some(MOST_CONNECTIONS));
     }
 
     #[tokio::test]
     async fn only_a_whole_request_of_a_bounded_length_gets_an_answer() {
-        let long = format!(
-            "GET /metrics HTTP/1.1\r\n{}\r\n",
-            "Accept: */*\r\n".repeat(2000)
-        );
+        let long = format!("GET /metrics HTTP/1.1\r\n{}\r\n", "Accept: */*\r\n".repeat(2000));
         let cases: [(&[u8], _); 8] = [
             (b"GET /metrics HTTP/1.1\r\nHost: db\r\n\r\n", Some(true)),
             (b"GET /metrics?collect[]=wal HTTP/1.0\n\n", Some(true)),
@@ -121,12 +100,7 @@ mod tests {
             (long.as_bytes(), None),
         ];
         for (request, expected) in cases {
-            assert_eq!(
-                asks_for_metrics(request).await.ok(),
-                expected,
-                "{}",
-                request.escape_ascii()
-            );
+            assert_eq!(asks_for_metrics(request).await.ok(), expected, "{}", request.escape_ascii());
         }
     }
 }

@@ -46,63 +46,36 @@ pub async fn serve(postgres: Arc<Postgres>, outlooks: Outlooks) {
         }
     };
     let [sizes, drills] = [60, 300].map(|seconds| Slow::every(Duration::from_secs(seconds)));
-    let scraper = Arc::new(Scraper {
-        postgres,
-        outlooks,
-        turn: Arc::default(),
-        sizes,
-        drills,
-    });
+    let scraper = Arc::new(Scraper { postgres, outlooks, turn: Arc::default(), sizes, drills });
     http::serve(listener, move || scraper.clone().scrape()).await;
 }
 
 impl Scraper {
     async fn scrape(self: Arc<Self>) -> String {
         let began = Instant::now();
-        let archives = self
-            .outlooks
-            .borrow()
-            .as_ref()
-            .is_some_and(|outlook| outlook.status.archive.is_some());
+        let archives = self.outlooks.borrow().as_ref().is_some_and(|outlook| outlook.status.archive.is_some());
         if archives {
             tokio::spawn(self.clone().read_drills());
         }
-        let answer = timeout(SCRAPE_DEADLINE, self.clone().ask())
-            .await
-            .ok()
-            .flatten();
+        let answer = timeout(SCRAPE_DEADLINE, self.clone().ask()).await.ok().flatten();
         let is_up = answer.is_some();
         let Answer { mut page, is_whole } = answer.unwrap_or_default();
-        for (slow, _) in [(&self.sizes, is_up), (&self.drills, archives)]
-            .into_iter()
-            .filter(|(_, applies)| *applies)
-        {
+        for (slow, _) in [(&self.sizes, is_up), (&self.drills, archives)].into_iter().filter(|(_, applies)| *applies) {
             slow.add_to(&mut page, began + SLOW_PATIENCE).await;
         }
         if let Some(outlook) = &*self.outlooks.borrow() {
-            own::of_instance(
-                outlook,
-                &self.postgres.configuration.borrow().latest,
-                &mut page,
-            );
+            own::of_instance(outlook, &self.postgres.configuration.borrow().latest, &mut page);
         }
         page.gauge("pg_up", u8::from(is_up));
         page.gauge("pg_exporter_last_scrape_error", u8::from(!is_whole));
-        page.gauge(
-            "pg_exporter_last_scrape_duration_seconds",
-            began.elapsed().as_secs_f64(),
-        );
+        page.gauge("pg_exporter_last_scrape_duration_seconds", began.elapsed().as_secs_f64());
         page.finish()
     }
 
     async fn ask(self: Arc<Self>) -> Option<Answer> {
         let (turn, (answer, answered)) = (self.turn.clone().lock_owned().await, oneshot::channel());
         tokio::spawn(async move {
-            if let Err(error) = timeout(SESSION_DEADLINE, self.session(answer))
-                .await
-                .map_err(Into::into)
-                .flatten()
-            {
+            if let Err(error) = timeout(SESSION_DEADLINE, self.session(answer)).await.map_err(Into::into).flatten() {
                 tracing::debug!("cannot scrape postgres: {error:#}");
             }
             drop(turn);
@@ -120,11 +93,7 @@ impl Scraper {
     }
 
     async fn read_drills(self: Arc<Self>) {
-        let read = async {
-            Ok(own::of_drills(
-                &timeout(DEADLINE, self.postgres.control.drills()).await??,
-            ))
-        };
+        let read = async { Ok(own::of_drills(&timeout(DEADLINE, self.postgres.control.drills()).await??)) };
         self.drills.refresh(read).await;
     }
 }

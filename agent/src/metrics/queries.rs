@@ -18,21 +18,11 @@ struct Query {
 }
 
 const fn gauges(prefix: &'static str, labels: usize, sql: &'static str) -> Query {
-    Query {
-        prefix,
-        labels,
-        kind: Kind::Gauge,
-        sql,
-    }
+    Query { prefix, labels, kind: Kind::Gauge, sql }
 }
 
 const fn counters(prefix: &'static str, labels: usize, sql: &'static str) -> Query {
-    Query {
-        prefix,
-        labels,
-        kind: Kind::Counter,
-        sql,
-    }
+    Query { prefix, labels, kind: Kind::Counter, sql }
 }
 
 const QUICK: &[Query] = &[
@@ -162,8 +152,7 @@ const QUICK: &[Query] = &[
 ];
 
 /// Any query may read the end of this instance's WAL from here.
-const PRELUDE: &str =
-    "WITH wal (here) AS (SELECT CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn()
+const PRELUDE: &str = "WITH wal (here) AS (SELECT CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn()
                        ELSE greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) END)";
 
 const BEFORE_17: &[Query] = &[counters(
@@ -209,11 +198,7 @@ const SETTINGS: &str = "
     FROM pg_settings WHERE vartype IN ('bool', 'integer', 'real') AND source <> 'client'";
 
 /// PostgreSQL looks at every file for these.
-const SIZES: Query = gauges(
-    "pg_database",
-    1,
-    "SELECT datname, pg_database_size(oid) AS size_bytes FROM pg_database",
-);
+const SIZES: Query = gauges("pg_database", 1, "SELECT datname, pg_database_size(oid) AS size_bytes FROM pg_database");
 
 #[derive(Default)]
 pub struct Answer {
@@ -224,51 +209,23 @@ pub struct Answer {
 
 /// A scrape must not stand in a queue for a lock, nor hold up a standby's replay.
 pub async fn connect(layout: &Layout, config: &AgentConfig) -> Result<Client> {
-    let instances = config
-        .instances
-        .keys()
-        .map(String::as_str)
-        .collect::<Vec<_>>()
-        .join(",");
-    let parameters = [
-        ("lock_timeout", "200ms"),
-        ("statement_timeout", "3s"),
-        ("howdah.instances", &instances),
-    ];
+    let instances = config.instances.keys().map(String::as_str).collect::<Vec<_>>().join(",");
+    let parameters = [("lock_timeout", "200ms"), ("statement_timeout", "3s"), ("howdah.instances", &instances)];
     Ok(sql::connect_with(layout, "postgres", &parameters).await?)
 }
 
 pub async fn quick(client: &Client) -> Result<Answer> {
-    let is_new = client
-        .query_typed(
-            "SELECT WHERE current_setting('server_version_num')::int >= 170000",
-            &[],
-        )
-        .await?;
-    let queries = || {
-        QUICK.iter().chain(if is_new.is_empty() {
-            BEFORE_17
-        } else {
-            FROM_17
-        })
-    };
-    let (answers, settings) = tokio::join!(
-        join_all(queries().map(|it| rows(client, it.sql))),
-        rows(client, SETTINGS)
-    );
+    let is_new = client.query_typed("SELECT WHERE current_setting('server_version_num')::int >= 170000", &[]).await?;
+    let queries = || QUICK.iter().chain(if is_new.is_empty() { BEFORE_17 } else { FROM_17 });
+    let (answers, settings) = tokio::join!(join_all(queries().map(|it| rows(client, it.sql))), rows(client, SETTINGS));
     let (mut page, mut is_whole) = (Page::default(), true);
     let mut or_none = |rows: Result<Vec<_>>| {
         is_whole &= rows.is_ok();
-        rows.map_err(|error| tracing::debug!("a query for metrics failed: {error:#}"))
-            .unwrap_or_default()
+        rows.map_err(|error| tracing::debug!("a query for metrics failed: {error:#}")).unwrap_or_default()
     };
-    queries()
-        .zip(answers)
-        .for_each(|(query, rows)| add(query, &or_none(rows), &mut page));
+    queries().zip(answers).for_each(|(query, rows)| add(query, &or_none(rows), &mut page));
     for row in or_none(settings) {
-        if let [Ok(Some(name)), Ok(Some(unit)), Ok(Some(value))] =
-            [0, 1, 2].map(|index| row.try_get(index))
-        {
+        if let [Ok(Some(name)), Ok(Some(unit)), Ok(Some(value))] = [0, 1, 2].map(|index| row.try_get(index)) {
             let name = name.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
             page.gauge(&format!("pg_settings_{name}{unit}"), value);
         }
@@ -284,18 +241,9 @@ pub async fn sizes(client: &Client) -> Result<Page> {
 
 async fn rows(client: &Client, sql: &str) -> Result<Vec<SimpleQueryRow>> {
     let row = |message| {
-        if let SimpleQueryMessage::Row(row) = message {
-            Some(row)
-        } else {
-            None
-        }
+        if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None }
     };
-    Ok(client
-        .simple_query(&format!("{PRELUDE} {sql}"))
-        .await?
-        .into_iter()
-        .filter_map(row)
-        .collect())
+    Ok(client.simple_query(&format!("{PRELUDE} {sql}")).await?.into_iter().filter_map(row).collect())
 }
 
 /// Leaves out a row with a name that is not UTF-8, as one made from a database of another encoding may be.
@@ -307,12 +255,8 @@ fn add(query: &Query, rows: &[SimpleQueryRow], page: &mut Page) {
         let name = format!("{}_{}", query.prefix, column.name());
         for row in rows {
             let named = columns.iter().enumerate().take(query.labels);
-            let labels = named.map(|(index, label)| {
-                Some((label.name(), row.try_get(index).ok()?.unwrap_or_default()))
-            });
-            if let (Some(labels), Ok(Some(value))) =
-                (labels.collect::<Option<Vec<_>>>(), row.try_get(index))
-            {
+            let labels = named.map(|(index, label)| Some((label.name(), row.try_get(index).ok()?.unwrap_or_default())));
+            if let (Some(labels), Ok(Some(value))) = (labels.collect::<Option<Vec<_>>>(), row.try_get(index)) {
                 page.add(&name, query.kind, &labels, value);
             }
         }

@@ -18,29 +18,23 @@ pub struct Page {
 impl Page {
     pub fn add(&mut self, name: &str, kind: Kind, labels: &[(&str, &str)], value: impl Display) {
         if self.last != name {
-            let kind = if matches!(kind, Kind::Counter) {
-                "counter"
-            } else {
-                "gauge"
-            };
+            let kind = if matches!(kind, Kind::Counter) { "counter" } else { "gauge" };
             self.text += &format!("# TYPE {name} {kind}\n");
             name.clone_into(&mut self.last);
         }
-        let escape = |text: &str| {
-            text.replace('\\', "\\\\")
-                .replace('"', "\\\"")
-                .replace('\n', "\\n")
-        };
-        let labels: Vec<String> = labels
-            .iter()
-            .map(|(label, text)| format!("{label}=\"{}\"", escape(text)))
-            .collect();
-        let labels = if labels.is_empty() {
-            String::new()
-        } else {
-            format!("{{{}}}", labels.join(","))
-        };
-        self.text += &format!("{name}{labels} {value}\n");
+        self.text += name;
+        for (index, (label, text)) in labels.iter().enumerate() {
+            self.text.extend([if index == 0 { "{" } else { "," }, label, "=\""]);
+            for character in text.chars() {
+                match character {
+                    '\\' | '"' => self.text.extend(['\\', character]),
+                    '\n' => self.text += "\\n",
+                    _ => self.text.push(character),
+                }
+            }
+            self.text += if index + 1 == labels.len() { "\"}" } else { "\"" };
+        }
+        self.text += &format!(" {value}\n");
     }
 
     pub fn gauge(&mut self, name: &str, value: impl Display) {
