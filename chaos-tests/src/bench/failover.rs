@@ -55,7 +55,7 @@ const OUTAGES: [(Case, &str, f64); 5] = [
 /// The cases that are measured for Patroni too.
 const COMPARED: [Case; 4] = [Case::Lost, Case::Killed, Case::Switchover, Case::Rest];
 const PATRONI_ROWS: [&str; 2] = ["  Patroni, default timers", "  Patroni, fastest timers"];
-const MEBIBYTES_AT_REST: f64 = 16.0;
+pub(super) const MEBIBYTES_AT_REST: f64 = 16.0;
 const MILLICORES_AT_REST: f64 = 3.0;
 
 /// What was measured of one manager.

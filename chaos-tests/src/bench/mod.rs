@@ -8,6 +8,7 @@ mod howdah;
 pub mod load;
 pub mod major;
 mod patroni;
+pub mod scrape;
 mod steps;
 mod subject;
 mod trial;

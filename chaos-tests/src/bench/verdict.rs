@@ -15,6 +15,7 @@ pub enum Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     Seconds,
+    Milliseconds,
     Mebibytes,
     Millicores,
     Percent,
@@ -69,6 +70,7 @@ impl Unit {
         let Some(value) = value else { return "-".to_owned() };
         match self {
             Self::Seconds => format!("{value:.2} s"),
+            Self::Milliseconds => format!("{value:.0} ms"),
             Self::Mebibytes => format!("{value:.1} MiB"),
             Self::Millicores => format!("{value:.1} m"),
             Self::Percent => format!("{value:.1} %"),

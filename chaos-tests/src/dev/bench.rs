@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{numbers, or_all};
-use crate::bench::{backup, create, failover, load, major, tuning, upgrade};
+use crate::bench::{backup, create, failover, load, major, scrape, tuning, upgrade};
 use crate::lab::{self, Build, Cache};
 use crate::namespace::Namespace;
 
@@ -89,6 +89,12 @@ enum Suite {
         #[arg(long, default_value_t = 120, value_parser = numbers::seconds(10..=3600))]
         seconds: u64,
     },
+    /// How long a scrape of the metrics takes with 10,000 tables
+    Scrape {
+        /// How often to scrape each of two instances, once a second
+        #[arg(long, default_value_t = 70, value_parser = numbers::whole(2_u32..=3600))]
+        runs: u32,
+    },
     /// How soon a new cluster is Ready and Healthy
     Create {
         /// How many clusters to time, one after another
@@ -132,6 +138,7 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
             upgrade::run(&lab, &cases, runs.into(), &major, [&installed, &other]).await?
         }
         Suite::Tuning { runs, seconds } => tuning::run(&lab, runs.into(), Duration::from_secs(seconds)).await?,
+        Suite::Scrape { runs } => scrape::run(&lab, runs).await?,
         Suite::Create { runs } => create::run(&lab, runs).await?,
     };
     print!("{}", findings.render());
