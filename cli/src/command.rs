@@ -37,11 +37,11 @@ enum Verb {
     /// Force an election when the primary is gone for good and failover is refused
     Promote(lead::Promote),
     /// Restart an instance, or all in turn
-    Restart(instance::Restart),
+    Restart(instance::Stop),
     /// Discard a standby's data, and copy the primary again
-    Rebuild(instance::Rebuild),
+    Rebuild(instance::Stop),
     /// Stop an instance and keep it stopped, with its volume untouched
-    Fence(instance::Fence),
+    Fence(instance::Stop),
     /// Let a fenced instance start again
     Unfence(instance::Unfence),
     /// Stop all instances, and keep the volumes
@@ -75,9 +75,9 @@ impl CommandLine {
             Verb::Logs(verb) => verb.run(kubectl, format).await,
             Verb::Switchover(verb) => verb.run(kubectl, format).await,
             Verb::Promote(verb) => verb.run(kubectl, format).await,
-            Verb::Restart(verb) => verb.run(kubectl, format).await,
-            Verb::Rebuild(verb) => verb.run(kubectl, format).await,
-            Verb::Fence(verb) => verb.run(kubectl, format).await,
+            Verb::Restart(verb) => verb.restart(kubectl, format).await,
+            Verb::Rebuild(verb) => verb.rebuild(kubectl, format).await,
+            Verb::Fence(verb) => verb.fence(kubectl, format).await,
             Verb::Unfence(verb) => verb.run(kubectl, format).await,
             Verb::Hibernate(verb) => verb.run(kubectl, format).await,
             Verb::Wake(verb) => verb.run(kubectl, format).await,

@@ -14,28 +14,9 @@ use crate::snapshot::Snapshot;
 use crate::subject;
 use crate::wait::{A_DAY, AN_HOUR, Look, MINUTES, Outcome, Waiting};
 
+/// The arguments of a verb that stops an instance.
 #[derive(clap::Args)]
-pub struct Restart {
-    #[command(flatten)]
-    subject: subject::Instance,
-    #[command(flatten)]
-    consent: Consent,
-    #[command(flatten)]
-    waiting: Waiting,
-}
-
-#[derive(clap::Args)]
-pub struct Rebuild {
-    #[command(flatten)]
-    subject: subject::Instance,
-    #[command(flatten)]
-    consent: Consent,
-    #[command(flatten)]
-    waiting: Waiting,
-}
-
-#[derive(clap::Args)]
-pub struct Fence {
+pub struct Stop {
     #[command(flatten)]
     subject: subject::Instance,
     #[command(flatten)]
@@ -52,8 +33,8 @@ pub struct Unfence {
     waiting: Waiting,
 }
 
-impl Restart {
-    pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
+impl Stop {
+    pub async fn restart(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
         let (snapshot, named) = self.subject.find(kubectl).await?;
         let order = restart_order(&snapshot, named.as_deref())?;
         ensure!(
@@ -138,8 +119,8 @@ fn working(now: &Snapshot, instance: &str, is_done: bool) -> Look<()> {
     }
 }
 
-impl Rebuild {
-    pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
+impl Stop {
+    pub async fn rebuild(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
         let (snapshot, instance) = &self.subject.find_named(kubectl).await?;
         let primary = source(snapshot, instance)?;
         let consequence =
@@ -181,8 +162,8 @@ fn source<'a>(snapshot: &'a Snapshot, instance: &str) -> Result<&'a str> {
     Ok(primary)
 }
 
-impl Fence {
-    pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
+impl Stop {
+    pub async fn fence(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
         let (snapshot, instance) = &self.subject.find_named(kubectl).await?;
         ensure_may_stop(snapshot, instance)?;
         if !snapshot.is_fenced(instance) {

@@ -139,7 +139,7 @@ impl Logs {
         };
         let first = chosen(&snapshot, if self.previous { has_restarted } else { has_started });
         let lacking = if self.previous { "restarted" } else { "started" };
-        ensure!(self.follow || !first.is_empty(), "no container named {} has {lacking}", containers.join(" or "));
+        ensure!(self.follow || !first.is_empty(), "there is no such log, because no such container has {lacking}");
 
         let began = Timestamp::now();
         let entries = self.backlog(kubectl, &first).await?;

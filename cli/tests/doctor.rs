@@ -215,7 +215,14 @@ async fn tables_that_bloat_and_indexes_that_are_of_no_use() {
     let [dead] = postgres.finds(PATIENT, [Check::Bloat]).await;
     says(&dead, Severity::Warning, "has 54000 dead rows beside 6000 live ones");
     postgres.follow(&dead);
-    let [hollow] = postgres.finds(PATIENT, [Check::Bloat]).await;
+    // Before PostgreSQL 15, the counts of rows follow a moment later.
+    let vacuumed = Instant::now();
+    let hollow = loop {
+        let [bloat] = postgres.finds(PATIENT, [Check::Bloat]).await;
+        if bloat.problem != dead.problem || vacuumed.elapsed() > PATIENCE {
+            break bloat;
+        }
+    };
     says(&hollow, Severity::Advice, "is empty");
     postgres.follow(&hollow);
     postgres.finds(PATIENT, []).await;

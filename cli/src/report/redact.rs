@@ -13,7 +13,8 @@ const WITHHELD: &str = "[withheld]";
 const SHORTEST: usize = 6;
 /// In the name of a parameter. One with a dot belongs to an extension or an application, and is withheld too.
 const TELLING_WORDS: [&str; 6] = ["command", "conninfo", "key", "passphrase", "secret", "token"];
-const OWN_DOMAINS: [&str; 2] = ["howdah.dev/", "kubernetes.io/"];
+/// Of annotations. Theirs repeat the names of clusters and namespaces, which would otherwise be struck out everywhere.
+const KNOWN_DOMAINS: [&str; 5] = ["howdah.dev/", "kubernetes.io/", "helm.sh/", "argoproj.io/", "fluxcd.io/"];
 
 #[derive(Default)]
 pub struct Redactor {
@@ -44,7 +45,7 @@ impl Redactor {
                 notes.retain(|name, _| {
                     !name.ends_with("/last-applied-configuration") && name != "howdah.dev/annotations"
                 });
-                let foreign = notes.iter_mut().filter(|(name, _)| !OWN_DOMAINS.iter().any(|it| name.contains(it)));
+                let foreign = notes.iter_mut().filter(|(name, _)| !KNOWN_DOMAINS.iter().any(|it| name.contains(it)));
                 foreign.for_each(|(_, value)| self.take(value));
             }
             ("env" | "httpHeaders", Value::Array(pairs)) => {

@@ -13,7 +13,9 @@ use crate::sql::Server;
 
 const QUERY: &str = "
     SELECT json_agg(json_build_object(
-        'name', name, 'value', current_setting(name), 'pendingRestart', pending_restart, 'source', source,
+        'name', name, 'pendingRestart', pending_restart, 'source', source,
+        -- On a Unix socket, the settings of TCP read as 0.
+        'value', CASE WHEN name ~ '^tcp_' THEN reset_val || coalesce(unit, '') ELSE current_setting(name) END,
         'file', coalesce(sourcefile, ''),
         'line', coalesce(split_part(pg_read_file(sourcefile, 0, 16 << 20, true), E'\\n', sourceline), '')
     ) ORDER BY lower(name)) FROM pg_settings";
@@ -57,13 +59,16 @@ pub async fn read(server: &Server, snapshot: &Snapshot, which: Which) -> Result<
 
 /// None for what only this session has.
 fn origin(row: &Row, is_given: bool) -> Option<&str> {
+    // A value that awaits a restart keeps the number of a line in a file that has been rewritten since.
+    let is_own_line = row.line.split(' ').next() == Some(&row.setting.name);
     Some(match row.source.as_str() {
         "client" | "session" => return None,
         "default" | "override" | "environment variable" => POSTGRES,
         "command line" => "set by Howdah",
         "configuration file" if row.file.ends_with("postgresql.auto.conf") => "ALTER SYSTEM",
         "configuration file" if !row.file.starts_with(RUN_DIR) => "initdb",
-        "configuration file" => match row.line.rsplit_once("' # ").filter(|_| !row.line.ends_with('\'')) {
+        "configuration file" => match row.line.rsplit_once("' # ").filter(|_| is_own_line && !row.line.ends_with('\''))
+        {
             Some((_, basis)) => basis,
             None if is_given => "spec.postgres.parameters",
             None => "set by Howdah",
@@ -91,15 +96,17 @@ mod tests {
         let (file, own) = ("configuration file", "/run/howdah/postgresql.conf");
         let cases = [
             (file, own, "work_mem = '4MB' # tuned from memory", false, Some("tuned from memory")),
-            (file, own, "search_path = 'a\\' # b'", true, Some("spec.postgres.parameters")),
-            (file, own, "ssl = 'on'", false, Some("set by Howdah")),
+            (file, own, "work_mem = 'a\\' # b'", true, Some("spec.postgres.parameters")),
+            (file, own, "work_mem = '1MB'", false, Some("set by Howdah")),
+            (file, own, "jit = 'on' # tuned from CPU", true, Some("spec.postgres.parameters")),
             (file, "/var/lib/howdah/pgdata/postgresql.conf", "timezone = 'UTC' # x", false, Some("initdb")),
             (file, "/var/lib/howdah/pgdata/postgresql.auto.conf", "jit = 'on'", true, Some("ALTER SYSTEM")),
             ("default", "", "", false, Some(POSTGRES)),
             ("client", "", "", false, None),
         ];
         for (source, file, line, is_given, expected) in cases {
-            let setting = Setting { name: "".into(), value: "".into(), origin: "".into(), pending_restart: false };
+            let setting =
+                Setting { name: "work_mem".into(), value: "".into(), origin: "".into(), pending_restart: false };
             let row = Row { setting, source: source.into(), file: file.into(), line: line.into() };
             assert_eq!(origin(&row, is_given), expected, "{line}");
         }

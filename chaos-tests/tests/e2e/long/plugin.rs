@@ -8,7 +8,7 @@ use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
 use serde_json::json;
 
-use crate::harness::beside_others;
+use crate::harness::{alone, beside_others};
 use crate::plugin::Laptop;
 
 #[test]
@@ -137,6 +137,32 @@ fn the_doctor_sees_what_a_deleted_namespace_would_take_and_a_cluster_sleeps_and_
             kubectl howdah psql -c \"DO 'BEGIN RAISE LOG ''good morning''; END'\" && shows 'good morning' log";
         laptop.run(&format!("{{ {script}; }} 2>&1 </dev/null")).await?;
         assert_eq!(laptop.run("sort log | uniq --repeated | grep -c postgres || true").await?, "0");
+        Ok(())
+    });
+}
+
+#[test]
+fn without_the_operator_a_switchover_and_a_restart_work_and_status_outlasts_a_dead_node() {
+    alone(async |test| {
+        let shop = test.cluster(json!({})).await?;
+        let laptop = Laptop::new(&shop.namespace).await?;
+        let before = shop.record().await?;
+        let heir = &before.standbys()[1].instance;
+        test.lab.scale_operator(0).await?;
+        let unaided = async {
+            laptop.says(&format!("switchover {heir}"), &format!("{heir} is the primary.")).await?;
+            laptop.says("status", "may be out of date").await?;
+            shop.wait_replicating().await?;
+            laptop.says(&format!("restart {} --yes", before.leader()?), "Restarted").await
+        };
+        unaided.await.and(test.lab.scale_operator(1).await)?;
+
+        let lost = &before.standbys()[0].instance;
+        test.lab.power_off(&[shop.node_of(lost).await?]).await?;
+        let status = laptop.json("status shop").await?;
+        assert_eq!(status["primary"], **heir);
+        let notes = status["notes"].to_string();
+        assert!(notes.contains(&format!("The disk of {lost} is unknown")), "{notes}");
         Ok(())
     });
 }
