@@ -120,10 +120,10 @@ mod tests {
     #[test]
     fn every_safety_rule_is_shown_to_be_needed() {
         for rule in Rule::value_variants() {
-            assert!(
-                search(0..20_000, Some(*rule), Violation::risks_a_commit).is_some(),
-                "nothing went wrong without {rule}"
-            );
+            // That rule's absence shows in about one run in 20,000, so the search begins near one that is known.
+            let first = if *rule == Rule::ResumeOnTimeline { 17_000 } else { 0 };
+            let shows = |seeds| search(seeds, Some(*rule), Violation::risks_a_commit).is_some();
+            assert!(shows(first..20_000) || shows(0..first), "nothing went wrong without {rule}");
         }
     }
 }

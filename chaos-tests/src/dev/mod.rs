@@ -18,12 +18,18 @@ use crate::topology::s3;
 
 /// A lab with this checkout's Howdah. It is compiled while the lab starts.
 pub async fn up(build: Build) -> Result<Lab> {
+    let lab = up_for_short_tests(build).await?;
+    lab.provide(Image::EarlierMajor).await?;
+    Ok(lab)
+}
+
+async fn up_for_short_tests(build: Build) -> Result<Lab> {
     let cache = Cache::locate()?;
     let (lab, image) = tokio::try_join!(Lab::up(), async {
         lab::build_plugin().await?;
         lab::build_howdah(&cache, build).await
     })?;
-    tokio::try_join!(lab.install(&image), lab.provide(Image::EarlierMajor), lab.provide(Image::Pgbouncer))?;
+    tokio::try_join!(lab.install(&image), lab.provide(Image::Pgbouncer))?;
     Ok(lab)
 }
 

@@ -15,7 +15,7 @@ const SHELL_SCRIPTS: [&str; 2] = ["dev", ".ci/run"];
 /// A thread for every test. Their harness decides which run when, and a thread that waits its turn must hold up no other.
 const E2E_THREADS: usize = 200;
 /// The tests against PostgreSQL mostly wait, so more run at once than a small machine has cores.
-const UNIT_THREADS: usize = 4;
+const UNIT_THREADS: usize = 5;
 /// The module of the end-to-end tests that are left to `./dev chaos tests`.
 const LONG: &str = "long::";
 const COMPILING: Duration = Duration::from_secs(3600);
@@ -50,8 +50,6 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
             let images = async {
                 tokio::try_join!(
                     lab::prepare(&cache),
-                    Image::PostgresDebian.provide(&cache),
-                    Image::EarlierMajor.provide(&cache),
                     Image::EarlierMinor.provide(&cache),
                     Image::Pgbouncer.provide(&cache),
                     packages::OLD_POSTGRES.provide(&cache),
@@ -117,7 +115,8 @@ impl EndToEnd {
         progress::use_plain_lines();
         // The lab's start is mostly waiting, and hides behind the compiler.
         let compile = Run::line("cargo test --workspace --test e2e --no-run --message-format json-render-diagnostics");
-        let (lab, built) = tokio::try_join!(super::up(Build::OnMachine), compile.deadline(COMPILING).output())?;
+        let (lab, built) =
+            tokio::try_join!(super::up_for_short_tests(Build::OnMachine), compile.deadline(COMPILING).output())?;
         let mut artifacts = built.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         let tests = artifacts.find(|artifact| artifact["target"]["name"] == "e2e").unwrap_or_default();
         Ok(Self { lab, program: tests["executable"].as_str().context("cargo built no tests")?.to_owned() })
@@ -136,6 +135,8 @@ impl EndToEnd {
         if filters.is_empty() {
             note(&format!("{} long tests are not among these: ./dev chaos tests runs them.", self.count(LONG).await?));
             tests = tests.args(["--skip", LONG]);
+        } else {
+            self.lab.provide(Image::EarlierMajor).await?;
         }
         let outcome = tests.env("HOWDAH_E2E_KEEP", keep.to_string()).in_view().await;
         if keep { outcome } else { outcome.and(Namespace::remove_all(&self.lab).await) }

@@ -20,7 +20,7 @@ fn survives_beside_others(fault: PrimaryFault) {
     });
 }
 
-fn survives(fault: PrimaryFault, operators: usize) {
+pub fn survives(fault: PrimaryFault, operators: usize) {
     alone(async |test| {
         let shop = test.shop().await?;
         test.lab.scale_operator(operators).await?;
@@ -45,11 +45,6 @@ fn primarys_pod_deleted() {
 }
 
 #[test]
-fn primarys_node_powered_off() {
-    survives(PrimaryFault::NodePoweredOff, 1);
-}
-
-#[test]
 fn primarys_node_powered_off_without_the_operator() {
     survives(PrimaryFault::NodePoweredOff, 0);
 }
@@ -57,11 +52,6 @@ fn primarys_node_powered_off_without_the_operator() {
 #[test]
 fn primarys_node_cut_off() {
     survives(PrimaryFault::NodeCut, 1);
-}
-
-#[test]
-fn primarys_node_cut_off_without_the_operator() {
-    survives(PrimaryFault::NodeCut, 0);
 }
 
 /// Waits for the cluster to heal, and checks that every instance has every acknowledged commit.

@@ -5,9 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{PATIENCE_SECONDS, pod_of};
-use howdah_chaos::lab::images::Image;
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::scenario::{PrimaryFault, lose_primary};
 use howdah_chaos::topology::Host;
 use howdah_chaos::wait::until;
 use serde_json::{Value, json};
@@ -114,17 +112,5 @@ fn required_placement_leaves_an_instance_waiting_rather_than_sharing() {
             cluster.api().delete(Kind::CLUSTER, "shop").await?;
         }
         Ok(())
-    });
-}
-
-#[test]
-fn an_image_with_debians_folders_starts_and_switches_over() {
-    beside_others(async |test| {
-        test.lab.provide(Image::PostgresDebian).await?;
-        let cluster = test.cluster(json!({"image": Image::PostgresDebian.name()})).await?;
-        let found = "SELECT setting FROM pg_config WHERE name = 'BINDIR'";
-        assert_eq!(cluster.psql("shop-1", found).await?, "/usr/lib/postgresql/17/bin");
-        lose_primary(&cluster, PrimaryFault::PodDeleted).await?;
-        cluster.wait_healthy().await.map(drop)
     });
 }

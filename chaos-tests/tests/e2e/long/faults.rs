@@ -6,11 +6,12 @@ use anyhow::{Result, ensure};
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS, Record, pod_of};
 use howdah_chaos::lab::Process;
+use howdah_chaos::scenario::PrimaryFault;
 use howdah_chaos::wait::until;
 use howdah_chaos::workload::{Style, Writer};
 use serde_json::json;
 
-use crate::faults::{ensure_recovery, starts};
+use crate::faults::{ensure_recovery, starts, survives};
 use crate::harness::{alone, beside_others};
 
 #[test]
@@ -156,4 +157,14 @@ fn a_service_whose_endpoints_stand_still_is_reported_and_nudged() {
         shop.wait_healthy().await?;
         shop.database("rw").await?.query_patiently("CREATE TEMPORARY TABLE writable ()").await.map(drop)
     });
+}
+
+#[test]
+fn primarys_node_powered_off() {
+    survives(PrimaryFault::NodePoweredOff, 1);
+}
+
+#[test]
+fn primarys_node_cut_off_without_the_operator() {
+    survives(PrimaryFault::NodeCut, 0);
 }

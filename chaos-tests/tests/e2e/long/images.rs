@@ -1,6 +1,7 @@
-//! Extensions that take an image of their own.
+//! Debian's images, with and without extensions.
 
 use howdah_chaos::lab::images::Image;
+use howdah_chaos::scenario::{PrimaryFault, lose_primary};
 use serde_json::json;
 
 use crate::harness::beside_others;
@@ -21,5 +22,17 @@ fn pgvector_and_postgis_serve_the_application_and_its_readers() {
             "SELECT name, round(ST_Distance(at, 'POINT(0 0)')) FROM places ORDER BY taste <-> '[1,0.1]' LIMIT 1";
         assert_eq!(shop.database_as("reporting", "ro").await?.query_patiently(nearest).await?, "b|111319");
         Ok(())
+    });
+}
+
+#[test]
+fn an_image_with_debians_folders_starts_and_switches_over() {
+    beside_others(async |test| {
+        test.lab.provide(Image::PostgresDebian).await?;
+        let cluster = test.cluster(json!({"image": Image::PostgresDebian.name()})).await?;
+        let found = "SELECT setting FROM pg_config WHERE name = 'BINDIR'";
+        assert_eq!(cluster.psql("shop-1", found).await?, "/usr/lib/postgresql/17/bin");
+        lose_primary(&cluster, PrimaryFault::PodDeleted).await?;
+        cluster.wait_healthy().await.map(drop)
     });
 }
