@@ -151,7 +151,7 @@ fn a_mistake_in_roles_databases_or_the_network_names_its_field_and_its_remedy() 
         (inside("initSQL", json!({})), "initSQL[0] needs either"),
         (inside("publications", json!({"name": "p"})), "needs either allTables"),
         (inside("slots", json!({"name": "my-slot"})), "lower-case letters, digits and underscores"),
-        (json!({"storage": {"size": "10Gi", "growTo": "5Gi"}}), "spec.storage.growTo"),
+        (json!({"storage": {"size": "10Gi", "growTo": "lots"}}), "spec.storage.growTo"),
         (json!({"tls": {"lifetime": "1m"}}), "spec.tls.lifetime must be a period from 8m"),
         (json!({"tls": {"caLifetime": "1y"}}), "twice spec.tls.lifetime"),
         (json!({"tls": {"extraHosts": ["db:5432"]}}), "with no port"),

@@ -3,15 +3,20 @@
 use howdah_crds::settings::Settings;
 
 use crate::claim::Claim;
-use crate::snapshot::Instance;
+use crate::snapshot::{Instance, Snapshot};
 
 /// From here on a volume grows, and the condition `DiskLow` is true.
 pub const LOW_PERCENT: u32 = 80;
 
 /// The claims remember how far they have grown, so the spec is never written.
-pub fn grown_size<'a>(settings: &Settings, instances: impl Iterator<Item = &'a Instance<'a>>) -> u64 {
+pub fn grown_size<'a>(
+    snapshot: &Snapshot,
+    settings: &Settings,
+    instances: impl Iterator<Item = &'a Instance<'a>>,
+) -> u64 {
     let wanted = instances.filter(|it| it.is_provisioned() && !it.claim_is_deleted());
     let wanted = wanted.filter_map(|it| next_size(it).max(it.claim.as_ref()?.claimed_bytes())).max();
+    let wanted = wanted.max(snapshot.status.restore.as_ref().map(|restore| restore.volume_bytes.unsigned_abs()));
     wanted.zip(settings.grow_to).map_or(0, |(wanted, most)| wanted.min(most)).max(settings.volume_bytes)
 }
 

@@ -16,7 +16,7 @@ use crate::problem::BadSpec;
 
 /// Whatever the user's parameters say, the agent's sessions start, and their statements neither wait for standbys, nor
 /// time out, nor are logged.
-pub const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c jit=off \
+pub const OPTIONS: &str = "-c search_path=pg_catalog -c role=none -c synchronous_commit=local -c jit=off \
     -c default_transaction_read_only=off -c default_transaction_isolation=read\\ committed \
     -c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 \
     -c session_preload_libraries= -c local_preload_libraries= \

@@ -7,6 +7,7 @@ use howdah_crds::provision::{Database, Slot, entry};
 use howdah_crds::provision_spec::{Extension, Publication};
 
 use super::databases::{path, readers_group};
+use super::notes::Notes;
 use super::{Problems, Session, ident, literal, seed};
 use crate::postgres::Postgres;
 
@@ -41,6 +42,8 @@ const PUBLICATION: &str = "
 const TABLES: &str = "
     SELECT name, to_regclass(CASE cardinality(parse_ident(name)) WHEN 1 THEN 'public.' ELSE '' END || name)::text
     FROM unnest($1::text[]) name";
+/// The slots of the spec that have existed.
+const SLOTS_SETTING: &str = "howdah.slots";
 const SLOT: &str = "
     SELECT current_setting('wal_level') = 'logical', database = current_database(), plugin::text
     FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1::text";
@@ -78,8 +81,14 @@ pub async fn keep(postgres: &Postgres, database: &Database, major: u32, problems
     for publication in publications {
         publish(&session, &entry(&format!("{path}.publications"), &publication.name), publication, problems).await?;
     }
+    let mut notes = Notes::read(&session, &database.name, SLOTS_SETTING).await?;
     for slot in slots {
-        keep_slot(&session, &entry(&format!("{path}.slots"), &slot.name), slot, major, problems).await?;
+        let (path, has_existed) = (entry(&format!("{path}.slots"), &slot.name), notes.words.contains(&slot.name));
+        if keep_slot(&session, &path, slot, has_existed, major, problems).await? && has_existed == slot.absent {
+            notes.words.retain(|name| *name != slot.name);
+            notes.words.extend((!slot.absent).then(|| slot.name.clone()));
+            session.0.batch_execute(&notes.statement(None)).await?;
+        }
     }
     Ok(())
 }
@@ -147,29 +156,42 @@ async fn publish(session: &Session, path: &str, wanted: &Publication, problems: 
     session.run(path, "Correct the entry", statements, problems).await.map(drop)
 }
 
-async fn keep_slot(session: &Session, path: &str, wanted: &Slot, major: u32, problems: &mut Problems) -> Result<()> {
+/// Returns whether it is as the spec says.
+async fn keep_slot(
+    session: &Session,
+    path: &str,
+    wanted: &Slot,
+    has_existed: bool,
+    major: u32,
+    problems: &mut Problems,
+) -> Result<bool> {
     let (name, row) = (literal(&wanted.name), session.0.query_one(SLOT, &[&wanted.name]).await?);
     let (is_logical, is_here, plugin): (bool, Option<bool>, Option<&str>) =
         (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
     let statement = match is_here {
         Some(true) if wanted.absent => format!("SELECT pg_drop_replication_slot({name})"),
-        _ if wanted.absent => return Ok(()),
-        Some(true) if plugin == Some(&wanted.plugin) => return Ok(()),
+        _ if wanted.absent => return Ok(true),
+        Some(true) if plugin == Some(&wanted.plugin) => return Ok(true),
         Some(_) => {
             problems.refuses(format!("{path} exists with another plugin or database. Give it another name"));
-            return Ok(());
+            return Ok(false);
+        }
+        // In a new one, its consumer would go on past the gap in silence.
+        None if has_existed => {
+            problems.refuses(format!(
+                "{path} is lost, and with it the changes that its consumer had not read. For a new one, set absent: true \
+                 and then take that out again, and have the consumer start afresh"
+            ));
+            return Ok(false);
         }
         None if !is_logical => {
             problems.awaits(format!("{path} waits for the restart that makes wal_level logical"));
-            return Ok(());
+            return Ok(false);
         }
         None => {
             let failover = if major >= 17 { ", failover => true" } else { "" };
             format!("SELECT pg_create_logical_replication_slot({name}, {}{failover})", literal(&wanted.plugin))
         }
     };
-    session
-        .run(path, "Use an image that has the plugin, or correct the entry", vec![statement], problems)
-        .await
-        .map(drop)
+    session.run(path, "Use an image that has the plugin, or correct the entry", vec![statement], problems).await
 }

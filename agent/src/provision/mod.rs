@@ -2,7 +2,9 @@
 
 mod contents;
 mod databases;
+mod notes;
 pub mod own;
+mod passwords;
 mod roles;
 pub mod seed;
 
@@ -16,7 +18,7 @@ use postgres_protocol::escape::{escape_identifier as ident, escape_literal as li
 use tokio::time::{sleep, timeout};
 use tokio_postgres::Client;
 
-use self::roles::Passwords;
+use self::passwords::Passwords;
 use crate::Layout;
 use crate::net::server::{Outlook, Outlooks};
 use crate::postgres::{AFTERMATH, DEADLINE, Postgres, sql};
@@ -57,7 +59,7 @@ async fn follow(postgres: &Postgres, passwords: &mut Passwords) -> Result<()> {
         let awaits = failure.is_some() || problems.0.iter().any(|it| it.kind() == ProblemKind::Retrying);
         if let Some(error) = &failure {
             tracing::warn!("cannot look after the roles and databases: {error:#}");
-            problems.awaits(format!("The roles and databases cannot be looked at: {error}"));
+            problems.awaits(format!("The roles and databases cannot be looked at: {error:#}"));
         }
         // A server that is stopping, or short of connections, says nothing about what it has.
         if failure.is_none() || !is_known {
@@ -80,16 +82,47 @@ async fn pass(
 ) -> Result<()> {
     let (session, version) = (Session::open(&postgres.layout, "postgres").await?, postgres.config()?.1);
     own::keep(&session, &version, wanted.pooler, problems).await?;
+    keep_roles(postgres, &session, wanted, passwords, problems).await?;
+    let fill = async {
+        for database in databases::keep(&session, wanted, version.major, problems).await? {
+            if let Err(error) = contents::keep(postgres, database, version.major, problems).await {
+                let failed = Err::<(), _>(error.downcast::<tokio_postgres::Error>()?);
+                problems.note(&databases::path(database), "Correct that in SQL", failed)?;
+            }
+        }
+        Ok(())
+    };
+    tokio::select! {
+        result = fill => result,
+        result = follow_roles(postgres, wanted, passwords) => result,
+    }?;
+    roles::drop_absent(&session, wanted, problems).await
+}
+
+async fn keep_roles(
+    postgres: &Postgres,
+    session: &Session,
+    wanted: &Provision,
+    passwords: &mut Passwords,
+    problems: &mut Problems,
+) -> Result<()> {
     if let Err(error) =
         timeout(DEADLINE, passwords.refresh(&*postgres.control, wanted)).await.map_err(Into::into).flatten()
     {
         problems.awaits(format!("The passwords cannot be read: {error}"));
     }
-    roles::keep(&session, wanted, passwords, version.major, problems).await?;
-    for database in databases::keep(&session, wanted, version.major, problems).await? {
-        contents::keep(postgres, database, version.major, problems).await?;
+    roles::keep(session, wanted, passwords, postgres.config()?.1.major, problems).await
+}
+
+/// So that a new password does not wait for a slow script. The next pass reports on it.
+async fn follow_roles(postgres: &Postgres, wanted: &Provision, passwords: &mut Passwords) -> Result<()> {
+    let (mut configuration, mut last) = (postgres.configuration.clone(), wanted.revision.clone());
+    loop {
+        let config = configuration.wait_for(|it| it.latest.provision.revision != last).await?.latest.clone();
+        let session = Session::open(&postgres.layout, "postgres").await?;
+        keep_roles(postgres, &session, &config.provision, passwords, &mut Problems::default()).await?;
+        last.clone_from(&config.provision.revision);
     }
-    roles::drop_absent(&session, wanted, problems).await
 }
 
 #[derive(Default)]

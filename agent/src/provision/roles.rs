@@ -4,12 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use howdah_crds::provision::{Attribute, OWN_PREFIX, Provision, Rights, Role, entry};
-use postgres_protocol::password::scram_sha_256;
-use tokio::task::spawn_blocking;
 use tokio_postgres::error::SqlState;
 
+use super::passwords::Passwords;
 use super::{Problems, Session, ident, literal};
-use crate::{ControlPlane, SecretData};
 
 const LIST: &str = "spec.roles";
 /// PostgreSQL takes their values as lists of names, and stores each name quoted.
@@ -22,38 +20,9 @@ const ROLES: &str = "
            coalesce((SELECT setconfig FROM pg_db_role_setting WHERE setrole = oid AND setdatabase = 0), '{}')
     FROM pg_authid WHERE rolname = ANY($1::text[])";
 const MEMBERSHIPS: &str = "
-    SELECT pg_get_userbyid(member)::text, pg_get_userbyid(roleid)::text, pg_get_userbyid(grantor)::text, admin_option
-    FROM pg_auth_members WHERE pg_get_userbyid(member) = ANY($1::text[])";
-
-/// It has no `Debug`, so that it cannot be logged.
-#[derive(Default)]
-pub struct Passwords {
-    /// Of the Secret, as the configuration named it when it was read.
-    version: Option<String>,
-    by_key: SecretData,
-    /// By key: a password, and the verifier that this agent has made of it.
-    verifiers: BTreeMap<String, (Vec<u8>, String)>,
-}
-
-impl Passwords {
-    pub async fn refresh(&mut self, control: &dyn ControlPlane, wanted: &Provision) -> Result<()> {
-        if self.version.as_ref() != Some(&wanted.passwords_version) && wanted.logins().count() > 0 {
-            self.by_key = control.passwords().await?;
-            self.verifiers.retain(|key, (password, _)| self.by_key.get(key) == Some(password));
-            self.version = Some(wanted.passwords_version.clone());
-        }
-        Ok(())
-    }
-
-    /// PostgreSQL is never given the password itself.
-    async fn verifier(&mut self, key: &str) -> Result<Option<&str>> {
-        if let Some(password) = self.by_key.get(key).filter(|_| !self.verifiers.contains_key(key)).cloned() {
-            let made = spawn_blocking(move || (password.clone(), scram_sha_256(&password))).await?;
-            self.verifiers.insert(key.to_owned(), made);
-        }
-        Ok(self.verifiers.get(key).map(|(_, verifier)| verifier.as_str()))
-    }
-}
+    SELECT pg_get_userbyid(member)::text, pg_get_userbyid(roleid)::text, pg_get_userbyid(grantor)::text, admin_option,
+           NOT to_jsonb(it) @> '{\"inherit_option\": false, \"set_option\": false}'
+    FROM pg_auth_members it WHERE pg_get_userbyid(member) = ANY($1::text[])";
 
 #[derive(Clone, Default)]
 struct Found {
@@ -68,6 +37,8 @@ struct Membership {
     grantor: String,
     /// A role that has created another gets that.
     is_admin: bool,
+    /// From PostgreSQL 16 on, such a creator has none of the group's rights.
+    gives_rights: bool,
 }
 
 async fn find(session: &Session, wanted: &Provision) -> Result<BTreeMap<String, Found>> {
@@ -84,7 +55,12 @@ async fn find(session: &Session, wanted: &Provision) -> Result<BTreeMap<String, 
         all.insert(row.try_get(0)?, Found { rights, verifier: row.try_get(3)?, memberships: Vec::new() });
     }
     for row in session.0.query(MEMBERSHIPS, &[&names]).await? {
-        let membership = Membership { group: row.try_get(1)?, grantor: row.try_get(2)?, is_admin: row.try_get(3)? };
+        let membership = Membership {
+            group: row.try_get(1)?,
+            grantor: row.try_get(2)?,
+            is_admin: row.try_get(3)?,
+            gives_rights: row.try_get(4)?,
+        };
         all.entry(row.try_get(0)?).and_modify(|found: &mut Found| found.memberships.push(membership));
     }
     Ok(all)
@@ -100,7 +76,9 @@ pub async fn keep(
     let (found, present) = (find(session, wanted).await?, || wanted.roles.iter().filter(|role| !role.absent));
     for role in present() {
         let verifier = match &role.login {
-            Some(login) => passwords.verifier(&login.key).await?,
+            Some(login) => {
+                passwords.verifier(&login.key, found.get(&role.name).and_then(|it| it.verifier.clone())).await?
+            }
             None => None,
         };
         let statements = definition(role, found.get(&role.name), verifier);
@@ -171,8 +149,9 @@ pub fn revocation(group: &str, member: &str, grantor: &str, major: u32) -> Strin
 fn memberships(role: &str, wanted: &BTreeSet<String>, found: &[Membership], major: u32) -> Vec<String> {
     let extra =
         found.iter().filter(|it| !wanted.contains(&it.group) && !it.is_admin && !it.group.starts_with(OWN_PREFIX));
-    let missing = wanted.iter().filter(|group| found.iter().all(|it| it.group != **group));
-    let grants = missing.map(|group| format!("GRANT {} TO {}", ident(group), ident(role)));
+    let missing = wanted.iter().filter(|group| found.iter().all(|it| it.group != **group || !it.gives_rights));
+    let options = if major >= 16 { " WITH INHERIT TRUE, SET TRUE" } else { "" };
+    let grants = missing.map(|group| format!("GRANT {} TO {}{options}", ident(group), ident(role)));
     extra.map(|it| revocation(&it.group, role, &it.grantor, major)).chain(grants).collect()
 }
 

@@ -1,13 +1,15 @@
 //! `initSQL`. A database notes each script that has run in a setting of its own, in that script's transaction.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use howdah_crds::provision::{Database, Seed};
+use howdah_crds::names;
+use howdah_crds::provision::{Database, OWN_PREFIX, Seed};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::databases::path;
+use super::notes::Notes;
 use super::{Problems, Session, ident, literal};
 use crate::files;
 use crate::postgres::{DEADLINE, Postgres, args, datadir};
@@ -18,14 +20,21 @@ const BEGUN: char = '?';
 /// In the data directory, so that standbys have it too.
 const FORGONE_FILE: &str = "howdah-seeds.json";
 const FORMAT: u32 = 1;
-const NOTED: &str = "
-    SELECT substr(setting, length($1) + 2) FROM pg_db_role_setting, unnest(setconfig) setting
-    WHERE setrole = 0 AND setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())
-      AND starts_with(setting, $1 || '=')";
 /// A script may hold passwords, so none of it is logged.
-const OPTIONS: &str = "-c statement_timeout=30min -c idle_in_transaction_session_timeout=0 -c log_min_messages=fatal \
-    -c log_statement=none -c log_min_duration_statement=-1 -c log_min_duration_sample=-1 -c log_transaction_sample_rate=0 \
-    -c log_min_error_statement=panic -c pg_stat_statements.track=none -c pgaudit.log=none -c client_min_messages=error";
+const SESSION: [(&str, &str); 12] = [
+    ("statement_timeout", "30min"),
+    ("idle_in_transaction_session_timeout", "0"),
+    ("client_min_messages", "error"),
+    ("log_min_messages", "fatal"),
+    ("log_statement", "none"),
+    ("log_min_duration_statement", "-1"),
+    ("log_min_duration_sample", "-1"),
+    ("log_transaction_sample_rate", "0"),
+    ("log_min_error_statement", "panic"),
+    ("pg_stat_statements.track", "none"),
+    ("pgaudit.log", "none"),
+    ("role", "none"),
+];
 
 /// By database, the scripts that the spec had when the data was restored or cloned.
 #[derive(Default, Serialize, Deserialize)]
@@ -62,15 +71,11 @@ pub(super) async fn keep(
     if database.seeds.is_empty() {
         return Ok(());
     }
-    let row = session.0.query_opt(NOTED, &[&SETTING]).await?;
-    let noted: Option<&str> = row.as_ref().map(|row| row.try_get(0)).transpose()?;
-    let mut done: BTreeSet<String> = noted.unwrap_or_default().split_whitespace().map(str::to_owned).collect();
+    let (mut notes, stand_in) = (Notes::read(session, &database.name, SETTING).await?, StandIn::of(database));
+    stand_in.dismiss(session).await?;
     for (index, seed) in database.seeds.iter().enumerate() {
         let (path, name) = (format!("{}.initSQL[{index}]", path(database)), seed.to_string());
-        let note = |name: &str| {
-            let all: Vec<&str> = done.iter().map(String::as_str).chain([name]).collect();
-            format!("ALTER DATABASE {} SET {SETTING} = {}", ident(&database.name), literal(&all.join(" ")))
-        };
+        let (note, done) = (|name: &str| notes.statement(Some(name)), &notes.words);
         if done.contains(&name) {
             continue;
         } else if forgone(postgres, &database.name).await?.contains(&name) {
@@ -82,17 +87,58 @@ pub(super) async fn keep(
             ));
             return Ok(());
         } else {
-            let notes = [note(&format!("{BEGUN}{name}")), note(&name)];
             let Some(script) = fetch(postgres, &path, seed, problems).await else { return Ok(()) };
-            if let Some(error) = run(postgres, database, seed, &script, notes).await? {
+            stand_in.hire(session, [note(&format!("{BEGUN}{name}")), note(&name)]).await?;
+            let failure = run(postgres, database, seed, &script, &stand_in).await;
+            stand_in.dismiss(session).await?;
+            if let Some(error) = failure? {
                 problems.refuses(format!("{path} fails {error}. Correct the script, which is then tried again"));
                 return Ok(());
             }
             tracing::info!(entry = path, "ran a script");
         }
-        done.insert(name);
+        notes.words.insert(name);
     }
     Ok(())
+}
+
+/// The role that psql logs in as. The superuser would not do, since any trigger of the owner's could switch back to it.
+/// Nor would the owner, who may have no login and cannot write the note.
+struct StandIn {
+    /// Also that of the schema of its functions.
+    name: String,
+    owner: String,
+}
+
+impl StandIn {
+    fn of(database: &Database) -> Self {
+        Self { name: format!("{OWN_PREFIX}script_{}", names::digest(&database.name)), owner: ident(&database.owner) }
+    }
+
+    async fn hire(&self, session: &Session, notes: [String; 2]) -> Result<()> {
+        let Self { name, owner } = self;
+        let mut sql = format!(
+            "CREATE ROLE {name} LOGIN IN ROLE {owner}; CREATE SCHEMA {name}; GRANT USAGE ON SCHEMA {name} TO {name};"
+        );
+        sql.extend(SESSION.map(|(parameter, value)| format!("ALTER ROLE {name} SET {parameter} = '{value}';")));
+        sql.extend(["begun", "done"].into_iter().zip(notes).map(|(function, note)| {
+            let options = "RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp";
+            format!("CREATE FUNCTION {name}.{function}() {options} AS {};", literal(&note))
+        }));
+        Ok(session.0.batch_execute(&sql).await?)
+    }
+
+    async fn dismiss(&self, session: &Session) -> Result<()> {
+        let Self { name, owner } = self;
+        if session.0.query_opt("SELECT FROM pg_roles WHERE rolname = $1::text", &[name]).await?.is_some() {
+            let sql = format!(
+                "DROP SCHEMA IF EXISTS {name} CASCADE; REASSIGN OWNED BY {name} TO {owner}; DROP OWNED BY {name};
+                 DROP ROLE {name}"
+            );
+            session.0.batch_execute(&sql).await?;
+        }
+        Ok(())
+    }
 }
 
 async fn fetch(postgres: &Postgres, path: &str, seed: &Seed, problems: &mut Problems) -> Option<String> {
@@ -116,29 +162,16 @@ async fn run(
     database: &Database,
     seed: &Seed,
     script: &str,
-    [begun, done]: [String; 2],
+    StandIn { name, owner }: &StandIn,
 ) -> Result<Option<String>> {
     // PostgreSQL's messages quote the script.
     let verbosity = if matches!(seed, Seed::Secret(_)) { "VERBOSITY=sqlstate" } else { "VERBOSITY=terse" };
     let mut options =
         args!["--no-psqlrc", "--quiet", "--single-transaction", "--output=/dev/null", "-v", "ON_ERROR_STOP=1"];
-    options.extend(args![
-        "-v",
-        verbosity,
-        "-c",
-        begun,
-        "-c",
-        format!("SET SESSION AUTHORIZATION {}", ident(&database.owner))
-    ]);
-    options.extend(args!["-f", "-", "-c", "RESET SESSION AUTHORIZATION", "-c", done]);
+    options.extend(args!["-v", verbosity, "-c", format!("SELECT {name}.begun(); SET ROLE {owner}"), "-f", "-"]);
+    options.extend(args!["-c", format!("SET ROLE NONE; SELECT {name}.done()")]);
     let host = postgres.layout.run.display().to_string();
-    let env = [
-        ("PGHOST", &*host),
-        ("PGUSER", "postgres"),
-        ("PGDATABASE", &database.name),
-        ("PGOPTIONS", OPTIONS),
-        ("PGCLIENTENCODING", "UTF8"),
-    ];
+    let env = [("PGHOST", &*host), ("PGUSER", name), ("PGDATABASE", &database.name), ("PGCLIENTENCODING", "UTF8")];
     let output = postgres.runner.run_with("psql", options, script, &env).await?;
     let last =
         output.stderr.lines().rfind(|line| line.starts_with("psql:<stdin>:")).and_then(|it| it.splitn(3, ':').nth(2));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_crds::pod::PEER_ROLE;
+use howdah_crds::provision::Provision;
 use howdah_proto::UpgradeChoreStage::Finishing;
 use howdah_quorum::Incarnation;
 use tokio::time::{sleep, timeout};
@@ -23,7 +24,7 @@ const KEEPS_STATISTICS: u32 = 18;
 const NOTE: &str = "SELECT coalesce(shobj_description(oid, 'pg_authid'), '') FROM pg_roles WHERE rolname = $1";
 const UPDATES: &str = "
     SELECT format('ALTER EXTENSION %I UPDATE', name) FROM pg_available_extensions JOIN pg_extension ON extname = name
-    WHERE installed_version <> default_version ORDER BY oid";
+    WHERE installed_version <> default_version AND name <> ALL($1::text[]) ORDER BY oid";
 /// The statements that switch the user's event triggers off, and on again. Their functions expect another search path
 /// than the agent's, and would run as the superuser. Those of an extension are part of it.
 const EVENT_TRIGGERS: &str = "
@@ -66,7 +67,7 @@ async fn finish(upgrader: &Upgrader, incarnation: &Incarnation) -> Result<()> {
     } else if noted != note(Done::Statistics) {
         upgrader.tell(Finishing, None);
     }
-    let extensions = update_extensions(layout).await;
+    let extensions = update_extensions(layout, &upgrader.postgres.config()?.0.provision).await;
     if noted != note(Done::Statistics) {
         // Rough statistics come quickly, and are far better than none.
         let rough =
@@ -101,14 +102,17 @@ async fn write_note(layout: &Layout, note: &str) -> Result<()> {
     Ok(client.batch_execute(client.query_one(quote, &[&PEER_ROLE, &note]).await?.try_get(0)?).await?)
 }
 
-/// One that fails holds up no other.
-async fn update_extensions(layout: &Layout) -> Result<()> {
+/// One that fails holds up no other. One whose version the spec gives is left to that.
+async fn update_extensions(layout: &Layout, provision: &Provision) -> Result<()> {
     let mut outcome = Ok(());
     for database in sql::databases(layout).await? {
         let client = sql::connect_for_long(layout, &database).await?;
         // Clients would queue behind a lock that it waits for.
         client.batch_execute("SET lock_timeout = '2s'").await?;
-        for update in sql::column(&client, UPDATES).await? {
+        let listed = provision.databases.iter().filter(|it| it.name == database).flat_map(|it| &it.extensions);
+        let pinned: Vec<&String> = listed.filter(|it| it.version.is_some()).map(|it| &it.name).collect();
+        for row in client.query(UPDATES, &[&pinned]).await? {
+            let update: &str = row.try_get(0)?;
             let triggers = client.query_one(EVENT_TRIGGERS, &[]).await?;
             let (off, on): (&str, &str) = (triggers.try_get(0)?, triggers.try_get(1)?);
             // It is one transaction, so no other session finds them off.

@@ -43,7 +43,7 @@ const OBSTACLES: [(&str, &str, &str); 3] = [
     (
         "SELECT slot_name::text FROM pg_replication_slots WHERE slot_type = 'logical' ORDER BY 1 LIMIT 5",
         "the logical replication slots",
-        "Let their consumers catch up, drop them, and create them again afterwards",
+        "Let their consumers catch up, drop them, and create them again afterwards. Mark those of the spec absent",
     ),
     (
         "SELECT spcname::text FROM pg_tablespace WHERE oid >= 16384 ORDER BY 1 LIMIT 5",

@@ -93,9 +93,13 @@ async fn any_name_and_password_works_readers_see_future_tables_and_drift_is_repa
 
         store(&cluster, PASSWORDS, "owner", "rotated");
         spec["databases"][0]["readers"] = json!([]);
+        spec["roles"][2]["memberOf"] = json!(["made"]);
         assert_eq!(apply(&cluster, spec).await, []);
         assert!(ask(&cluster, owner, "SELECT").contains("password authentication failed"));
-        assert_eq!(ask(&cluster, ["owner", "rotated", ODD_BASE], "TABLE later.t"), "7");
+        assert_eq!(
+            ask(&cluster, ["owner", "rotated", ODD_BASE], "SELECT *, pg_has_role('made', 'USAGE') FROM later.t"),
+            "7|t"
+        );
         assert!(ask(&cluster, reader, "TABLE later.t").contains("permission denied"));
         assert_eq!(cluster[0].logged("SCRAM-SHA-256$") + cluster[0].logged("rotated"), 0);
     }
@@ -118,7 +122,7 @@ async fn only_what_is_marked_absent_is_dropped_and_a_failure_holds_up_nothing_el
     assert_eq!(apply(&cluster, json!({})).await, []);
     assert_eq!(cluster[0].sql(exist).await.unwrap(), "a howdah_readers_a base");
     let inside = cluster[0].connect_to("a", "a").await.unwrap();
-    inside.batch_execute("CREATE TABLE t (c citext)").await.unwrap();
+    inside.batch_execute("CREATE TABLE t (c citext); ALTER DATABASE a SET role = a").await.unwrap();
 
     let mut spec = json!({
         "roles": [{"name": "a", "absent": true}],
@@ -164,14 +168,42 @@ async fn a_script_runs_once_as_the_owner_whole_or_not_at_all_and_keeps_its_secre
     store(&cluster, "seed", "2", "BEGIN; INSERT INTO s VALUES ('2'); COMMIT;");
     assert_eq!(apply(&cluster, spec.clone()).await, []);
 
+    let verifier = "SELECT rolpassword FROM pg_authid WHERE rolname = 'app'";
+    let salted = cluster[0].connect_to("postgres", "postgres").await.unwrap().query_one(verifier, &[]).await.unwrap();
     cluster[0].terminate().await;
     cluster[0].start();
-    store(&cluster, "seed", "3", "INSERT INTO s VALUES ('3'); COMMIT; SELECT 1 / 0;");
+    let third =
+        "RESET SESSION AUTHORIZATION; INSERT INTO s SELECT rolsuper FROM pg_roles WHERE rolname = session_user;";
+    store(&cluster, "seed", "3", &format!("{third} COMMIT; SELECT 1 / 0;"));
     let third = json!({"configMapKeyRef": {"name": "seed", "key": "3"}});
     let spec = json!({"databases": [{"name": "app", "initSQL": [plain, secret, third]}]});
     assert_problems(&apply(&cluster, spec.clone()).await, &[(BadSpec, "initSQL[2]")]);
     assert_problems(&apply(&cluster, spec).await, &[(BadSpec, "does not run again")]);
-    cluster.answers(0, "SELECT string_agg(v, ' ' ORDER BY v) FROM s", "2 3 app ü").await;
+    cluster.answers(0, "SELECT string_agg(v, ' ' ORDER BY v) FROM s", "2 app false ü").await;
+    let primary = cluster[cluster.healthy().await].connect_to("postgres", "postgres").await.unwrap();
+    assert_eq!(primary.query_one(verifier, &[]).await.unwrap().get::<_, &str>(0), salted.get::<_, &str>(0));
+    assert!(primary.query("SELECT FROM pg_roles WHERE rolname ~ 'howdah_script'", &[]).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_new_password_does_not_wait_for_a_slow_script() {
+    let cluster = Cluster::running(1, |_| {}).await;
+    store(&cluster, "seed", "1", "SELECT pg_sleep(600)");
+    let spec = json!({"databases": [{"name": "app", "initSQL": [{"configMapKeyRef": {"name": "seed", "key": "1"}}]}]});
+    for password in ["first", "second"] {
+        store(&cluster, PASSWORDS, "app", password);
+        cluster.register.config.send_modify(|config| config.provision = provision(spec.clone()));
+        eventually("the password, while the script runs", async || {
+            let answer = ask(
+                &cluster,
+                ["app", password, "app"],
+                "SELECT count(*) FROM pg_stat_activity WHERE usename ~ 'script'",
+            );
+            ensure!(answer == "1", "{answer}");
+            Ok(())
+        })
+        .await;
+    }
 }
 
 #[tokio::test]
@@ -205,7 +237,12 @@ async fn publications_wait_for_their_tables_and_slots_come_through_a_switchover(
     let primary = cluster.healthy().await;
     assert_eq!(apply(&cluster, spec(json!(["t"]), false)).await, []);
     assert_eq!(cluster[primary].logged("slots[feed]"), 0);
-    assert_eq!(apply(&cluster, spec(json!(["t"]), true)).await, []);
+    let admin = cluster[primary].connect_to("app", "postgres").await.unwrap();
+    admin.batch_execute("SELECT pg_drop_replication_slot('feed')").await.unwrap();
+    assert_problems(&apply(&cluster, spec(json!(["t"]), false)).await, &[(BadSpec, "slots[feed] is lost")]);
+    for absent in [true, false, true] {
+        assert_eq!(apply(&cluster, spec(json!(["t"]), absent)).await, []);
+    }
     assert_eq!(cluster[primary].sql(published).await.unwrap(), "some:t");
     cluster.answers(primary, "SELECT count(*) FROM pg_replication_slots WHERE slot_name = 'feed'", "0").await;
 }

@@ -8,12 +8,14 @@ use anyhow::{Context, ensure};
 use howdah_crds::pod::AgentConfig;
 use howdah_proto::UpgradeChoreStage;
 use howdah_quorum::{Upgrade, UpgradeStage};
+use serde_json::json;
 
-use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin};
+use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin, provision};
 
 const VERSION: &str = "SELECT current_setting('server_version_num')::int / 10000";
 const FIXTURES: &str = "
     CREATE EXTENSION citext VERSION '1.4';
+    CREATE EXTENSION pg_trgm VERSION '1.5';
     CREATE UNLOGGED TABLE scratch AS SELECT 1 AS v;
     CREATE TABLE wide AS SELECT n, repeat(md5(n::text), 200) AS body FROM generate_series(1, 2000) n;
     CREATE INDEX ON wide (n);
@@ -97,6 +99,8 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     for statement in FIXTURES.split(';').chain([EVENT_TRIGGER]) {
         cluster[0].sql(statement).await.unwrap();
     }
+    let pinned = json!({"databases": [{"name": "app", "extensions": [{"name": "pg_trgm", "version": "1.5"}]}]});
+    cluster.register.config.send_modify(|config| config.provision = provision(pinned));
     cluster
         .register
         .config
@@ -125,6 +129,7 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     cluster
         .answers(primary, "SELECT count(*) FROM pg_shdescription WHERE description = 'second is upgraded'", "1")
         .await;
+    cluster.answers(primary, "SELECT extversion FROM pg_extension WHERE extname = 'pg_trgm'", "1.5").await;
     cluster.answers(primary, "SELECT count(*) FROM scratch", "1").await;
 
     cluster[primary].crash();
@@ -135,8 +140,9 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     (cluster[primary].bin, cluster[primary].next) = (postgres_bin(), None);
     cluster[primary].start();
     assert_all_run(&cluster, 3, postgres_bin()).await;
-    let left = |n: usize| std::fs::read_dir(cluster[n].layout.wal_volume.as_ref().unwrap()).unwrap().count();
-    assert_eq!(([0, 1, 2].map(left), cluster[heir].layout.volume.join("upgrade").exists()), ([2; 3], false));
+    let entries = |n: usize| std::fs::read_dir(cluster[n].layout.wal_volume.as_ref().unwrap()).unwrap();
+    let left = |n: usize| entries(n).filter(|entry| entry.as_ref().unwrap().path().is_dir()).count();
+    assert_eq!(([0, 1, 2].map(left), cluster[heir].layout.volume.join("upgrade").exists()), ([1; 3], false));
 }
 
 #[tokio::test]

@@ -61,7 +61,7 @@ fn view<'a>(
         version::default_image(snapshot, environment, spec, pinned, version::of_data(snapshot, record.as_ref()));
     let mut settings = Settings::check(spec, default.unwrap_or(pinned))?;
     let (instances, rivals) = seat::assign(snapshot, settings.instances, record.as_ref());
-    settings.volume_bytes = space::grown_size(&settings, instances.iter().chain(&rivals));
+    settings.volume_bytes = space::grown_size(snapshot, &settings, instances.iter().chain(&rivals));
     let view = View { snapshot, environment, spec: spec.clone(), settings, instances, rivals, record };
     view.check_templates()?;
     let mut flaws = Flaws::default();

@@ -194,8 +194,13 @@ fn carry_on(view: &View, old: &Instance, new: &Instance, plan: &mut Plan) {
 
 /// The record lists `winner`.
 fn finish(view: &View, winner: &Instance, loser: &Instance, plan: &mut Plan) {
-    if !moves::may_leave(view, loser) {
-        plan.waits.push(format!("{} is kept until {} works under a primary.", loser.name, winner.name));
+    if loser.is_fenced || !moves::may_leave(view, loser) {
+        let until = if loser.is_fenced {
+            "it is unfenced".to_owned()
+        } else {
+            format!("{} works under a primary", winner.name)
+        };
+        plan.waits.push(format!("{} is kept until {until}.", loser.name));
         plan.push(set_turn(view, winner, false).into_iter().chain(set_turn(view, loser, false)));
         workload::keep(view, loser, plan);
     } else if view.lists(loser) {

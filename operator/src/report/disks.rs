@@ -12,7 +12,15 @@ use crate::view::{View, in_words};
 const RELIEF_PERCENT: u32 = LOW_PERCENT - 5;
 
 pub fn low(view: Option<&View>) -> Finding {
-    view.and_then(shortage).unwrap_or_else(|| Finding::no("EnoughRoom", ""))
+    view.and_then(|view| shortage(view).or_else(|| unrefuted(view))).unwrap_or_else(|| Finding::no("EnoughRoom", ""))
+}
+
+/// The last warning stands while an instance has not said how full it is.
+fn unrefuted(view: &View) -> Option<Finding> {
+    let status = &view.snapshot.status;
+    let last = status.condition(ConditionType::DiskLow).filter(|_| status.is(ConditionType::DiskLow))?;
+    let is_unknown = view.instances.iter().any(|it| it.answer.is_none_or(|answer| answer.volumes.is_empty()));
+    is_unknown.then(|| Finding::yes(&last.reason, &last.message))
 }
 
 fn shortage(view: &View) -> Option<Finding> {

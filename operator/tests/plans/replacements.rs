@@ -348,3 +348,18 @@ fn a_cluster_that_hibernates_gives_its_turn_back() {
     world.settle();
     assert!(!has_turn(&world));
 }
+
+#[test]
+fn an_instance_that_is_fenced_while_it_is_replaced_keeps_its_volume() {
+    let mut world = World::healthy(3);
+    lose(&mut world, 2, 15);
+    assert_eq!(settle(&mut world), BEGIN);
+    let fence = |value: Value| json!({"metadata": {"annotations": {"fence.howdah.dev/shop-2": value}}});
+    world.edit(ConfigMap, "shop-leadership", fence("true".into()));
+    run(&mut world, 12, Phase::Streaming);
+    world.settle();
+    vote(&mut world, &[1, 12, 3]);
+    assert_eq!(settle(&mut world), NOTHING);
+    world.edit(ConfigMap, "shop-leadership", fence(Value::Null));
+    assert_eq!(settle(&mut world), REMOVE_OLD);
+}

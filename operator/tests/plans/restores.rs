@@ -311,3 +311,16 @@ fn a_claim_that_was_taken_back_into_use_is_kept_anew() {
     world.expect_phase(PostgresRestore, "undo", "Succeeded", "");
     assert_eq!(ordinals(&world, PersistentVolumeClaim), [1, 2, 3, 11, 12, 13]);
 }
+
+#[test]
+fn a_restore_in_place_waits_while_the_spec_would_drop_what_it_brings_back() {
+    let mut world = World::backed_up();
+    world.edit_spec(json!({"databases": [{"name": "old", "absent": true}]}));
+    checked(&mut world, "undo");
+    world.settle();
+    assert!(world.get(PostgresRestore, "undo")["status"].to_string().contains("spec.databases[old] is marked absent"));
+    assert_eq!(stage(&world), None);
+    world.edit_spec(json!({"databases": null}));
+    run(&mut world, true);
+    world.expect_phase(PostgresRestore, "undo", "Succeeded", "");
+}

@@ -50,6 +50,10 @@ fn the_warning_does_not_flap_and_a_full_primary_is_not_ready() {
         assert_eq!(fill(&mut world, 10, used), NOTHING);
         world.expect(DiskLow, expected, "");
     }
+    fill(&mut world, 10, 80);
+    world.answer(2).volumes.clear();
+    world.settle();
+    world.expect(DiskLow, "True NearlyFull", "shop-2");
     world.answer(1).volumes[0].full = true;
     world.settle();
     world.expect(DiskLow, "True Full", "shop-1, where transactions are read-only. Raise spec.storage.size");

@@ -36,9 +36,12 @@ fn a_minor_upgrade_under_pgbench_gives_no_client_error() {
                 Ok(())
             })
             .await?;
-            shop.begin(Change::Minor).await?;
-            ensure!(shop.wait_changed().await?.epoch == epoch + 1, "there was not one switchover");
-            shop.ensure_as_specified().await?;
+            // The second shows that the same clients can still be given new connections.
+            for switchovers in [1, 2] {
+                shop.begin(Change::Minor).await?;
+                ensure!(shop.wait_changed().await?.epoch == epoch + switchovers, "there was not one switchover");
+                shop.ensure_as_specified().await?;
+            }
             shop.app_psql("UPDATE go SET \"on\" = 0").await
         };
         let (output, _) = tokio::try_join!(load, upgrade)?;

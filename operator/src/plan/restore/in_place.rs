@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use howdah_crds::backup_status::{InPlaceStatus, Stage};
 use howdah_crds::pod::RECORD_KEY;
+use howdah_crds::provision::entry;
 use howdah_crds::repository::{Bootstrap, Goal, RepositoryConfig, RestoreConfig, Target};
 use howdah_crds::restore::RestorePhase;
 use howdah_crds::status::{ConditionType, Phase};
@@ -59,6 +60,12 @@ pub(super) fn begin(
         return Err(Halt::Wait(format!("Waiting, because {error}.")));
     }
     may_stop(view).map_err(Halt::Wait)?;
+    if let Some(database) = view.settings.provision.databases.iter().find(|it| it.absent) {
+        let entry = entry("spec.databases", &database.name);
+        return Err(Halt::Wait(format!(
+            "The cluster's {entry} is marked absent, and would be dropped from the restored data. Remove the mark or the entry."
+        )));
+    }
     let succeeds = Some(old_incarnation.clone());
     Ok(InPlaceStatus {
         name: restore.request.key.name.clone(),
