@@ -78,9 +78,12 @@ async fn run(lab: &Lab, body: impl AsyncFnOnce(&Test) -> Result<()>) -> Result<(
     let test = Test { lab: lab.clone(), started, namespaces, seats, shop };
     let name = std::thread::current().name().unwrap_or("test").to_owned();
     let outcome = AssertUnwindSafe(body(&test)).catch_unwind().await;
-    let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("an assertion failed")));
-    // Unlike `println!`, this shows for a test that passes too.
-    writeln!(std::io::stderr(), "{:>4} s {name}", test.started.get().map_or(0, |it| it.elapsed().as_secs()))?;
+    let outcome = outcome
+        .unwrap_or_else(|panic| Err(anyhow!(panic.downcast_ref::<String>().cloned().unwrap_or("a panic".into()))));
+    let seconds = test.started.get().map_or(0, |it| it.elapsed().as_secs());
+    let failure = outcome.as_ref().err().map(|error| format!(" FAILED: {error:#}")).unwrap_or_default();
+    // Unlike `println!`, this shows at once, and for a test that passes too.
+    writeln!(std::io::stderr(), "{seconds:>4} s {name}{failure}")?;
 
     let mut namespaces = test.namespaces.take();
     if outcome.is_err() {
@@ -137,6 +140,11 @@ impl Test {
         self.shop.replace(Some(shop));
         cluster.wait_healthy().await?;
         Ok(cluster)
+    }
+
+    /// Lets another test start, while this one waits for minutes to pass.
+    pub fn stand_up(&self) {
+        self.seats.take();
     }
 
     /// Waits until no other test runs, and keeps it so. Returns the shared cluster.

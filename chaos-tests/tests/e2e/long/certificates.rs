@@ -31,6 +31,7 @@ fn the_certificates_and_then_their_ca_are_renewed_and_no_connection_is_dropped_o
             writers.push(shop.database(service).await?.start_writing(Style::OneSession).await?);
         }
         let first = shop.database("rw").await?;
+        test.stand_up();
         until("the first CA to be dropped", 2 * LIFETIME_SECONDS, || async {
             let connected = connect(&shop).await;
             ensure!(connected.is_err() || !shop.secret().await?["ca.crt"].contains(&first.login.authority));
@@ -58,6 +59,7 @@ fn certificates_that_have_expired_are_replaced_with_no_restart() {
         let disown = json!({"metadata": {"labels": null, "annotations": null, "ownerReferences": null}});
         shop.api().patch(Kind::SERVICE, "shop-r", disown).await?;
         shop.wait_for_words("Stalled", "shop-r").await?;
+        test.stand_up();
         until("the certificate to expire", LIFETIME_SECONDS + PATIENCE_SECONDS, || async {
             let refusal = database.query("SELECT").await.err().map(|error| error.to_string());
             ensure!(refusal.as_ref().is_some_and(|refusal| refusal.contains("expired")), "{refusal:?}");
