@@ -11,6 +11,14 @@ use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 /// The entries of a Secret or a ConfigMap.
 pub type SecretData = BTreeMap<String, Vec<u8>>;
 
+/// What an instance's PersistentVolumeClaim says of its volume.
+pub struct Claim {
+    /// Differs between a volume and any copy of it. It covers the volume for WAL too.
+    pub uid: String,
+    /// The last count that was given to [`ControlPlane::note_stops`].
+    pub stops: u64,
+}
+
 #[tonic::async_trait]
 pub trait SecretSource: Send + Sync + 'static {
     /// None if there is no such Secret. The caller sets the deadline.
@@ -23,8 +31,9 @@ pub trait ControlPlane: SecretSource {
     /// `NAMESPACE/NAME`, as this pod has it.
     fn cluster(&self) -> String;
 
-    /// Differs between a volume and any copy of it. It covers the volume for WAL too.
-    async fn volume_uid(&self) -> Result<String>;
+    async fn claim(&self) -> Result<Claim>;
+
+    async fn note_stops(&self, count: u64) -> Result<()>;
 
     /// A consistent read.
     async fn read(&self) -> Result<Record>;

@@ -18,7 +18,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tower::util::MapRequestLayer;
 
-use crate::control::{ControlPlane, SecretData, SecretSource};
+use crate::control::{Claim, ControlPlane, SecretData, SecretSource};
 use crate::token::Token;
 
 /// The API server ends a watch after this many seconds, so a longer silence means that the connection is dead.
@@ -109,6 +109,10 @@ impl Kubernetes {
         (Api::namespaced(self.client.clone(), &self.namespace), name)
     }
 
+    fn claims(&self) -> Api<PartialObjectMeta<PersistentVolumeClaim>> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
     fn maps(&self) -> Api<ConfigMap> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
@@ -150,13 +154,20 @@ impl ControlPlane for Kubernetes {
         format!("{}/{}", self.namespace, self.cluster)
     }
 
-    async fn volume_uid(&self) -> Result<String> {
-        let claims: Api<PersistentVolumeClaim> = Api::namespaced(self.client.clone(), &self.namespace);
-        let mut uids = Vec::new();
+    async fn claim(&self) -> Result<Claim> {
+        let (mut uids, mut stops) = (Vec::new(), None);
         for name in [&self.instance].into_iter().chain(&self.wal_claim) {
-            uids.push(claims.get_metadata(name).await?.uid().context("the claim has no UID")?);
+            let claim = self.claims().get(name).await?;
+            uids.push(claim.uid().context("the claim has no UID")?);
+            stops = stops.or(claim.annotations().get(pod::STOPS_ANNOTATION).and_then(|text| text.parse().ok()));
         }
-        Ok(uids.join("+"))
+        Ok(Claim { uid: uids.join("+"), stops: stops.unwrap_or(0) })
+    }
+
+    async fn note_stops(&self, count: u64) -> Result<()> {
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {pod::STOPS_ANNOTATION: count.to_string()}}}));
+        self.claims().patch(&self.instance, &PatchParams::default(), &patch).await?;
+        Ok(())
     }
 
     async fn read(&self) -> Result<Record> {

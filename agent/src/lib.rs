@@ -17,6 +17,7 @@ pub mod kubernetes;
 mod layout;
 mod metrics;
 mod net;
+mod parting;
 pub mod pool;
 mod postgres;
 mod problem;
@@ -30,12 +31,13 @@ pub mod runner;
 mod scram;
 mod secrets;
 mod startup;
+mod stops;
 mod token;
 mod upgrade;
 mod volume;
 mod withdrawal;
 
-pub use control::{ControlPlane, SecretData, SecretSource};
+pub use control::{Claim, ControlPlane, SecretData, SecretSource};
 pub use layout::{Layout, Pod};
 pub use startup::run;
 

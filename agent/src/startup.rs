@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::archiving::peers::Peers;
-use crate::archiving::{Archiver, Desk, parting};
+use crate::archiving::{Archiver, Desk};
 use crate::copies::marker::Marker;
 use crate::copies::{self, Copies};
 use crate::driver::Driver;
@@ -20,7 +20,7 @@ use crate::postgres::{Postgres, logical, pending, restraint};
 use crate::secrets::Secrets;
 use crate::upgrade::{self, Relay, Runners, Upgrader};
 use crate::volume::{MemberFile, Volume};
-use crate::{ControlPlane, Layout, Pod, config, disk, metrics, provision, replica};
+use crate::{ControlPlane, Layout, Pod, config, disk, metrics, parting, provision, replica, stops};
 
 /// Looks after one instance until a fresh start is due: something has failed, or an attempt at a major upgrade is over.
 pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Result<()> {
@@ -131,14 +131,16 @@ async fn identify(pod: &Pod, volume: &Volume, control: &dyn ControlPlane) -> Res
         Some(found) if found.was_checked_by(&pod.uid) => return Ok(found),
         found => found,
     };
-    let volume_uid = loop {
-        match timeout(Duration::from_secs(5), control.volume_uid()).await.map_err(Into::into).flatten() {
-            Ok(uid) => break uid,
+    let claim = loop {
+        match timeout(Duration::from_secs(5), control.claim()).await.map_err(Into::into).flatten() {
+            Ok(claim) => break claim,
             Err(error) => tracing::warn!("cannot read this instance's PersistentVolumeClaim yet: {error:#}"),
         }
         sleep(Duration::from_secs(1)).await;
     };
-    if let Some(record) = found.as_ref().and_then(|found| found.copied_with(&volume_uid)) {
+    let stops = volume.with(stops::count).await?;
+    let returned = found.as_ref().filter(|found| found.has_come_back(&claim, stops));
+    if let Some(record) = returned.and_then(|found| found.member.record.clone()) {
         let mark = move |layout: &Layout| {
             let former = config::cached(layout)?;
             let leave = || Marker::leave(layout, &record, former.clone());
@@ -147,6 +149,15 @@ async fn identify(pod: &Pod, volume: &Volume, control: &dyn ControlPlane) -> Res
         };
         volume.with(mark).await?;
     }
-    let bound = MemberFile::bind(found, volume_uid, pod.uid.clone());
-    volume.with(move |layout| config::forget(layout).and_then(|()| bound.save(layout)).map(|()| bound)).await
+    let bound = MemberFile::bind(found, &claim, stops, pod.uid.clone());
+    let save = move |layout: &Layout| {
+        config::forget(layout)?;
+        bound.save(layout)?;
+        // Only now may the volume forget that it had gone back.
+        if let Err(error) = stops::save(layout, stops.max(claim.stops)) {
+            tracing::warn!("cannot count this instance's stops on its volume: {error:#}");
+        }
+        Ok(bound)
+    };
+    volume.with(save).await
 }

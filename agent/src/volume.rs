@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use crate::{Layout, files};
+use crate::{Claim, Layout, files};
 
 const FORMAT: u32 = 1;
 
@@ -52,18 +52,18 @@ impl MemberFile {
         self.pod_uid == pod_uid
     }
 
-    /// The last record that the volume saw, if it did so under another claim.
-    pub fn copied_with(&self, volume_uid: &str) -> Option<howdah_quorum::Record> {
-        self.member.record.clone().filter(|_| self.volume_uid != volume_uid)
+    /// A copy of a volume, or one that was reverted to a snapshot, may lack WAL that the member acknowledged.
+    /// `stops` is [the volume's count](crate::stops).
+    pub fn has_come_back(&self, claim: &Claim, stops: u64) -> bool {
+        self.volume_uid != claim.uid || stops < claim.stops
     }
 
-    /// A copy of a volume, such as a restored snapshot, may lack WAL that the original acknowledged.
-    pub fn bind(found: Option<Self>, volume_uid: String, pod_uid: String) -> Self {
+    pub fn bind(found: Option<Self>, claim: &Claim, stops: u64, pod_uid: String) -> Self {
         let member = match found {
-            Some(found) if found.volume_uid == volume_uid => found.member,
+            Some(found) if !found.has_come_back(claim, stops) => found.member,
             other => other.map(|found| found.member).unwrap_or_default().come_back(),
         };
-        Self { format: FORMAT, volume_uid, pod_uid, member }
+        Self { format: FORMAT, volume_uid: claim.uid.clone(), pod_uid, member }
     }
 }
 
@@ -114,11 +114,18 @@ mod tests {
     }
 
     #[test]
-    fn a_copy_of_a_volume_is_not_the_same_member() {
-        let bind = |uid: &str| MemberFile::bind(load(STORED).unwrap(), uid.to_owned(), "p2".to_owned()).member;
-        assert_eq!((bind("v1").id, bind("v1").follows), (Some(MemberId(0xa1)), Some(Epoch(1))));
-        assert_eq!((bind("v2").id, bind("v2").term, bind("v2").repair), (None, None, None));
-        assert_eq!(bind("v2").returned.and_then(|returned| returned.former), Some(MemberId(0xa1)));
-        assert_eq!(bind("v2").record, Some(Record::new("i".into(), "a".into())));
+    fn neither_a_copy_of_a_volume_nor_its_earlier_state_is_the_same_member() {
+        let bind = |uid: &str, stops| {
+            let claim = Claim { uid: uid.to_owned(), stops: 2 };
+            MemberFile::bind(load(STORED).unwrap(), &claim, stops, "p2".to_owned()).member
+        };
+        for same in [bind("v1", 2), bind("v1", 3)] {
+            assert_eq!((same.id, same.follows), (Some(MemberId(0xa1)), Some(Epoch(1))));
+        }
+        for other in [bind("v2", 2), bind("v1", 1)] {
+            assert_eq!((other.id, other.term, other.repair), (None, None, None));
+            assert_eq!(other.returned.and_then(|returned| returned.former), Some(MemberId(0xa1)));
+            assert_eq!(other.record, Some(Record::new("i".into(), "a".into())));
+        }
     }
 }

@@ -97,6 +97,8 @@ pub const POOL_KEY: &str = "pooler";
 pub const RETIRED_FILE: &str = "retired";
 /// On the Service `NAME-rw`: the epoch of the primary that its selector names.
 pub const EPOCH_ANNOTATION: &str = "howdah.dev/epoch";
+/// On an instance's claim: how often its pod has been told to stop. The volume counts the same.
+pub const STOPS_ANNOTATION: &str = "howdah.dev/stops";
 
 pub const CONFIG_FORMAT: u32 = 1;
 

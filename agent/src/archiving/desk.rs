@@ -15,7 +15,7 @@ pub type Flush = oneshot::Sender<Result<(), String>>;
 #[derive(Clone)]
 pub struct Desk {
     /// The pod is stopping, and this is its last flush.
-    pub(super) is_parting: watch::Sender<bool>,
+    pub is_parting: watch::Sender<bool>,
     /// No WAL before this need be kept for the repository. A standby has it from its primary.
     pub archived: watch::Sender<Option<Lsn>>,
     pub status: watch::Sender<Option<Archive>>,

@@ -9,11 +9,10 @@ mod desk;
 mod fetch;
 pub mod final_flush;
 mod hold;
-pub mod parting;
 pub mod peers;
 mod ship;
 mod survey;
-mod tenancy;
+pub mod tenancy;
 mod upload;
 
 use std::convert::Infallible;

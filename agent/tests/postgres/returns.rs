@@ -1,4 +1,4 @@
-//! Volumes that come back under new claims.
+//! Volumes that come back under new claims, or are reverted under their own.
 
 use std::fs;
 use std::path::PathBuf;
@@ -20,6 +20,11 @@ fn snapshot(cluster: &mut Cluster, n: usize) -> PathBuf {
 
 /// The agent then finds that the volume was last used under another claim.
 fn rebind(cluster: &mut Cluster, n: usize, snapshot: Option<&PathBuf>) {
+    put_back(cluster, n, snapshot, &["volumeUid", "podUid"]);
+}
+
+/// These fields of `member.json` then name something else.
+fn put_back(cluster: &mut Cluster, n: usize, snapshot: Option<&PathBuf>, changed: &[&str]) {
     cluster[n].crash();
     let volume = &cluster[n].layout.volume;
     if let Some(snapshot) = snapshot {
@@ -27,7 +32,7 @@ fn rebind(cluster: &mut Cluster, n: usize, snapshot: Option<&PathBuf>) {
         fs::rename(snapshot, volume).unwrap();
     }
     let mut file: serde_json::Value = serde_json::from_slice(&fs::read(volume.join("member.json")).unwrap()).unwrap();
-    (file["volumeUid"], file["podUid"]) = ("former".into(), "former".into());
+    changed.iter().for_each(|field| file[field] = "former".into());
     fs::write(volume.join("member.json"), file.to_string()).unwrap();
 }
 
@@ -92,4 +97,26 @@ async fn a_force_among_rebound_volumes_elects_the_furthest_whichever_it_names() 
     cluster.record_where(|record| record.forced.is_some() && record.primary.is_some()).await;
     cluster[0].start();
     assert_eq!(cluster.assert_nothing_lost().await, 2);
+}
+
+#[tokio::test]
+async fn a_primary_that_is_reverted_in_place_does_not_resume_and_one_that_has_only_stopped_does() {
+    let mut cluster = Cluster::running(3, |_| {}).await;
+    let earlier = cluster.dir.path().join("snapshot");
+    let epoch = cluster.record().epoch;
+    for snapshot in [None, Some(&earlier)] {
+        // With no standby to take over, the record goes on naming it.
+        (1..3).for_each(|n| cluster[n].crash());
+        cluster.phase(0, Phase::Blocked).await;
+        cluster[0].terminate().await;
+        if snapshot.is_none() {
+            assert!(
+                Command::new("cp").arg("-a").arg(&cluster[0].layout.volume).arg(&earlier).status().unwrap().success()
+            );
+        }
+        put_back(&mut cluster, 0, snapshot, &["podUid"]);
+        (0..3).for_each(|n| cluster[n].start());
+        let primary = cluster.assert_nothing_lost().await;
+        assert_eq!((primary == 0, cluster.record().epoch == epoch), (snapshot.is_none(), snapshot.is_none()));
+    }
 }

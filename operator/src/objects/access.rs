@@ -40,7 +40,7 @@ pub fn for_agents(view: &View) -> Vec<Object> {
         rule("configmaps", maps, &["get"]),
         rule("services", [view.service(Route::ReadWrite)], &["get", "patch"]),
         rule("pods", view.everyone().map(|instance| names::pod(&instance.name)), &["patch"]),
-        rule("persistentvolumeclaims", claims, &["get"]),
+        rule("persistentvolumeclaims", claims, &["get", "patch"]),
         rule("secrets", secrets, &["get"]),
     ];
     // An instance keeps an earlier account until its turn to get a new pod.

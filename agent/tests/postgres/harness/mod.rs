@@ -107,6 +107,7 @@ impl Cluster {
             route: watch::Sender::new(None),
             requests: Mutex::default(),
             roles: Mutex::default(),
+            stops: Mutex::default(),
             secrets: Mutex::new([(PASSWORDS.to_owned(), [("app".to_owned(), secrets::PASSWORD.into())].into())].into()),
             down: AtomicBool::new(false),
         });

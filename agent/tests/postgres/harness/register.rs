@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, ensure};
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use howdah_agent::{ControlPlane, SecretData, SecretSource};
+use howdah_agent::{Claim, ControlPlane, SecretData, SecretSource};
 use howdah_crds::pod::AgentConfig;
 use howdah_crds::status::Role;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
@@ -24,6 +24,8 @@ pub struct Register {
     pub requests: Mutex<Requests>,
     /// The label of each instance's pod, by its number.
     pub roles: Mutex<BTreeMap<usize, Role>>,
+    /// The count on each instance's claim.
+    pub stops: Mutex<BTreeMap<usize, u64>>,
     /// And ConfigMaps.
     pub secrets: Mutex<BTreeMap<String, SecretData>>,
     pub down: AtomicBool,
@@ -63,8 +65,14 @@ impl ControlPlane for Access {
         self.0.config.borrow().identity.as_ref().map_or("test/db", |identity| &identity.name).to_owned()
     }
 
-    async fn volume_uid(&self) -> Result<String> {
-        self.reach().map(|_| format!("volume-{}", self.1))
+    async fn claim(&self) -> Result<Claim> {
+        let stops = self.reach()?.stops.lock().unwrap().get(&self.1).copied().unwrap_or(0);
+        Ok(Claim { uid: format!("volume-{}", self.1), stops })
+    }
+
+    async fn note_stops(&self, count: u64) -> Result<()> {
+        self.reach()?.stops.lock().unwrap().insert(self.1, count);
+        Ok(())
     }
 
     async fn read(&self) -> Result<Record> {

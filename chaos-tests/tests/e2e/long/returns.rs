@@ -1,7 +1,8 @@
-//! Volumes that come back under new claims.
+//! Volumes that come back under new claims, or are reverted under their own.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use howdah_chaos::api::{Kind, Object};
+use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
@@ -71,5 +72,44 @@ fn rebound_volumes_start_with_every_commit_under_a_stale_record_and_under_none()
             test.lab.api.patch(Kind::VOLUME, claim.text("/spec/volumeName"), policy).await?;
         }
         ledger.ensure_nothing_lost().await
+    });
+}
+
+#[test]
+fn a_volume_that_is_reverted_in_place_goes_on_as_a_new_incarnation_and_both_lives_restore() {
+    beside_others(async |test| {
+        let namespace = test.namespace().await?;
+        let backup = json!({"repository": Repository::plain(&namespace)?.install(&namespace).await?});
+        let spec = json!({"instances": 1, "storage": {"size": "1Gi", "className": "shared"}, "backup": backup});
+        let shop = namespace.apply_cluster("shop", spec).await?;
+        shop.first_backup().await?;
+        let incarnation = async || anyhow::Ok(shop.resource().await?["status"]["incarnation"].take());
+        let first = incarnation().await?;
+        let folder = format!("/shared/{}", shop.api().get(Kind::CLAIM, "shop-1").await?.text("/spec/volumeName"));
+        let while_stopped = async |script: String| {
+            shop.edit(json!({"hibernate": true})).await?;
+            until("the pod to go", PATIENCE_SECONDS, || shop.api().ensure_absent(Kind::POD, "shop-1-0")).await?;
+            test.lab.exec(test.lab.site().nodes()[0], "sh -ec").arg(script).done().await?;
+            shop.edit(json!({"hibernate": false})).await?;
+            shop.wait_healthy().await
+        };
+        shop.app_psql("CREATE TABLE t AS SELECT 'kept' AS v").await?;
+        while_stopped(format!("cp -a {folder} {folder}.snapshot")).await?;
+        assert_eq!(incarnation().await?, first);
+        shop.app_psql("INSERT INTO t VALUES ('reverted')").await?;
+        while_stopped(format!("rm -r {folder}; mv {folder}.snapshot {folder}")).await?;
+        shop.app_psql("INSERT INTO t VALUES ('since')").await?;
+        until("a new incarnation with a backup", PATIENCE_SECONDS, || async {
+            ensure!(incarnation().await? != first && shop.good_backups().await?.len() > 1);
+            Ok(())
+        })
+        .await?;
+
+        for (into, life, rows) in [("old", first.clone(), "kept reverted"), ("new", incarnation().await?, "kept since")]
+        {
+            namespace.restore(into, json!({"cluster": "shop", "incarnation": life, "into": into})).await?.success()?;
+            assert_eq!(namespace.cluster(into).app_psql("SELECT string_agg(v, ' ' ORDER BY v) FROM t").await?, rows);
+        }
+        Ok(())
     });
 }
