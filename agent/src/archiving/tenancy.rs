@@ -4,7 +4,8 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use howdah_archive::{Origin, Repository, Writer, WriterState};
+use howdah_archive::{Line, Origin, Repository, Writer, WriterState};
+use howdah_crds::pod::Identity;
 use howdah_quorum::Record;
 use jiff::Timestamp;
 use tokio::time::timeout;
@@ -32,7 +33,7 @@ pub async fn admit(archiver: &Archiver, repository: &Repository, record: &Record
 }
 
 /// A heartbeat that fails holds up no WAL.
-pub async fn announce(archiver: &Archiver, line: &howdah_archive::Line) -> Infallible {
+pub async fn announce(archiver: &Archiver, line: &Line) -> Infallible {
     let (mut is_parting, mut has_parted) = (archiver.desk.is_parting.subscribe(), false);
     loop {
         let Some(own) = archiver.configuration.borrow().latest.identity.clone() else {
@@ -44,13 +45,18 @@ pub async fn announce(archiver: &Archiver, line: &howdah_archive::Line) -> Infal
             (true, false) => WriterState::Stopped,
             (true, true) => WriterState::Hibernating,
         };
-        let put = async {
-            let since = line.incarnation().await?.created;
-            line.put_writer(&Writer { cluster: own.name, uid: own.uid, state, since, at: Timestamp::now() }).await
-        };
-        let put =
-            put.await.inspect_err(|error| tracing::warn!("cannot tell the repository that it is in use: {error}"));
+        let pause = say(line, own, state).await;
         let parts = async { is_parting.wait_for(|is_parting| *is_parting && !has_parted).await.is_ok() };
-        has_parted |= timeout(put.map_or(RETRY, |()| HEARTBEAT.unsigned_abs()), parts).await == Ok(true);
+        has_parted |= timeout(pause, parts).await == Ok(true);
     }
+}
+
+/// Returns the time until the next word is due.
+pub async fn say(line: &Line, own: Identity, state: WriterState) -> Duration {
+    let put = async {
+        let since = line.incarnation().await?.created;
+        line.put_writer(&Writer { cluster: own.name, uid: own.uid, state, since, at: Timestamp::now() }).await
+    };
+    let put = put.await.inspect_err(|error| tracing::warn!("cannot tell the repository that it is in use: {error}"));
+    put.map_or(RETRY, |()| HEARTBEAT.unsigned_abs())
 }

@@ -50,9 +50,10 @@ impl Lookout {
             let is_namesake = other == own.name;
             let does = match presence {
                 Presence::Gone | Presence::Outlived => continue,
-                // It may have been deleted in its sleep, and be meant to come back.
-                Presence::Hibernating if is_namesake => continue,
                 Presence::Unsure => return Err(unsure(&other)),
+                Presence::Hibernating if is_namesake => {
+                    "hibernates in another Kubernetes cluster, or did when it was deleted"
+                }
                 Presence::Hibernating => "hibernates",
                 Presence::Alive if is_namesake => "runs in another Kubernetes cluster",
                 Presence::Alive => "is running",

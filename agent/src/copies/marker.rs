@@ -24,7 +24,7 @@ pub struct Marker {
     /// `NAMESPACE/NAME`, if the volume says.
     pub cluster: Option<String>,
     pub repository: Option<RepositoryConfig>,
-    /// It is no copied volume, but a replica that is being promoted while its source takes writes.
+    /// It is no copied volume, but a replica that is being promoted while its source may take writes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_beside_source: bool,
 }
@@ -53,10 +53,10 @@ impl Marker {
         Self { format: FORMAT, incarnation, cluster, repository, is_beside_source: false }.save(layout)
     }
 
-    /// With neither a name nor a repository to go by, the cluster never takes the other's place.
-    pub fn beside_source(record: &Record) -> Self {
+    /// With its own name, the cluster takes the other's place if the publishers say that it may. With none it never does.
+    pub fn beside_source(record: &Record, cluster: Option<String>) -> Self {
         let incarnation = record.archived_as().clone();
-        Self { format: FORMAT, incarnation, cluster: None, repository: None, is_beside_source: true }
+        Self { format: FORMAT, incarnation, cluster, repository: None, is_beside_source: true }
     }
 
     pub fn save(&self, layout: &Layout) -> Result<()> {

@@ -159,9 +159,11 @@ async fn resolve(postgres: &Postgres, post: &Post) {
     }
 }
 
-/// Whether a subscription is enabled, or a library that matches this pattern is loaded.
-async fn has_work(postgres: &Postgres, libraries: &str) -> Result<bool> {
-    let query = "SELECT EXISTS (SELECT FROM pg_subscription WHERE subenabled) OR current_setting('shared_preload_libraries') ~ $1";
+/// Whether a subscription meets this condition, or a library that matches this pattern is loaded.
+async fn has_work(postgres: &Postgres, condition: &'static str, libraries: &str) -> Result<bool> {
+    let query = &format!(
+        "SELECT EXISTS (SELECT FROM pg_subscription WHERE {condition}) OR current_setting('shared_preload_libraries') ~ $1"
+    );
     let ask = async { Ok(sql::connect(&postgres.layout).await?.query_one(query, &[&libraries]).await?.try_get(0)?) };
     timeout(DEADLINE, ask).await.context("postgres does not answer")?
 }
@@ -170,7 +172,7 @@ async fn has_work(postgres: &Postgres, libraries: &str) -> Result<bool> {
 async fn lift_holds(postgres: &Postgres) {
     while held_file(&postgres.layout).exists() {
         let pid = postgres.runner.postgres_pid();
-        if has_work(postgres, "timescaledb").await.unwrap_or(false) {
+        if has_work(postgres, "subenabled", "timescaledb").await.unwrap_or(false) {
             tracing::info!("restarting postgres, to give it the workers that were held");
             postgres.restarting.send_replace(pid);
             return;

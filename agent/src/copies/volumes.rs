@@ -76,19 +76,18 @@ async fn takes_place(
     for subscription in ledger.detached.subscriptions.iter().filter(|it| it.from.as_ref() == Some(&marker.incarnation))
     {
         match is_in_use(postgres, subscription).await {
-            true if began.elapsed() < SLOT_PATIENCE => {
-                bail!("the slot {} is in use on its publisher", subscription.slot)
-            }
-            true => return Ok(false),
-            false => {}
+            Some(false) => {}
+            _ if began.elapsed() >= SLOT_PATIENCE => return Ok(false),
+            Some(true) => bail!("the slot {} is in use on its publisher", subscription.slot),
+            None => bail!("the publisher cannot be asked whether the slot {} is in use", subscription.slot),
         }
     }
     Ok(true)
 }
 
-/// Whether the publisher says that someone streams from the slot. The connection string, which may hold a password,
+/// Whether someone streams from the slot, if the publisher says. The connection string, which may hold a password,
 /// never leaves psql. One that a superuser did not write is not followed.
-async fn is_in_use(postgres: &Postgres, Subscription { oid, slot, .. }: &Subscription) -> bool {
+async fn is_in_use(postgres: &Postgres, Subscription { oid, slot, .. }: &Subscription) -> Option<bool> {
     let script = format!(
         "SELECT subconninfo FROM pg_catalog.pg_subscription it JOIN pg_catalog.pg_roles ON pg_roles.oid = subowner
          WHERE it.oid = {oid} AND rolsuper \\gset
@@ -99,7 +98,7 @@ async fn is_in_use(postgres: &Postgres, Subscription { oid, slot, .. }: &Subscri
     let mut options = args!["--no-password", "-XAtq", "-v", "ON_ERROR_STOP=1", "-U", "postgres", "-d", "postgres"];
     options.extend(args!["-h", postgres.layout.run.display(), "-p", POSTGRES_PORT]);
     let asked = postgres.runner.run_with("psql", options, &script, &[("PGCONNECT_TIMEOUT", "5")]);
-    timeout(DEADLINE, asked).await.is_ok_and(|output| output.is_ok_and(|it| it.stdout.trim() == "t"))
+    timeout(DEADLINE, asked).await.ok()?.ok().filter(|it| it.success).map(|it| it.stdout.trim() == "t")
 }
 
 /// On a standby that streams: whether its primary's volume has no marker, because that has been dealt with, or because

@@ -16,7 +16,7 @@ use super::archive::Archive;
 use super::branch::{self, Signatures};
 use super::kinship::{Course, Kinship, kinship, objection, repair};
 use super::{Server, loss, relocate, stream};
-use crate::copies::promotion;
+use crate::copies::promotion::{self, Witness};
 use crate::net::server::Outlooks;
 use crate::postgres::{DEADLINE, Postgres, sql};
 use crate::remote::{Remote, Silence};
@@ -141,6 +141,15 @@ impl<'a> Watch<'a> {
             (Some(Ok(Supply::Flowing | Supply::Exhausted(_) | Supply::Lost(Repair::Rewind))), _) | (_, None) => None,
             (_, Some(repository)) => Some(self.ask_archive(repository, &here).await),
         };
+        let is_unheard = streamed.as_ref().is_none_or(|it| gives_up && it.as_ref().is_err_and(|it| it.is::<Silence>()));
+        if config.promote && is_unheard && archived.as_ref().is_none_or(Result::is_ok) {
+            let witness = self.archive.as_ref().map_or(Witness::Publishers, |archive| {
+                Witness::Repository(&archive.repository, &archive.plan.incarnation.cluster)
+            });
+            if !promotion::prepare(self.postgres, witness).await? {
+                return Ok((Feed::Open, soon));
+            }
+        }
         let feed = match (streamed, archived) {
             (_, Some(Ok(Supply::Flowing))) | (Some(Ok(Supply::Flowing)), _) => return Ok((Feed::Open, soon)),
             (Some(Ok(Supply::Lost(repair))), _) | (None, Some(Ok(Supply::Lost(repair)))) => Feed::Lost(repair),
@@ -270,7 +279,10 @@ impl<'a> Watch<'a> {
     async fn ask_server(&mut self, remote: &Remote, here: &Here) -> Result<Supply> {
         let (system_id, theirs) = stream::identify(remote, &self.postgres.runner).await?;
         let supply = self.compare(here, &system_id, &theirs, Some(remote)).await?;
-        if self.config.promote && self.target.is_none() && !promotion::prepare(self.postgres, remote).await? {
+        if self.config.promote
+            && self.target.is_none()
+            && !promotion::prepare(self.postgres, Witness::Server(remote)).await?
+        {
             return Ok(Supply::Flowing);
         } else if let Some(supply) = supply {
             return Ok(supply);

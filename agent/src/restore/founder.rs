@@ -191,10 +191,13 @@ impl Postgres {
         let plan = repository.plan(&goal, replaced.as_ref()).await?;
         let source = plan.incarnation.id.clone();
         let succession = self.succession(&repository, restore, config, &plan.incarnation).await?;
-        let copy = succession.is_none().then_some(&config.provision);
-        let lsn = site.restore_somehow(&repository, &goal, plan, config.volume_bytes, copy).await?;
+        let copy = succession.is_copy.then_some(&config.provision);
+        let lsn = tokio::select! {
+            lsn = site.restore_somehow(&repository, &goal, plan, config.volume_bytes, copy) => lsn?,
+            never = succession.announce(&repository, config) => match never {},
+        };
         let restored_from = Some(RestoredFrom { incarnation: source, lsn });
-        let origin = Origin { restored_from, ..succession.unwrap_or_default() };
+        let origin = Origin { restored_from, ..succession.origin };
         let origin = serde_json::to_vec(&origin)?;
         self.volume.with(|layout| files::replace(&datadir::draft(layout).join(Layout::ORIGIN_FILE), origin)).await?;
         Ok(true)

@@ -1,11 +1,22 @@
 //! Whether a restored cluster takes its source's place, or is a copy beside it.
 
+use std::convert::Infallible;
+use std::future::pending;
+
 use anyhow::Result;
-use howdah_archive::{Incarnation, IncarnationId, Origin, Repository};
+use howdah_archive::{Incarnation, IncarnationId, Origin, Repository, WriterState};
 use howdah_crds::pod::AgentConfig;
 use howdah_crds::repository::RestoreConfig;
+use tokio::time::sleep;
 
+use crate::archiving::tenancy;
 use crate::postgres::Postgres;
+
+pub(super) struct Succession {
+    pub origin: Origin,
+    /// It is to be detached from its source.
+    pub is_copy: bool,
+}
 
 fn is_own_repository(restore: &RestoreConfig, config: &AgentConfig) -> bool {
     config.archive.as_ref().is_some_and(|archive| archive.repository.is_same_place(&restore.repository))
@@ -36,21 +47,28 @@ impl Postgres {
         }
     }
 
-    /// None for a copy. It fails while it is too early to say.
+    /// It fails while it is too early to say.
     pub(super) async fn succession(
         &self,
         repository: &Repository,
         restore: &RestoreConfig,
         config: &AgentConfig,
         source: &Incarnation,
-    ) -> Result<Option<Origin>> {
+    ) -> Result<Succession> {
         let replaced: Option<IncarnationId> = restore.succeeds.as_deref().map(str::parse).transpose()?;
         let own = config.identity.as_ref();
+        let last = last_of_line(&source.id, &repository.incarnations().await?);
         if let Some(replaced) = &replaced {
             // Copied volumes that have never served still go by their original's incarnation.
             let writer = repository.line(replaced).writer().await?;
             if writer.zip(own).is_none_or(|(writer, own)| writer.uid == own.uid) {
-                return Ok(Some(Origin { succeeds: Some(replaced.clone()), ..Origin::default() }));
+                // The data may be another's that has written to the same repository.
+                let is_copy = match own.filter(|_| ![&source.id, &last].contains(&replaced)) {
+                    Some(own) => !self.copies.lookout.is_gone(repository, &source.cluster, own).await?,
+                    None => false,
+                };
+                let origin = Origin { succeeds: Some(replaced.clone()), ..Origin::default() };
+                return Ok(Succession { origin, is_copy });
             }
         }
         let name = own.map(|own| &own.name).or(config.archive.as_ref().map(|archive| &archive.cluster));
@@ -63,10 +81,20 @@ impl Postgres {
             }
             Some(_) | None => is_namesake,
         };
-        if !takes_place || !is_namesake {
-            return Ok(takes_place.then(Origin::default));
+        let succeeds = (takes_place && is_namesake).then(|| replaced.unwrap_or(last));
+        let origin = Origin { presumed: succeeds.is_some(), succeeds, restored_from: None };
+        Ok(Succession { origin, is_copy: !takes_place })
+    }
+}
+
+impl Succession {
+    /// A restore in place may take hours, and must not pass for the cluster's end meanwhile.
+    pub(super) async fn announce(&self, repository: &Repository, config: &AgentConfig) -> Infallible {
+        let replaced = self.origin.succeeds.as_ref().filter(|_| !self.origin.presumed);
+        let Some((replaced, own)) = replaced.zip(config.identity.as_ref()) else { return pending().await };
+        let line = repository.line(replaced);
+        loop {
+            sleep(tenancy::say(&line, own.clone(), WriterState::Running).await).await;
         }
-        let succeeds = replaced.unwrap_or(last_of_line(&source.id, &repository.incarnations().await?));
-        Ok(Some(Origin { succeeds: Some(succeeds), presumed: true, restored_from: None }))
     }
 }

@@ -11,12 +11,13 @@ use howdah_archive::Writer;
 use howdah_crds::backup::BackupType;
 use howdah_crds::job::Task;
 use howdah_crds::pod::{AgentConfig, Identity, secret};
-use howdah_crds::repository::{Bootstrap, CloneConfig, Target};
+use howdah_crds::replica::ReplicaConfig;
+use howdah_crds::repository::{Bootstrap, CloneConfig, Goal, Target};
 use howdah_proto::{FlushRequest, ProblemKind};
 use howdah_quorum::Record;
 use serde_json::json;
 
-use super::copies::{founder, goal, restore_config};
+use super::copies::{founder, goal, repository_of, restore_config};
 use crate::harness::backups::{archived, repository};
 use crate::harness::{Cluster, PASSWORDS, eventually, postgres_bin, provision};
 
@@ -283,7 +284,51 @@ async fn with_no_repository_the_publisher_says_whether_the_original_of_copied_vo
     copy.register.config.send_modify(|config| config.archive = None);
     copy[0].start();
     detached(&copy, |text| text.contains("the slot feed is in use")).await;
+    publisher[0].sql("ALTER ROLE feeder NOLOGIN").await.unwrap();
     source[0].crash();
-    publisher[0].sql("INSERT INTO orders VALUES (2)").await.unwrap();
+    detached(&copy, |text| text.contains("the publisher cannot be asked")).await;
+    publisher[0].sql("ALTER ROLE feeder LOGIN; INSERT INTO orders VALUES (2)").await.unwrap();
     copy.answers(0, "SELECT max(id) FROM orders", "2").await;
+}
+
+#[tokio::test]
+async fn neither_a_promoted_replica_nor_a_restore_in_place_takes_the_slot_of_a_source_that_its_repository_shows_alive()
+{
+    let (publisher, mut source, backup) = production().await;
+    let mut replica = founder(&source, 1, Goal::default());
+    let following = ReplicaConfig { repository: Some(repository_of(&source)), ..ReplicaConfig::default() };
+    replica.register.config.send_modify(|config| {
+        named("rehearsal/db")(config);
+        (config.bootstrap, config.replica) = (Bootstrap::Replica, Some(following.clone()));
+    });
+    replica[0].start();
+    replica.healthy().await;
+    owe_rows(&publisher, &source).await;
+    source.flush().await;
+    replica.register.config.send_modify(|config| config.replica = Some(ReplicaConfig { promote: true, ..following }));
+    eventually("a doubt about the source", async || {
+        let trouble = replica[0].status().await?.source_trouble;
+        trouble.contains("whether the cluster production/db").then_some(()).context(trouble)
+    })
+    .await;
+
+    // It has an incarnation of its own, and is to be filled from production's.
+    let mut staging = founder(&source, 1, Goal::default());
+    staging.register.config.send_modify(|config| {
+        named("staging/db")(config);
+        let goal = Goal { incarnation: Some("first".to_owned()), ..goal(Target::Backup(backup)) };
+        let mut restore = restore_config(repository_of(&source), goal);
+        restore.succeeds = Some("own".to_owned());
+        config.bootstrap = Bootstrap::Restore(restore);
+    });
+    staging[0].start();
+    staging.problem(0, "whether the cluster production/db").await;
+
+    hurry(&mut source);
+    for cluster in [&replica, &staging] {
+        detached(cluster, |text| text.contains("ALTER SUBSCRIPTION feed")).await;
+        cluster[0].sql("DROP SUBSCRIPTION feed").await.unwrap();
+    }
+    source[0].sql("ALTER SUBSCRIPTION feed ENABLE").await.unwrap();
+    source.answers(0, ORDERS, "100").await;
 }
