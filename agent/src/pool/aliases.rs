@@ -26,7 +26,10 @@ impl Target {
         let stays = |name: &[u8]| {
             name.starts_with(b"_pq_.") || TRACKED.iter().any(|it| it.as_bytes().eq_ignore_ascii_case(name))
         };
-        Self { database, options: startup.parameters.extract_if(.., |(name, _)| !stays(name)).collect() }
+        let mut options: Parameters = startup.parameters.extract_if(.., |(name, _)| !stays(name)).collect();
+        // Go's drivers send them in any order.
+        options.sort_by_key(|(name, _)| name.to_ascii_lowercase());
+        Self { database, options }
     }
 }
 
@@ -71,6 +74,10 @@ impl Aliases {
         self.tables().targets.get(alias).cloned()
     }
 
+    pub fn all_of(&self, database: &[u8]) -> Vec<Alias> {
+        self.tables().targets.iter().filter(|(_, it)| it.database == database).map(|(alias, _)| alias.clone()).collect()
+    }
+
     /// PgBouncer would tell the next client of a failed login, even if the database has been made meanwhile.
     pub fn renew(&self, alias: &str) {
         self.tables().current.retain(|_, name| name != alias);
@@ -80,6 +87,17 @@ impl Aliases {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_order_of_different_options_makes_no_other_pool() {
+        let target = |options: [(&str, &str); 3]| {
+            let parameters = options.map(|(name, value)| (name.into(), value.into())).into();
+            Target::take(vec![], &mut Startup { version: 0, parameters })
+        };
+        let first = target([("b", "1"), ("a", "1"), ("b", "2")]);
+        assert_eq!(first, target([("a", "1"), ("b", "1"), ("b", "2")]));
+        assert_ne!(first, target([("a", "1"), ("b", "2"), ("b", "1")]));
+    }
 
     #[test]
     fn clients_share_an_alias_that_outlasts_any_number_of_others() {

@@ -75,6 +75,7 @@ async fn session(pool: &Pool, mut bouncer: UnixStream) -> Result<()> {
             startup.parameters.extend(target.options);
         }
     }
+    let _counted = (alias != OWN_DATABASE).then(|| pool.servers.subscribe());
     let (mut primaries, (mut requests, mut to_bouncer)) = (pool.primary.subscribe(), bouncer.split());
     // A login that failed would make PgBouncer turn clients away, so this tries for as long as PgBouncer waits.
     let (primary, mut server) = loop {
@@ -98,7 +99,7 @@ async fn session(pool: &Pool, mut bouncer: UnixStream) -> Result<()> {
     let reset = wire::message(b'Q', format!("{RESET}\0").as_bytes());
     let requests = wire::pump(requests, to_server, |bytes| {
         is_resetting.fetch_or(bytes == reset, Ordering::Relaxed);
-        true
+        Some(bytes.into())
     });
     let answers = async {
         if log_in(&mut answers, &mut to_bouncer).await?.is_some_and(|error| is_lasting(&error)) {
@@ -106,7 +107,7 @@ async fn session(pool: &Pool, mut bouncer: UnixStream) -> Result<()> {
         }
         // PgBouncer would reuse a session whose reset has failed, as it can by the last client's `statement_timeout`.
         let is_sound = |bytes: &[u8]| !is_resetting.swap(false, Ordering::Relaxed) || bytes.starts_with(b"C");
-        wire::pump(answers, to_bouncer, is_sound).await
+        wire::pump(answers, to_bouncer, |bytes| is_sound(bytes).then_some(bytes.into())).await
     };
     tokio::select! {
         () = wire::relay(requests, answers) => {}

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use howdah_crds::network::PoolConfig;
 use howdah_crds::pod::{POOLER_ROLE, POSTGRES_PORT};
+use postgres_protocol::escape::escape_identifier;
 use rand::distr::{Alphanumeric, SampleString};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
@@ -143,6 +144,11 @@ async fn console(layout: &Layout) -> Result<Client> {
     super::connect(&layout.run, CONSOLE, CONSOLE).await
 }
 
+/// Closes an alias's connections to the primary, each once it is idle.
+pub async fn reconnect(layout: &Layout, alias: &str) -> Result<()> {
+    Ok(console(layout).await?.batch_execute(&format!("RECONNECT {}", escape_identifier(alias))).await?)
+}
+
 fn ini_file(layout: &Layout) -> PathBuf {
     layout.run.join("pgbouncer.ini")
 }
@@ -172,8 +178,6 @@ fn ini(layout: &Layout, config: &PoolConfig) -> String {
         // Left to itself, it resets a session only in the mode `session`.
         ("server_reset_query", back::RESET),
         ("server_reset_query_always", "1"),
-        // `DROP DATABASE`, and a copy or a renaming of one, wait 5 s for other sessions to end.
-        ("server_idle_timeout", "2"),
         ("server_connect_timeout", "60"),
         // A check that a dead primary never answers would hold a client up. A closed connection is noticed without one.
         ("server_check_query", ""),

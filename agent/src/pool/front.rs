@@ -1,7 +1,7 @@
 //! Takes clients' connections, decides by `spec.postgres.hba` who may try a password, and relays those to PgBouncer.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +16,7 @@ use tokio_postgres::types::Type;
 
 use super::aliases::{Alias, Target};
 use super::rules::{self, Answers, Login, Question, Verdict};
+use super::unnamed::Unnamed;
 use super::wire::{self, Opening, Startup};
 use super::{Pool, Pooler, back, bouncer};
 
@@ -91,7 +92,10 @@ async fn session(pool: &Pool, stream: TcpStream, address: IpAddr) -> Result<()> 
     let mut bouncer = UnixStream::connect(pool.layout.postgres_socket()).await?;
     wire::send(&mut bouncer, &opening.bytes()).await?;
     let ((requests, to_client), (answers, to_bouncer)) = (tokio::io::split(stream), bouncer.split());
-    wire::relay(wire::pump(requests, to_bouncer, |_| true), wire::pump(answers, to_client, |_| true)).await;
+    let unnamed = Mutex::new(Unnamed::default());
+    let unnamed = || unnamed.lock().unwrap_or_else(PoisonError::into_inner);
+    let requests = wire::pump(requests, to_bouncer, |bytes| Some(unnamed().request(bytes).into()));
+    wire::relay(requests, wire::pump(answers, to_client, |bytes| Some(unnamed().answer(bytes).into()))).await;
     Ok(())
 }
 

@@ -9,6 +9,8 @@ mod course;
 mod front;
 mod links;
 mod rules;
+mod unnamed;
+mod vacate;
 mod wire;
 
 use std::net::IpAddr;
@@ -65,6 +67,8 @@ struct Pool {
     aliases: Aliases,
     /// Each client holds a receiver.
     clients: watch::Sender<()>,
+    /// So does each connection to the primary that is for clients.
+    servers: watch::Sender<()>,
     /// Held while the primary is asked what a rule depends on.
     asking: Mutex<()>,
 }
@@ -166,12 +170,14 @@ async fn steer(
         word: watch::Sender::new(known.get(&first).cloned().context("the primary has said nothing")?),
         aliases: Aliases::default(),
         clients: watch::Sender::default(),
+        servers: watch::Sender::default(),
         asking: Mutex::default(),
         pooler,
         layout,
     });
     tokio::spawn(back::serve(pool.clone(), back::listen(&pool.layout)?));
     let bouncer = bouncer.insert(Bouncer::start(pool.clone()).await?);
+    tokio::spawn(vacate::keep(pool.clone()));
     tokio::spawn(serve(pool.clone(), front::listen(&pool.pooler)?));
     loop {
         course = course.next(&words.borrow_and_update());

@@ -1,5 +1,6 @@
-//! The little of PostgreSQL's protocol that passes before a session is only relayed.
+//! The little of PostgreSQL's protocol that the relays need.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +11,8 @@ use tokio_postgres::error::SqlState;
 const MOST_BYTES: usize = 10_000;
 /// For the other side's last words, such as why it hung up.
 const LINGER: Duration = Duration::from_secs(1);
+/// A message's type and length.
+const HEADER: usize = 5;
 const CANCEL: u32 = 80_877_102;
 /// Howdah's own.
 const PASSED_CANCEL: u32 = 80_877_202;
@@ -110,17 +113,66 @@ pub async fn send(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Resul
     Ok(stream.flush().await?)
 }
 
-/// Copies until either end is closed, and shows `inspect` each piece first. That can end it too.
+/// What becomes of a message.
+pub enum Pass {
+    On,
+    After(Vec<u8>),
+    /// Only for one that has no body.
+    Drop,
+}
+
+/// Finds the messages in a stream that comes in any pieces, and holds no more of each than its head.
+#[derive(Default)]
+pub struct Framer {
+    /// The type, the length and the head, as far as they have come.
+    held: Vec<u8>,
+    /// How much of the last message is still to come.
+    rest: usize,
+}
+
+impl Framer {
+    /// `head` says for a type and the size of a body how much of that `judge` needs, which also learns if that is all.
+    pub fn pass(
+        &mut self,
+        mut bytes: &[u8],
+        head: impl Fn(u8, usize) -> usize,
+        mut judge: impl FnMut(u8, &[u8], bool) -> Pass,
+    ) -> Vec<u8> {
+        let mut out = Vec::with_capacity(bytes.len());
+        let mut take = |count: usize| bytes.split_off(..count.min(bytes.len())).unwrap_or_default();
+        loop {
+            let rest = take(self.rest);
+            self.rest -= rest.len();
+            out.extend_from_slice(rest);
+            self.held.extend_from_slice(take(HEADER.saturating_sub(self.held.len())));
+            let Some(&[kind, ref length @ ..]) = self.held.first_chunk::<HEADER>() else { return out };
+            let size = (u32::from_be_bytes(*length) as usize).saturating_sub(4);
+            let wanted = head(kind, size).min(size);
+            self.held.extend_from_slice(take(HEADER + wanted - self.held.len().min(HEADER + wanted)));
+            let Some(body) = self.held.get(HEADER..).filter(|body| body.len() >= wanted) else { return out };
+            self.rest = size - body.len();
+            match judge(kind, body, self.rest == 0) {
+                Pass::On => out.append(&mut self.held),
+                Pass::After(first) => out.extend(first.into_iter().chain(self.held.drain(..))),
+                Pass::Drop => self.held.clear(),
+            }
+            self.held.shrink_to(1 << 10);
+        }
+    }
+}
+
+/// Copies until either end is closed, through `edit`. That can end it too.
 pub async fn pump(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    inspect: impl Fn(&[u8]) -> bool,
+    edit: impl Fn(&[u8]) -> Option<Cow<'_, [u8]>>,
 ) -> Result<()> {
     let mut buffer = Vec::with_capacity(8 << 10);
-    while from.read_buf(&mut buffer).await.is_ok_and(|read| read > 0)
-        && inspect(&buffer)
-        && send(&mut to, &buffer).await.is_ok()
-    {
+    while from.read_buf(&mut buffer).await.is_ok_and(|read| read > 0) {
+        let Some(edited) = edit(&buffer) else { break };
+        if send(&mut to, &edited).await.is_err() {
+            break;
+        }
         buffer.clear();
     }
     Ok(tokio::time::timeout(LINGER, to.shutdown()).await??)

@@ -129,6 +129,12 @@ pub fn tls(secrets: &Secrets) -> Result<ClientConfig> {
 #[derive(Debug)]
 struct OwnServer(Arc<WebPkiServerVerifier>, Option<CertificateDer<'static>>, Option<ServerName<'static>>);
 
+/// libpq goes by the subject's common name where a certificate has no other, and rustls never does.
+fn is_namesake(own: &CertificateDer, shown: &CertificateDer) -> bool {
+    let [Ok(own), Ok(shown)] = [own, shown].map(webpki::EndEntityCert::try_from) else { return false };
+    shown.valid_dns_names().next().is_none() && shown.subject() == own.subject()
+}
+
 impl ServerCertVerifier for OwnServer {
     fn verify_server_cert(
         &self,
@@ -145,7 +151,9 @@ impl ServerCertVerifier for OwnServer {
         match self.0.verify_server_cert(certificate, chain, self.2.as_ref().unwrap_or(name), ocsp, now) {
             Err(Error::InvalidCertificate(
                 CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
-            )) if self.2.is_none() => Ok(ServerCertVerified::assertion()),
+            )) if self.2.is_none() || self.1.as_ref().is_some_and(|own| is_namesake(own, certificate)) => {
+                Ok(ServerCertVerified::assertion())
+            }
             verdict => verdict,
         }
     }
@@ -170,5 +178,23 @@ impl ServerCertVerifier for OwnServer {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.0.supported_verify_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{CertificateParams, DnType, KeyPair};
+
+    use super::*;
+
+    #[test]
+    fn a_common_name_counts_only_in_a_certificate_that_has_no_other() {
+        let issue = |common: &str, names: &[&str]| {
+            let mut params = CertificateParams::new(Vec::from_iter(names.iter().map(|it| it.to_string()))).unwrap();
+            params.distinguished_name.push(DnType::CommonName, common);
+            params.self_signed(&KeyPair::generate().unwrap()).unwrap().der().clone()
+        };
+        let shown = [issue("db", &[]), issue("other", &[]), issue("db", &["other"])];
+        assert_eq!(shown.map(|it| is_namesake(&issue("db", &[]), &it)), [true, false, false]);
     }
 }

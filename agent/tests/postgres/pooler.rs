@@ -58,9 +58,10 @@ impl Pool {
     }
 
     /// Over TLS. An error comes back as its text.
-    async fn psql(&self, options: &str, sql: &str) -> String {
-        let mut psql = tokio::process::Command::new(postgres_bin().join("psql"));
-        psql.env_clear().env("PGPASSWORD", PASSWORD).args(["-wAtqc", sql]);
+    async fn psql(&self, options: &str, script: &str) -> String {
+        let (mut psql, file) = (tokio::process::Command::new(postgres_bin().join("psql")), self.layout.run.join("sql"));
+        std::fs::write(&file, script).unwrap();
+        psql.env_clear().env("PGPASSWORD", PASSWORD).arg("-wAtqf").arg(file);
         let output = psql.arg(format!("host={} user=app sslmode=require {options}", self.ip)).output().await.unwrap();
         String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned()
     }
@@ -112,6 +113,14 @@ async fn each_client_has_its_startup_options_and_nothing_of_anothers() {
     let pool = Pool::start(&cluster, 0, 1, &[("default_pool_size", "1")]).await;
     assert_eq!(getrlimit(Resource::Nofile).current, maximum);
 
+    let mut crowd = Vec::new();
+    for _ in 0..990 {
+        crowd.push(pool.connect("app", "").await.unwrap());
+    }
+    for client in crowd {
+        assert_eq!(ask(&client, "SELECT 1").await, "1");
+    }
+
     let (first, second) = (pool.connect("app", "").await.unwrap(), pool.connect("app", "").await.unwrap());
     let prepared = second.prepare("SELECT count(*) FROM t").await.unwrap();
     let slow_to_reset =
@@ -133,6 +142,9 @@ async fn each_client_has_its_startup_options_and_nothing_of_anothers() {
         assert_eq!(ask(&second, trace).await, "f", "{state}");
         assert_eq!(second.query_one(&prepared, &[]).await.unwrap().get::<_, i64>(0), 20);
     }
+
+    // In two round trips, as Go's lib/pq sends every query that has parameters.
+    assert_eq!(pool.psql("", "SELECT $1::int + 1 \\parse ''\n\\bind_named '' 6 \\g").await, "7");
 
     let options = r"-c search_path=a,\ b -c statement_timeout=5s --my.tenant=8";
     let (own, settings) = (
@@ -165,6 +177,11 @@ async fn each_client_has_its_startup_options_and_nothing_of_anothers() {
         assert_eq!(ask(&pool.connect("test", "").await.unwrap(), "SELECT current_database()").await, "test");
         assert_eq!(ask(&first, "DROP DATABASE test").await, "");
     }
+
+    // A connection outlasts a lull, or a client whose password has changed would be cut off at once.
+    let backend = ask(&first, "SELECT pg_backend_pid()").await;
+    cluster[0].sql("SELECT pg_sleep(3)").await.unwrap();
+    assert_eq!(ask(&first, "SELECT pg_backend_pid()").await, backend);
 
     let postgres = cluster[0].connect_to("postgres", "postgres").await.unwrap();
     let damage = "SET statement_timeout = 0; REVOKE ALL ON SCHEMA howdah FROM howdah_pooler;
