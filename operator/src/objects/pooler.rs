@@ -20,7 +20,7 @@ pub const COMPONENT: &str = "pooler";
 pub const RETIRED: &str = "retired-pooler";
 /// On a pod: since when it has been retired.
 pub const RETIRED_ANNOTATION: &str = "howdah.dev/retired-at";
-/// On the Deployment: a digest of the whole template, which a new release of Howdah changes too.
+/// On the Deployment and its pods: a digest of the whole template, which a new release of Howdah changes too.
 pub const BUILD_ANNOTATION: &str = "howdah.dev/build";
 /// Kubernetes' label by which a ReplicaSet knows its pods.
 pub const REPLICA_SET_LABEL: &str = "pod-template-hash";
@@ -48,10 +48,11 @@ pub fn deployment(view: &View, pooler: &PoolerSettings) -> Result<Object, Flaws>
     let defaults = defaults(view);
     let digest = fingerprint(json!([pooler.image, user, pod::inherited(&view.settings)]));
     let own = "pgbouncer under containers, and install under initContainers";
-    let template = pod::layered(view, [defaults, essentials(view, pooler)], user, PATH, own, &mut flaws);
+    let mut template = pod::layered(view, [defaults, essentials(view, pooler)], user, PATH, own, &mut flaws);
     let build = fingerprint(template.clone());
+    template["metadata"]["annotations"][BUILD_ANNOTATION] = build.as_str().into();
     let spec = json!({
-        "strategy": {"type": "RollingUpdate"},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": "100%", "maxUnavailable": 0}},
         "replicas": if view.hibernates() { 0 } else { pooler.instances },
         "selector": {"matchLabels": selector(view.name())},
         "template": template,

@@ -60,26 +60,26 @@ fn the_poolers_pods_follow_the_agents_and_none_is_stopped_while_it_has_clients()
     assert!(!world.pass().iter().any(|write| write.contains("pooler")));
     world.edit(Pod, "shop-1-0", json!({"metadata": {"annotations": {"howdah.dev/agent-image": "howdah:2"}}}));
     let step = |world: &mut World| -> Vec<_> { world.pass().into_iter().filter(|it| it.contains("pooler")).collect() };
-    let both = ["patch Pod shop-pooler-a", "patch Pod shop-pooler-b"];
-    assert_eq!(step(&mut world), both);
-    world.edit(Deployment, "shop-pooler", status(0));
     assert_eq!(step(&mut world), ["patch Deployment shop-pooler"]);
     let spec = |world: &World| world.get(Deployment, "shop-pooler")["spec"].clone();
     assert_eq!(spec(&world)["template"]["spec"]["initContainers"][0]["image"], "howdah:2");
-    assert_eq!(spec(&world)["strategy"], json!({"type": "Recreate"}));
-    let is_in_service = |world: &World| {
+    // Whether the pod is in the Service, and in its ReplicaSet, and whether Kubernetes keeps the old ones.
+    let standing = |world: &World| {
         let (labels, service) =
             (&world.get(Pod, "shop-pooler-a")["metadata"]["labels"], world.get(Service, "shop-pooler"));
-        assert!(labels["pod-template-hash"].is_null());
-        service["spec"]["selector"].as_object().unwrap().iter().all(|(name, value)| labels[name] == *value)
+        let serves = service["spec"]["selector"].as_object().unwrap().iter().all(|(name, it)| labels[name] == *it);
+        [serves, labels["pod-template-hash"].is_string(), spec(world)["minReadySeconds"].is_number()]
     };
-    assert!(step(&mut world).is_empty() && is_in_service(&world));
-
-    world.edit(Deployment, "shop-pooler", status(2));
-    assert_eq!(step(&mut world), both);
-    assert_eq!(step(&mut world), ["patch Deployment shop-pooler"]);
-    assert_eq!(spec(&world)["strategy"], json!({"type": "RollingUpdate"}));
-    assert!(step(&mut world).is_empty() && !is_in_service(&world));
+    for name in ["shop-pooler-c", "shop-pooler-d"] {
+        world.add(Pod, name, spec(&world)["template"].clone());
+        assert!(step(&mut world).is_empty() && standing(&world) == [true; 3]);
+        world.edit(Pod, name, readiness("True"));
+    }
+    assert_eq!(
+        step(&mut world),
+        ["patch Pod shop-pooler-a", "patch Pod shop-pooler-b", "patch Deployment shop-pooler"]
+    );
+    assert!(step(&mut world).is_empty() && standing(&world) == [false; 3]);
     world.edit(Pod, "shop-pooler-a", readiness("False"));
     assert_eq!(step(&mut world), ["delete Pod shop-pooler-a"]);
     world.snapshot.now += jiff::SignedDuration::from_hours(25);

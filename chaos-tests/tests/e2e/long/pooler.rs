@@ -159,11 +159,24 @@ fn its_pods_are_replaced_with_no_error_and_the_rules_meet_its_clients() {
         let (old, database) = (pods("pooler").await?, shop.database("pooler").await?);
         let (steady, fickle) =
             (database.start_writing(Style::OneSession).await?, database.start_writing(Style::Reconnecting).await?);
-        // As after an upgrade of Howdah, the Deployment is of another build.
-        let outdated = json!({"metadata": {"annotations": {"howdah.dev/build": "earlier"}}});
-        shop.api().patch(Kind::DEPLOYMENT, "shop-pooler", outdated).await?;
+        shop.edit(json!({"pooler": {"image": "howdah-lab/typo:1"}})).await?;
+        until("the old pods to stay in their ReplicaSet beside new ones that fail", PATIENCE_SECONDS, || async {
+            let all = pods("pooler").await?;
+            ensure!(
+                all.iter()
+                    .filter(|pod| pod["status"].to_string().contains("ErrImage")
+                        || pod["status"].to_string().contains("ImagePull"))
+                    .count()
+                    == 2
+            );
+            ensure!(
+                all.len() == 4 && all.iter().all(|it| it["metadata"]["ownerReferences"][0]["kind"] == "ReplicaSet")
+            );
+            Ok(())
+        })
+        .await?;
+        shop.edit(json!({"pooler": {"image": null, "podTemplate": {"metadata": {"labels": {"new": "yes"}}}}})).await?;
         shop.wait_for_event("Retired").await?;
-        shop.edit(json!({"pooler": {"podTemplate": {"metadata": {"labels": {"new": "yes"}}}}})).await?;
         shop.wait_healthy().await?;
         let new = pods("pooler").await?;
         assert!(new.len() == 2 && new.iter().all(|pod| pod["metadata"]["labels"]["new"] == "yes"), "{new:?}");
