@@ -32,6 +32,8 @@ pub struct Volumes {
     pub squeeze: Squeeze,
     /// Rises whenever something is seen to use up the reserve.
     pub inroads: u64,
+    /// Rises whenever that leaves no room for another WAL segment.
+    pub emergencies: u64,
     pub uses: Vec<VolumeUse>,
 }
 
@@ -42,8 +44,13 @@ impl Volumes {
 }
 
 pub fn watch(layout: Arc<Layout>, configuration: watch::Receiver<Configuration>) -> watch::Receiver<Volumes> {
-    let (publish, receiver) =
-        watch::channel(Volumes { disk: Disk::Tight, squeeze: Squeeze::None, inroads: 0, uses: Vec::new() });
+    let (publish, receiver) = watch::channel(Volumes {
+        disk: Disk::Tight,
+        squeeze: Squeeze::None,
+        inroads: 0,
+        emergencies: 0,
+        uses: Vec::new(),
+    });
     let (refuse, refusing) = watch::channel(Vec::new());
     tokio::spawn(watch_writes(layout.clone(), publish.clone(), refuse));
     tokio::spawn(watch_space(layout, configuration, publish, refusing));
@@ -114,6 +121,7 @@ async fn watch_space(
             let mut next = Volumes {
                 squeeze: spaces.iter().map(|space| space.squeeze).max().unwrap_or(volumes.squeeze),
                 inroads: volumes.inroads + u64::from(spaces.iter().any(|space| space.is_eaten)),
+                emergencies: volumes.emergencies + u64::from(spaces.iter().any(|space| space.is_dire)),
                 uses: spaces.iter().map(|space| space.usage()).collect(),
                 disk: volumes.disk,
             };

@@ -12,6 +12,7 @@ use crate::{Layout, files};
 
 /// With less, postgres may fail to make a WAL segment, and then stops.
 const EXHAUSTED_BYTES: u64 = 20 << 20;
+const SEGMENT_BYTES: u64 = 16 << 20;
 /// It is empty once it is spent, so that the next agent knows without a write that needs room.
 const RESERVE_FILE: &str = "reserve";
 /// Of `EXHAUSTED_BYTES`. Nothing that runs can use it up, since it is freed only for a start or a promotion.
@@ -28,7 +29,7 @@ pub enum Squeeze {
     Short,
     /// The reserve is spent, and transactions are read-only.
     Full,
-    /// The reserve is nearly used up too, where the WAL is. Slots give up theirs.
+    /// WAL has done that, or has nearly used the reserve up too. Slots give up theirs.
     Drained,
 }
 
@@ -50,6 +51,15 @@ pub struct Space {
     pub squeeze: Squeeze,
     /// More of the spent reserve has gone since the last look.
     pub is_eaten: bool,
+    /// That has left no room for another WAL segment.
+    pub is_dire: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Contents {
+    Data,
+    Wal,
+    Both,
 }
 
 impl Space {
@@ -64,8 +74,12 @@ impl Space {
             set_reserve(&last, Reserve::Held(EXHAUSTED_BYTES));
             space.free -= EXHAUSTED_BYTES;
         }
-        let holds_wal = layout.volumes().last().is_some_and(|last| last == volume);
-        let next = space.judged(before, has_data, holds_wal);
+        let contents = match &layout.wal_volume {
+            Some(wal) if wal == volume => Contents::Wal,
+            Some(_) => Contents::Data,
+            None => Contents::Both,
+        };
+        let next = space.judged(before, has_data, contents);
         if next.reserve != space.reserve {
             set_reserve(&volume.join(RESERVE_FILE), next.reserve);
         }
@@ -85,7 +99,7 @@ impl Space {
 
     fn new(free: u64, size: u64, scale: u64) -> Self {
         let (reserve, squeeze) = (Reserve::Held(0), Squeeze::None);
-        Self { free, used: 0, size, scale, reserve, squeeze, is_eaten: false }
+        Self { free, used: 0, size, scale, reserve, squeeze, is_eaten: false, is_dire: false }
     }
 
     fn is_exhausted(self) -> bool {
@@ -99,7 +113,7 @@ impl Space {
 
     /// With the reserve that it should now have. That is spent at once, even on temporary files that will soon be gone,
     /// since the next WAL segment may be needed sooner.
-    fn judged(self, before: Option<Self>, has_data: bool, holds_wal: bool) -> Self {
+    fn judged(self, before: Option<Self>, has_data: bool, contents: Contents) -> Self {
         let was = before.map_or(Squeeze::None, |before| before.squeeze);
         // There may have been no room even for an empty file.
         let was_spent = self.reserve == Reserve::Spent || was >= Squeeze::Full;
@@ -111,16 +125,17 @@ impl Space {
             unchanged => unchanged,
         };
         let has_fallen = was_spent && before.is_some_and(|before| self.free < before.free);
+        let has_wal_fallen = has_fallen && contents != Contents::Data;
         let margin = if was == Squeeze::None { 2 } else { 4 } * EXHAUSTED_BYTES;
         let squeeze = match reserve {
-            Reserve::Spent if was == Squeeze::Drained || holds_wal && has_fallen && self.free < 2 * EXHAUSTED_BYTES => {
-                Squeeze::Drained
-            }
+            Reserve::Spent if was == Squeeze::Drained || contents == Contents::Wal => Squeeze::Drained,
+            Reserve::Spent if has_wal_fallen && self.free < 2 * EXHAUSTED_BYTES => Squeeze::Drained,
             Reserve::Spent => Squeeze::Full,
             Reserve::Held(_) if was_spent || self.free < self.wanted() + margin => Squeeze::Short,
             Reserve::Held(_) => Squeeze::None,
         };
-        Self { reserve, squeeze, is_eaten: has_fallen && self.free < self.wanted(), ..self }
+        let is_dire = has_wal_fallen && self.free <= SEGMENT_BYTES;
+        Self { reserve, squeeze, is_eaten: has_fallen && self.free < self.wanted(), is_dire, ..self }
     }
 
     pub fn is_roomy(self) -> bool {
@@ -164,39 +179,43 @@ pub fn free_last_reserve(layout: &Layout) -> anyhow::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use super::Contents::{Both, Data, Wal};
     use super::Squeeze::{Drained, Full, None as Easy, Short};
     use super::*;
 
     /// What comes of these free MiB in turn, on a volume of 1 GiB whose reserve is 64 MiB.
-    fn course(holds_wal: bool, frees: &[u64]) -> Vec<Space> {
+    fn course(contents: Contents, frees: &[u64]) -> Vec<Space> {
         let mut spaces = Vec::<Space>::new();
         for free in frees {
             let before = spaces.last().copied();
             let reserve = before.map_or(Reserve::Held(64 << 20), |before| before.reserve);
             let space = Space { reserve, ..Space::new(free << 20, 1 << 30, 1 << 30) };
-            spaces.push(space.judged(before, true, holds_wal));
+            spaces.push(space.judged(before, true, contents));
         }
         spaces
     }
 
     #[test]
     fn postgres_holds_back_in_steps_and_is_let_go_only_with_a_margin() {
-        let cases: [(bool, &[u64], &[Squeeze]); 5] = [
-            (true, &[104, 103, 143, 144], &[Easy, Short, Short, Easy]),
-            (true, &[900, 19, 83, 135, 136, 72], &[Easy, Full, Full, Full, Short, Short]),
-            (true, &[19, 83, 40, 39, 83, 200], &[Full, Full, Full, Drained, Drained, Short]),
-            (false, &[19, 83, 19], &[Full, Full, Full]),
-            (true, &[0, 900, 836], &[Full, Short, Easy]),
+        let cases: [(Contents, &[u64], &[Squeeze]); 6] = [
+            (Both, &[104, 103, 143, 144], &[Easy, Short, Short, Easy]),
+            (Both, &[900, 19, 83, 135, 136, 72], &[Easy, Full, Full, Full, Short, Short]),
+            (Both, &[19, 83, 40, 39, 83, 200], &[Full, Full, Full, Drained, Drained, Short]),
+            (Data, &[19, 83, 19], &[Full, Full, Full]),
+            (Wal, &[900, 19, 83, 200], &[Easy, Drained, Drained, Short]),
+            (Both, &[0, 900, 836], &[Full, Short, Easy]),
         ];
-        for (holds_wal, frees, expected) in cases {
-            let squeezes: Vec<_> = course(holds_wal, frees).iter().map(|space| space.squeeze).collect();
+        for (contents, frees, expected) in cases {
+            let squeezes: Vec<_> = course(contents, frees).iter().map(|space| space.squeeze).collect();
             assert_eq!(squeezes, expected, "{frees:?}");
         }
     }
 
     #[test]
     fn only_a_fall_into_the_reserve_counts_as_eating_it() {
-        let eaten: Vec<_> = course(true, &[40, 19, 83, 70, 60, 60, 50]).iter().map(|it| it.is_eaten).collect();
+        let eaten: Vec<_> = course(Both, &[40, 19, 83, 70, 60, 60, 50]).iter().map(|it| it.is_eaten).collect();
         assert_eq!(eaten, [false, false, false, false, true, false, true]);
+        let dire = |contents| Vec::from_iter(course(contents, &[10, 74, 17, 16, 16]).iter().map(|it| it.is_dire));
+        assert_eq!([dire(Both), dire(Data)], [[false, false, false, true, false], [false; 5]]);
     }
 }

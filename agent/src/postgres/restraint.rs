@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::types::Type;
 
 use super::{CHECKPOINT_DEADLINE, DEADLINE, Postgres, names, sql};
-use crate::disk::Squeeze;
+use crate::disk::{Squeeze, Volumes};
 use crate::net::server::{Outlook, Outlooks};
 
 const PERIOD: Duration = Duration::from_millis(100);
@@ -39,6 +39,12 @@ const END_WRITERS: &str = r"
       AND xact_start < clock_timestamp() - interval '200 ms' AND wait_event_type IS DISTINCT FROM 'Lock'
       AND query !~* '\m(truncate|drop)\M'";
 
+/// On a primary a read writes WAL too, when it marks pages, and postgres stops if that finds no room.
+const CANCEL_READERS: &str = "
+    SELECT pg_cancel_backend(pid) FROM pg_stat_get_activity(NULL)
+    WHERE backend_type IN ('client backend', 'autovacuum worker') AND backend_xid IS NULL AND state = 'active'
+      AND application_name IS DISTINCT FROM 'howdah-agent' AND NOT pg_is_in_recovery()";
+
 /// They go last in `postgresql.conf`, and so override the spec's.
 pub fn lines(squeeze: Squeeze) -> String {
     let steps = [
@@ -58,37 +64,38 @@ pub fn lines(squeeze: Squeeze) -> String {
 }
 
 pub async fn keep(postgres: Arc<Postgres>, outlooks: Outlooks) -> Result<()> {
-    tokio::try_join!(free_wal(&postgres), end_writers(&postgres), pace(&postgres, outlooks)).map(drop)
+    let writers = interrupt(&postgres, |it| it.inroads, END_WRITERS, "ended transactions that went on writing");
+    let readers = interrupt(&postgres, |it| it.emergencies, CANCEL_READERS, "cancelled queries");
+    tokio::try_join!(free_wal(&postgres), writers, readers, pace(&postgres, outlooks)).map(drop)
 }
 
 /// A standby that has no room to receive more would not come to its next restartpoint by itself.
 async fn free_wal(postgres: &Postgres) -> Result<()> {
     loop {
-        inroad(postgres).await?;
+        rise(postgres, |it| it.inroads).await?;
         let _tried_again_at_the_next = timeout(CHECKPOINT_DEADLINE, sql::checkpoint(&postgres.layout)).await;
     }
 }
 
-/// Waits until more of the reserve is used up.
-async fn inroad(postgres: &Postgres) -> Result<()> {
+async fn rise(postgres: &Postgres, count: fn(&Volumes) -> u64) -> Result<()> {
     let mut volumes = postgres.volumes.clone();
-    let seen = volumes.borrow().inroads;
-    volumes.wait_for(|it| it.inroads != seen).await?;
+    let seen = count(&volumes.borrow());
+    volumes.wait_for(|it| count(it) != seen).await?;
     Ok(())
 }
 
-/// What is left of the reserve is for reads, and for the cure.
-async fn end_writers(postgres: &Postgres) -> Result<()> {
+/// What is left of the reserve is for reads, and the last of it for the cure.
+async fn interrupt(postgres: &Postgres, count: fn(&Volumes) -> u64, query: &str, done: &str) -> Result<()> {
     loop {
-        inroad(postgres).await?;
-        let end = async {
+        rise(postgres, count).await?;
+        let signal = async {
             let client = postgres.standing.or_connect(&postgres.layout).await?;
-            anyhow::Ok(client.query_typed(END_WRITERS, &[]).await?.len())
+            anyhow::Ok(client.query_typed(query, &[]).await?.len())
         };
-        match timeout(DEADLINE, end).await.map_err(Into::into).flatten() {
+        match timeout(DEADLINE, signal).await.map_err(Into::into).flatten() {
             Ok(0) => {}
-            Ok(sessions) => tracing::warn!(sessions, "ended transactions that went on writing to the full volume"),
-            Err(error) => tracing::debug!("cannot end the transactions that write: {error:#}"),
+            Ok(sessions) => tracing::warn!(sessions, "{done}, since the volume is full"),
+            Err(error) => tracing::debug!("cannot interrupt the sessions that fill the volume: {error:#}"),
         }
     }
 }
