@@ -257,7 +257,7 @@ impl Settings {
             huge_page_bytes: pages.filter_map(|name| amount(name)).map(Amount::whole).max(),
             millicores: amount("cpu").and_then(|cpu| cpu.thousandths().try_into().ok()),
             cpu_is_limited: self.limits.contains_key("cpu"),
-            memory_is_limited: self.limits.get("memory").is_some_and(|limit| limit.amount.whole() > 0),
+            memory_limit_bytes: amount("memory").filter(|_| self.limits.contains_key("memory")).map(Amount::whole),
             memory_is_assumed: false,
         }
     }

@@ -21,8 +21,8 @@ pub struct Allowance {
     /// Otherwise PostgreSQL may use idle cores too.
     pub cpu_is_limited: bool,
     /// The kernel kills the container once it uses more.
-    pub memory_is_limited: bool,
-    /// Nobody has said how much memory there is, and nothing limits it.
+    pub memory_limit_bytes: Option<u64>,
+    /// The spec does not say how much memory there is.
     pub memory_is_assumed: bool,
 }
 

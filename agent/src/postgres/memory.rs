@@ -13,7 +13,7 @@ const OVERHEAD: u64 = 64 * MIB;
 
 /// None where the container has no limit. `given` has the spec's parameters.
 pub fn process_bytes(allowance: Allowance, given: &BTreeMap<String, String>) -> Option<u64> {
-    let limit = allowance.memory_bytes.filter(|_| allowance.memory_is_limited)?;
+    let limit = allowance.memory_limit_bytes?;
     let tuned = tuned(allowance, 0, given);
     let setting = |name: &str, unit| {
         let text = given.get(name).or(tuned.iter().find(|it| it.name == name).map(|it| &it.value));
@@ -40,7 +40,7 @@ mod tests {
 
     #[test]
     fn a_process_gets_what_the_buffers_and_the_others_leave_and_a_vacuum_always_fits() {
-        let pod = Allowance { memory_bytes: Some(1 << 30), memory_is_limited: true, ..Allowance::default() };
+        let pod = Allowance { memory_bytes: Some(1 << 30), memory_limit_bytes: Some(1 << 30), ..Allowance::default() };
         for (allowance, (name, value), mebibytes) in [
             (pod, ("jit", "off"), Some(640)),
             (pod, ("shared_buffers", "0.5 GB"), Some(384)),
@@ -48,7 +48,7 @@ mod tests {
             (pod, ("maintenance_work_mem", "1GB"), Some(1088)),
             (pod, ("autovacuum_work_mem", "-1"), Some(640)),
             (Allowance { huge_page_bytes: Some(1 << 30), ..pod }, ("jit", "off"), Some(896)),
-            (Allowance { memory_is_limited: false, ..pod }, ("jit", "off"), None),
+            (Allowance { memory_limit_bytes: None, ..pod }, ("jit", "off"), None),
         ] {
             let given = [(name.to_owned(), value.to_owned())].into();
             assert_eq!(process_bytes(allowance, &given).map(|it| it / MIB), mebibytes, "{name} = {value}");

@@ -203,7 +203,8 @@ async fn an_instance_is_tuned_for_its_pod_and_the_spec_wins() {
 #[tokio::test]
 async fn a_query_that_would_pass_the_memory_limit_fails_alone() {
     let mut cluster = Cluster::new(1, |_| {});
-    cluster[0].allowance = Allowance { memory_bytes: Some(256 << 20), memory_is_limited: true, ..Allowance::default() };
+    cluster[0].allowance =
+        Allowance { memory_bytes: Some(256 << 20), memory_limit_bytes: Some(256 << 20), ..Allowance::default() };
     cluster[0].start();
     cluster.answers(0, "SELECT 'up'", "up").await;
     let connect = async || cluster[0].connect_to("postgres", "postgres").await.unwrap();

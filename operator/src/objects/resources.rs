@@ -128,19 +128,22 @@ pub(super) fn halve(view: &View, resources: &mut Value) {
     }
 }
 
-/// What the container `postgres` has once Kubernetes has admitted it.
+/// What the container `postgres` has once Kubernetes has admitted it. A LimitRange's limit of memory only caps that,
+/// since it may be far more than a node has.
 pub(super) fn allowance(view: &View) -> Allowance {
     let mut admitted = Settings { requests: requests(view), ..view.settings.clone() };
+    let mut memory = admitted.allowance().memory_bytes;
+    let is_unsaid = [&view.settings.requests, &view.settings.limits].iter().all(|side| !side.contains_key(MEMORY));
+    if is_unsaid {
+        memory = memory.max(Some(DEFAULT_MEMORY_BYTES));
+    }
     for name in [CPU, MEMORY].into_iter().filter(|name| !view.settings.limits.contains_key(*name)) {
         let default = Bounds::of(view, name).default_limit.and_then(|limit| resource(name, limit));
         admitted.limits.extend(default.map(|limit| (name.to_owned(), limit)));
     }
-    let mut allowance = admitted.allowance();
-    if !allowance.memory_is_limited && !view.settings.requests.contains_key(MEMORY) {
-        allowance.memory_bytes = allowance.memory_bytes.max(Some(DEFAULT_MEMORY_BYTES));
-        allowance.memory_is_assumed = true;
-    }
-    allowance
+    let allowance = admitted.allowance();
+    let memory_bytes = memory.into_iter().chain(allowance.memory_limit_bytes).min();
+    Allowance { memory_bytes, memory_is_assumed: is_unsaid && memory_bytes == memory, ..allowance }
 }
 
 /// Of a container in Howdah's image. It mirrors the shape of `spec.resources`: a pod is Guaranteed only if every
