@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use howdah_crds::pod::{AgentConfig, PEER_ROLE};
+use howdah_crds::pod::AgentConfig;
 use howdah_proto::FinalFlush;
 use howdah_quorum::Duty;
 use tokio::time::{sleep, timeout};
@@ -17,13 +17,6 @@ use crate::{Layout, repository};
 
 /// A session that has this parameter was forked after `pg_hba.conf` had stopped admitting clients.
 const MARKER: &str = "howdah.final_flush";
-
-const END_SESSIONS: &str = "
-    SELECT count(pg_terminate_backend(pid, 100)) FROM pg_stat_activity
-    WHERE (backend_type = 'client backend' OR backend_type LIKE 'logical replication%worker'
-           OR backend_xid IS NOT NULL AND backend_type <> 'autovacuum worker')
-      AND usename IS DISTINCT FROM $1
-      AND (usename, application_name, client_port) IS DISTINCT FROM ('postgres', 'howdah-agent', -1)";
 
 /// For `postgresql.conf`. They stop the writers that `pg_hba.conf` does not: scheduled jobs, and subscriptions, whose
 /// workers are started again only after the retry interval.
@@ -82,10 +75,8 @@ async fn end_sessions(layout: &Layout, id: &str) -> Result<()> {
     loop {
         let client = sql::connect(layout).await?;
         let loaded = client.query_one("SELECT current_setting($1, true)", &[&MARKER]).await?;
-        if loaded.try_get::<_, Option<&str>>(0)? == Some(id)
-            && client.query_one(END_SESSIONS, &[&PEER_ROLE]).await?.try_get::<_, i64>(0)? == 0
-        {
-            return Ok(());
+        if loaded.try_get::<_, Option<&str>>(0)? == Some(id) {
+            return sql::end_writers(&client).await;
         }
         sleep(Duration::from_millis(100)).await;
     }

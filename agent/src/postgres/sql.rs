@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
 
 use anyhow::Result;
-use howdah_crds::pod::POSTGRES_PORT;
+use howdah_crds::pod::{PEER_ROLE, POSTGRES_PORT};
 use howdah_quorum::{Lsn, MemberId};
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::types::Type;
@@ -164,6 +165,19 @@ pub async fn end_consumers(layout: &Layout) -> Result<()> {
     let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_get_wal_senders() WHERE NOT EXISTS \
                (SELECT FROM pg_replication_slots WHERE active_pid = pid AND starts_with(slot_name, $1))";
     connect(layout).await?.query_typed(end, &[(&names::SLOT_PREFIX, Type::TEXT)]).await?;
+    Ok(())
+}
+
+/// Ends every session that could write, but for Howdah's own. It returns once none is left.
+pub async fn end_writers(client: &Client) -> Result<()> {
+    let end = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_get_activity(NULL)
+               WHERE (backend_type = 'client backend' OR backend_type LIKE 'logical replication%worker'
+                      OR backend_xid IS NOT NULL AND backend_type <> 'autovacuum worker')
+                 AND pg_get_userbyid(usesysid) IS DISTINCT FROM $1
+                 AND (pg_get_userbyid(usesysid), application_name, client_port) IS DISTINCT FROM ('postgres', 'howdah-agent', -1)";
+    while client.query_one(end, &[&PEER_ROLE]).await?.try_get::<_, i64>(0)? > 0 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
     Ok(())
 }
 

@@ -214,15 +214,7 @@ impl Attempt<'_> {
         let postgres = &self.upgrader.postgres;
         files::replace(&postgres.layout.hba_conf(), conf::hba_conf(&self.workshop.config, Door::Closed))?;
         postgres.runner.signal(Signal::HUP).await?;
-        let end = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity \
-            WHERE backend_type = 'client backend' AND application_name <> 'howdah-agent' AND usename <> $1";
-        let work = async {
-            let client = sql::connect(&postgres.layout).await?;
-            while client.query_one(end, &[&howdah_crds::pod::PEER_ROLE]).await?.try_get::<_, i64>(0)? > 0 {
-                sleep(Duration::from_millis(10)).await;
-            }
-            Ok(())
-        };
+        let work = async { sql::end_writers(&sql::connect(&postgres.layout).await?).await };
         timeout(DEADLINE, work).await.context("a session does not end")?
     }
 
