@@ -17,6 +17,8 @@ const CALL_DEADLINE: Duration = Duration::from_secs(10);
 pub struct Kind(&'static str, &'static str, &'static str);
 
 impl Kind {
+    pub const ARGO_APPLICATION: Self = Self("argoproj.io", "v1alpha1", "Application");
+    pub const ARGO_PROJECT: Self = Self("argoproj.io", "v1alpha1", "AppProject");
     pub const BACKUP: Self = Self("howdah.dev", "v1", "PostgresBackup");
     pub const BUDGET: Self = Self("policy", "v1", "PodDisruptionBudget");
     pub const CLAIM: Self = Self("", "v1", "PersistentVolumeClaim");

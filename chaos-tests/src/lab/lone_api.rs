@@ -4,9 +4,8 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +17,7 @@ use tokio::net::TcpStream;
 use tokio::process::Child;
 use tokio::time::timeout;
 
+use super::daemon::{self, free_addresses, start};
 use super::{Cache, OPERATOR_NAMESPACE, credentials, packages};
 use crate::api::{self, Api, Kind, Object};
 use crate::audit::{self, Mark};
@@ -38,17 +38,6 @@ pub struct LoneApi {
 pub struct LoneOperator {
     process: Child,
     address: SocketAddr,
-}
-
-fn free_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
-    let listeners: Vec<_> = (0..N).map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).collect::<Result<_, _>>()?;
-    let addresses: Vec<_> = listeners.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?;
-    addresses.try_into().ok().context("too few ports")
-}
-
-fn start(run: Run, log: &Path) -> Result<Child> {
-    let log = File::options().create(true).append(true).open(log)?;
-    run.env("NO_PROXY", "*").spawn(Stdio::null(), log.try_clone()?.into(), log.into())
 }
 
 impl LoneApi {
@@ -95,9 +84,7 @@ impl LoneApi {
     }
 
     fn last_lines(&self, log: &str) -> String {
-        let text = fs::read_to_string(self.file(log)).unwrap_or_default();
-        let lines: Vec<&str> = text.lines().collect();
-        format!("{log} ends in:\n{}\n", lines[lines.len().saturating_sub(20)..].join("\n"))
+        daemon::last_lines(&self.file(log))
     }
 
     pub fn operators_last_words(&self) -> String {

@@ -1,9 +1,11 @@
 //! The lab as the machine sees it: four containers, the images that they run, and faults.
 
 mod annex;
+mod argocd;
 mod bucket;
 mod cache;
 mod credentials;
+mod daemon;
 mod docker;
 mod faults;
 pub mod images;
@@ -18,6 +20,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::argocd::ArgoCd;
 pub use self::bucket::{BucketFault, S3Keys, Stored};
 pub use self::cache::Cache;
 pub use self::faults::Process;

@@ -46,6 +46,14 @@ pub static DEPLOY_TOOLS: Packages = Packages {
     installing: Mutex::const_new(()),
 };
 
+/// The one program is the controller and the repository server too.
+pub static ARGO_CD: Packages = Packages {
+    folder: "argocd",
+    title: "Argo CD",
+    specs: "argocd-cli=3 redis-server",
+    installing: Mutex::const_new(()),
+};
+
 pub static PROMETHEUS: Packages =
     Packages { folder: "prometheus", title: "Prometheus", specs: "prometheus=2", installing: Mutex::const_new(()) };
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{BackupType, Repository};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::checkout;
+use howdah_chaos::lab::{ArgoCd, checkout};
 use howdah_chaos::namespace::Namespace;
 use howdah_chaos::wait::until;
 use serde_json::{Value, json};
@@ -108,5 +108,65 @@ fn nothing_but_the_tool_writes_the_spec_and_fluxs_checks_follow_the_status() {
         sync("apply", &manifest).await?;
         shop.wait_for("Ready", false).await?;
         flux_says(&namespace, "pgc/shop", "Current").await
+    });
+}
+
+#[test]
+fn argo_cd_syncs_heals_and_prunes_and_costs_no_commit() {
+    beside_others(async |test| {
+        let namespace = test.namespace().await?;
+        let (laptop, shop) = (Laptop::new(&namespace).await?, namespace.cluster("shop"));
+        // With the cluster's name, the Application takes all of the cluster's objects for its own.
+        let argo = ArgoCd::start(&namespace, "shop").await?;
+        let resource = |kind: &str, name: &str, spec: Value| json!({"apiVersion": "howdah.dev/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        let repository = Repository::plain(&namespace)?.install(&namespace).await?;
+        let spec = json!({"instances": 2, "storage": {"size": "1024Mi"}, "backup": {"repository": repository}});
+        let (cluster, backup) =
+            (resource("PostgresCluster", "shop", spec), resource("PostgresBackup", "one", json!({"cluster": "shop"})));
+        argo.commit(&[&cluster, &backup]).await?;
+        argo.wait_for_health("Progressing").await?;
+        argo.wait_for_health("Healthy").await?;
+        assert_eq!(shop.api().get(Kind::BACKUP, "one").await?["status"]["phase"], "Succeeded");
+
+        laptop.howdah("hibernate shop --yes").await?;
+        argo.wait_for_health("Suspended").await?;
+        let mut edited = cluster.clone();
+        edited["spec"]["failover"] = json!({"after": "4s"});
+        argo.commit(&[&edited, &backup]).await?;
+        assert_eq!(shop.resource().await?["spec"]["hibernate"], true);
+        laptop.howdah("wake shop").await?;
+        argo.wait_for_health("Healthy").await?;
+
+        edited["spec"]["postgres"] = json!({"parameters": {"fsync": false}});
+        argo.commit(&[&edited, &backup]).await?;
+        argo.wait_for_health("Degraded").await?;
+
+        let in_place = json!({"incarnation": shop.resource().await?["status"]["incarnation"]});
+        let spec = json!({"cluster": "shop", "target": {"backup": "one"}, "inPlace": in_place});
+        let restore = resource("PostgresRestore", "back", spec);
+        argo.commit(&[&cluster, &backup, &restore]).await?;
+        namespace.verdict(Kind::RESTORE, "back", 2 * PATIENCE_SECONDS).await?.success()?;
+        argo.wait_for_health("Healthy").await?;
+        shop.database("rw").await?.query_patiently("CREATE TABLE later AS SELECT 7 AS n").await?;
+        shop.api().delete(Kind::RESTORE, "back").await?;
+        argo.wait_for_health("Degraded").await?;
+
+        let kept = async || anyhow::Ok([shop.objects(Kind::CLAIM).await?, shop.objects(Kind::SECRET).await?].concat());
+        let (before, password) = (kept().await?, shop.secret().await?["password"].clone());
+        argo.commit(&[&backup]).await?;
+        until("the cluster's pods to go", PATIENCE_SECONDS, || async {
+            ensure!(shop.objects(Kind::POD).await?.iter().all(|pod| pod["status"]["phase"] != "Running"));
+            shop.api().ensure_absent(Kind::CLUSTER, "shop").await
+        })
+        .await?;
+        argo.commit(&[&cluster]).await?;
+        shop.wait_healthy().await?;
+        argo.wait_for_health("Healthy").await?;
+        let after = kept().await?;
+        for object in before.iter().filter(|it| it["metadata"]["ownerReferences"].is_null()) {
+            assert!(after.iter().any(|it| it.uid() == object.uid()), "{} was pruned", object.name());
+        }
+        assert_eq!((shop.app_psql("TABLE later").await?, &shop.secret().await?["password"]), ("7".into(), &password));
+        Ok(())
     });
 }
