@@ -25,11 +25,12 @@ fn an_import_keeps_the_applications_host_name_and_password() {
         namespace.api.delete(Kind::CLUSTER, "shop").await?;
         until("the old names to be free", PATIENCE_SECONDS, || async {
             namespace.api.ensure_absent(Kind::SECRET, "shop-app").await?;
+            namespace.api.ensure_absent(Kind::SERVICE, "shop-ro").await?;
             namespace.api.ensure_absent(Kind::SERVICE, "shop-rw").await
         })
         .await?;
         new.edit(
-            json!({"services": {"rw": {"name": "shop-rw"}}, "roles": [{"name": "app", "secretName": "shop-app"}]}),
+            json!({"services": {"rw": {"name": "shop-rw"}, "ro": {"name": "shop-ro"}}, "roles": [{"name": "app", "secretName": "shop-app"}]}),
         )
         .await?;
         new.wait_changed().await?;

@@ -109,8 +109,8 @@ fn a_dropped_table_comes_back_in_a_copy_and_in_place() {
         laptop.howdah(&format!("restore shop --to {instant} --in-place --yes")).await?;
         assert_eq!(shop.app_psql("TABLE words").await?, "kept");
         laptop.run("kubectl delete pgbackup first").await?;
-        until("the earlier window", PATIENCE_SECONDS, || laptop.says("backups", ", of the incarnation ")).await?;
-        laptop.says("backups | grep ^first", "Only in the repository").await
+        until("the earlier window", PATIENCE_SECONDS, || laptop.says("backups shop", ", of the incarnation ")).await?;
+        laptop.says("backups shop | grep ^first", "Only in the repository").await
     });
 }
 
