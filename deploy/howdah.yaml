@@ -1618,6 +1618,9 @@ spec:
                       format: date-time
                       nullable: true
                       type: string
+                    passedOver:
+                      description: A forced election has done without it, and it has not followed a primary since. Its volume may hold commits that the cluster lacks.
+                      type: boolean
                     pendingRestart:
                       description: The parameters that take effect when its PostgreSQL restarts.
                       items:
@@ -1688,6 +1691,11 @@ spec:
                 type: string
               provisioned:
                 description: A digest of the roles, databases and passwords that a primary last had in full.
+                nullable: true
+                type: string
+              pullRetryAt:
+                description: Until when new images are not pulled ahead, since Kubernetes has refused the Job for that.
+                format: date-time
                 nullable: true
                 type: string
               readyInstances:

@@ -68,6 +68,9 @@ pub struct PostgresClusterStatus {
     /// When the operator next tries to move an instance to a free node or zone, after a try that found no room there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spread_retry_at: Option<Time>,
+    /// Until when new images are not pulled ahead, since Kubernetes has refused the Job for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pull_retry_at: Option<Time>,
     /// PostgreSQL's system identifier. Once it is set, initdb never runs again for this cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub system_id: Option<String>,
@@ -179,6 +182,10 @@ pub struct InstanceStatus {
     /// Since when that node has been lost. spec.failover.replaceAfter counts from here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lost_since: Option<Time>,
+    /// A forced election has done without it, and it has not followed a primary since. Its volume may hold commits
+    /// that the cluster lacks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub passed_over: bool,
     /// When the kernel last killed a container of its pod for want of memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oom_killed_at: Option<Time>,

@@ -8,14 +8,15 @@ use howdah_crds::status::{ConditionType, Phase};
 use howdah_proto::FinalFlush;
 
 use crate::plan::departure::deletes;
-use crate::snapshot::Instance;
+use crate::snapshot::{Deletion, Instance};
 use crate::view::View;
 
 /// The id, while the cluster is on its way to a final flush. It does not hibernate meanwhile.
 pub fn due<'a>(view: &View<'a>) -> Option<&'a str> {
     let snapshot = view.snapshot;
     match snapshot.deletion {
-        Some(_) => leaves_only_backups(view).then_some(&*snapshot.uid),
+        Some(Deletion::Wholesale | Deletion::Orphaning) => None,
+        Some(Deletion::Alone | Deletion::Foreground) => leaves_only_backups(view).then_some(&*snapshot.uid),
         None => snapshot.status.restore.as_ref().filter(|it| it.stage == Stage::Stopping).map(|it| &*it.uid),
     }
 }

@@ -1,6 +1,6 @@
 //! Whether an instance's node has the images that it is about to need. Until all have, nothing is stopped.
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use super::needs::{Need, need};
 use crate::objects::{Object, pull};
@@ -11,6 +11,9 @@ use crate::view::View;
 
 /// A Job that a quota or a policy leaves without a pod holds a change up no longer than this.
 const PATIENCE: SignedDuration = SignedDuration::from_secs(30);
+/// The same for a pod that cannot begin to pull, as on a node that has no address left for it.
+const SANDBOX_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
+const RETRY: SignedDuration = SignedDuration::from_hours(1);
 
 pub enum Pull {
     UnderWay,
@@ -25,13 +28,24 @@ pub fn job(view: &View, instance: &Instance) -> Option<Object> {
 /// None once there is nothing to wait for. A node that has no room for the Job's pod fails it, and so goes without.
 pub fn awaited(view: &View, instance: &Instance) -> Option<Pull> {
     let key = job(view, instance)?.key;
-    let Some(job) = Job::find(view.snapshot, &key) else { return Some(Pull::UnderWay) };
+    let Some(job) = Job::find(view.snapshot, &key) else {
+        return retry_at(view, false).is_none().then_some(Pull::UnderWay);
+    };
     if job.end().is_some() {
         return None;
     }
-    let Some(pod) = job.pod() else {
-        return (view.snapshot.now.duration_since(job.created()) < PATIENCE).then_some(Pull::UnderWay);
-    };
-    let has_started = pod.status.as_ref().and_then(|status| status.phase.as_deref()).is_some_and(|it| it != "Pending");
-    pull_failure(pod).map(Pull::Failing).or((!has_started).then_some(Pull::UnderWay))
+    let age = view.snapshot.now.duration_since(job.created());
+    let Some(pod) = job.pod() else { return (age < PATIENCE).then_some(Pull::UnderWay) };
+    let status = pod.status.clone().unwrap_or_default();
+    let has_started = status.phase.is_some_and(|it| it != "Pending");
+    // Its first container has Howdah's image, which the node has.
+    let is_stuck =
+        age >= SANDBOX_PATIENCE && status.init_container_statuses.iter().flatten().all(|it| it.container_id.is_none());
+    pull_failure(pod).map(Pull::Failing).or((!has_started && !is_stuck).then_some(Pull::UnderWay))
+}
+
+/// The next `status.pullRetryAt`.
+pub fn retry_at(view: &View, is_refused: bool) -> Option<Timestamp> {
+    let (now, set) = (view.snapshot.now, view.snapshot.status.pull_retry_at.as_ref());
+    set.map(|time| time.0).filter(|time| now < *time).or(is_refused.then(|| now + RETRY))
 }

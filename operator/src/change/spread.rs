@@ -47,7 +47,7 @@ pub fn strictness(view: &View, instance: &Instance) -> Strictness {
     if instance.set.is_none() {
         return first_strictness(view, instance);
     }
-    let is_moving_in = view.holder_of(instance).is_some_and(|old| is_successor(old, instance) && is_crowded(view, old));
+    let is_moving_in = view.holder_of(instance).is_some_and(|old| is_moving_to(old, instance) && is_crowded(view, old));
     let is_over = view.works(instance) || has_found_no_node(view, instance, PATIENCE) && !is_moving_in;
     let words = template_annotations(instance).and_then(|all| all.get(STRICT_ANNOTATION)).filter(|_| !is_over);
     words.map(|it| Strictness { nodes: it.contains("nodes"), zones: it.contains("zones") }).unwrap_or_default()
@@ -111,7 +111,7 @@ fn gain(view: &View, instance: &Instance) -> Option<Gain> {
     usable_nodes(view, STEADY).into_iter().filter_map(|(name, _)| gain_on(view, instance, name)).max()
 }
 
-fn is_successor(old: &Instance, new: &Instance) -> bool {
+fn is_moving_to(old: &Instance, new: &Instance) -> bool {
     Seat::of(new.ordinal) == Seat::of(old.ordinal) && new.ordinal > old.ordinal && new.has_turn()
 }
 
@@ -127,14 +127,14 @@ pub fn is_crowded(view: &View, instance: &Instance) -> bool {
         let is_busy = snapshot.turns_taken > 0 || view.upgrade().is_some() || status.restore.is_some();
         is_calm && is_timely && !is_busy && view.role(instance) == Some(Role::Standby)
     };
-    let is_due = || view.rivals.iter().any(|rival| is_successor(instance, rival)) || may_begin();
+    let is_due = || view.rivals.iter().any(|rival| is_moving_to(instance, rival)) || may_begin();
     is_holder && !is_put_off && gain(view, instance).is_some() && is_due()
 }
 
 /// The next `status.spreadRetryAt`. Setting it calls a move off.
-pub fn retry_at(view: &View) -> Option<Timestamp> {
+pub fn retry_at(view: &View, is_refused: bool) -> Option<Timestamp> {
     let has_failed = |new: &Instance| {
-        let old = view.holder_of(new).filter(|old| is_successor(old, new) && old.lost_since.is_none());
+        let old = view.holder_of(new).filter(|old| is_moving_to(old, new) && old.lost_since.is_none());
         let age = view.snapshot.since(new.set.as_ref().and_then(|set| set.metadata.creation_timestamp.as_ref()));
         old.filter(|old| is_crowded(view, old)).is_some_and(|old| {
             has_found_no_node(view, new, MOVE_PATIENCE)
@@ -143,5 +143,6 @@ pub fn retry_at(view: &View) -> Option<Timestamp> {
         })
     };
     let (now, set) = (view.snapshot.now, view.snapshot.status.spread_retry_at.as_ref());
-    set.map(|time| time.0).filter(|time| now < *time).or(view.rivals.iter().any(has_failed).then(|| now + RETRY))
+    let is_off = is_refused || view.rivals.iter().any(has_failed);
+    set.map(|time| time.0).filter(|time| now < *time).or(is_off.then(|| now + RETRY))
 }

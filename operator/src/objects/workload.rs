@@ -16,7 +16,7 @@ pub const WAL_ANNOTATION: &str = "howdah.dev/wal-volume";
 /// On a StatefulSet: its instance has one of the fleet's few turns to replace a lost one. On the claim, which outlives
 /// its cluster, a turn might never be given back.
 pub const TURN_LABEL: &str = "howdah.dev/replacing";
-/// On a claim: the incarnation that it holds, which a restore in place has replaced. No cluster adopts it.
+/// On a claim: the incarnation that it holds, of which the cluster no longer has these commits. No cluster adopts it.
 pub const SET_ASIDE_LABEL: &str = "howdah.dev/set-aside";
 
 pub fn stateful_set(view: &View, instance: &Instance, template: &Value) -> Object {

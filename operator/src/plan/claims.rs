@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::json;
 
+use super::restore::repeats;
 use super::{Event, Plan, Progress, Step, drift};
 use crate::change::moves;
 use crate::claim::Claim;
@@ -73,6 +74,8 @@ fn step(view: &View, instance: &Instance, slot: &Slot) -> Option<Step> {
     let (name, request, is_data) = (&key.name, storage_request(&view.settings), *key == instance.claim_key());
     let bytes = if is_data { view.volume_bytes() } else { wanted.bytes };
     let object = workload::claim(view, instance, key.clone(), &Volume { bytes, ..wanted.clone() });
+    let failed = Some(repeats::failed(view).join(",")).filter(|it| is_data && !it.is_empty());
+    let object = object.annotated(repeats::FAILED_ANNOTATION, failed);
     let Some(live) = live else {
         let has_wal = (is_data && view.has_wal_volume(instance)).then_some("true");
         let object = object.annotated(STORAGE_ANNOTATION, request).annotated(WAL_ANNOTATION, has_wal);

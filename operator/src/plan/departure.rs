@@ -6,6 +6,7 @@ use howdah_crds::backup_spec::{Fate, OnDelete};
 use howdah_crds::backup_status::Stage;
 use howdah_crds::job::Task;
 use howdah_crds::names;
+use howdah_crds::status::Phase;
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 
@@ -94,7 +95,7 @@ pub fn plan(view: &View, plan: &mut Plan) {
     }
     let mut left = Vec::new();
     if deletes(view, |it| it.volumes) {
-        let (doomed, kept) = sort_claims(view, lacks_commits);
+        let (doomed, kept) = sort_claims(view, lacks_commits || is_cut_off(view));
         let secrets = [names::password_secret, names::ca_secret].map(|name| Kind::Secret.named(name(view.name())));
         keys.extend(secrets.into_iter().filter(|_| doomed.is_empty() && kept.is_empty()));
         keys.extend(doomed);
@@ -138,9 +139,20 @@ fn await_final_flush(view: &View, plan: &mut Plan) {
     }
 }
 
+/// A replica archives nothing. Unless it is seen to follow its source, it may have commits that nothing else does.
+fn is_cut_off(view: &View) -> bool {
+    let relay = view.primary().and_then(|relay| relay.answer).filter(|_| view.is_replica() && view.settings.follows());
+    let follows = relay.is_some_and(|it| it.phase == Phase::Serving && it.source_trouble.is_none());
+    keeps_backups(view) && view.takes_no_writes() && view.has_been_founded() && !follows
+}
+
+fn keeps_backups(view: &View) -> bool {
+    view.settings.backup.is_some() && !deletes(view, |it| it.backups)
+}
+
 /// The claims that are yet to be deleted, and those that stay for the sake of their commits.
 fn sort_claims(view: &View, lacks_commits: bool) -> (Vec<Key>, Vec<Key>) {
-    let (snapshot, keeps_backups) = (view.snapshot, !deletes(view, |it| it.backups) && view.settings.backup.is_some());
+    let (snapshot, keeps_backups) = (view.snapshot, keeps_backups(view));
     let ordinal = |key: &Key| names::claim_ordinal(view.name(), &key.name);
     let live =
         snapshot.all_own(Kind::PersistentVolumeClaim).filter(|(_, it)| it["metadata"]["deletionTimestamp"].is_null());

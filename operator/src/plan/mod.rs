@@ -63,8 +63,19 @@ pub struct Plan {
     pub restore: Option<InPlaceStatus>,
     /// To be added to `status.failedRestores`.
     pub failed_restores: Vec<String>,
+    /// The objects whose refusal is no stall, and what each is for.
+    extras: BTreeMap<Key, Extra>,
+    /// What the cluster does without for now, since Kubernetes has refused it.
+    pub forgone: Vec<Extra>,
     /// It is changed after everything else.
     pub finalizer: Option<Finalizer>,
+}
+
+/// What nobody has asked for, and a quota or a policy may forbid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extra {
+    Spread,
+    Pull,
 }
 
 /// What only a few clusters may do at once.
@@ -214,6 +225,13 @@ impl Plan {
     /// It has no write.
     pub fn is_empty(&self) -> bool {
         self.chains.is_empty() && self.in_turn.is_empty() && self.errands.is_empty() && self.finalizer.is_none()
+    }
+
+    /// Kubernetes has refused this object. Returns whether the cluster does without it.
+    pub fn forgo(&mut self, key: &Key) -> bool {
+        let extra = self.extras.get(key).copied();
+        self.forgone.extend(extra);
+        extra.is_some()
     }
 
     fn push(&mut self, chain: impl IntoIterator<Item = Step>) {

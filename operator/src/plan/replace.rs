@@ -9,6 +9,7 @@ use howdah_crds::status::ConditionType;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
+use super::restore::set_aside;
 use super::{Event, Plan, StallReason, Step, Write, claims, drift, workload};
 use crate::change::moves;
 use crate::objects::workload::TURN_LABEL;
@@ -240,9 +241,22 @@ fn remove(view: &View, instance: &Instance, event: Event, plan: &mut Plan) {
     }
 }
 
+/// The next `status.instances[].passedOver`.
+pub fn is_passed_over(view: &View, instance: &Instance) -> bool {
+    let status = &view.snapshot.status;
+    let forced = view.record.as_ref().and_then(|record| record.forced?.0.try_into().ok());
+    let was = status.instances.iter().any(|it| it.name == instance.name && it.passed_over);
+    let is_news = forced.is_some() && forced != status.forced_epoch && instance.is_provisioned();
+    (was || is_news) && !view.lists(instance) && !view.streams(instance)
+}
+
 fn deletion(view: &View, instance: &Instance, event: Event) -> impl Iterator<Item = Step> {
-    let claim = Step::delete(view.snapshot, instance.claim_key()).map(|step| step.announced(event));
-    let wal = Step::delete(view.snapshot, instance.wal_claim_key());
+    let (wal, claim) = if is_passed_over(view, instance) && !instance.claim_is_deleted() {
+        (None, set_aside::passed_over(view, instance))
+    } else {
+        let claim = Step::delete(view.snapshot, instance.claim_key()).map(|step| step.announced(event));
+        (Step::delete(view.snapshot, instance.wal_claim_key()), claim)
+    };
     Step::delete(view.snapshot, instance.set_key()).into_iter().chain(wal).chain(claim)
 }
 

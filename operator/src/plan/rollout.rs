@@ -5,7 +5,7 @@ use howdah_quorum::{Request, Verb};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{Event, Plan, Progress, StallReason, Step, Turn, Write, drift, replace, upgrade, workload};
+use super::{Event, Extra, Plan, Progress, StallReason, Step, Turn, Write, drift, replace, upgrade, workload};
 use crate::change::moves::{self, Misfit};
 use crate::change::needs::{self, Need};
 use crate::change::pull::{self, Pull};
@@ -47,6 +47,7 @@ pub fn plan(view: &View, next: &Next, plan: &mut Plan) {
                 let set = set.announced(Event::normal("Moving", note));
                 if *misfit == Misfit::Crowded {
                     plan.in_turn = claims.into_iter().chain([replace::with_turn(set)]).collect();
+                    plan.extras.extend(plan.in_turn.iter().map(|step| (step.key.clone(), Extra::Spread)));
                 } else {
                     plan.push(claims.into_iter().chain([set]));
                 }
@@ -70,8 +71,10 @@ fn pull_images(view: &View, next: &Next, plan: &mut Plan) {
         }
     }
     if matches!(next, Next::Wait(Wait::Pull(..))) {
-        let missing = wanted.into_iter().filter(|job| !view.snapshot.objects.contains_key(&job.key));
-        missing.for_each(|job| plan.push([Step::create(job)]));
+        for job in wanted.into_iter().filter(|job| !view.snapshot.objects.contains_key(&job.key)) {
+            plan.extras.insert(job.key.clone(), Extra::Pull);
+            plan.push([Step::create(job)]);
+        }
     }
 }
 

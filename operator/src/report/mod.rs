@@ -22,10 +22,10 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 pub use self::pace::{next_look, patience};
-use crate::change::{needs, spread, tuning};
+use crate::change::{needs, pull, spread, tuning};
 use crate::objects::{all_instances_as_text, identity};
 use crate::plan::accept::Verdict;
-use crate::plan::{Event, Plan, Progress, Stall, StallReason};
+use crate::plan::{Event, Extra, Plan, Progress, Stall, StallReason, replace};
 use crate::seat::Seat;
 use crate::snapshot::Snapshot;
 use crate::version;
@@ -84,6 +84,8 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
     let [ready, healthy, tolerant] = match &verdict.view {
         Some(view) => {
             describe(view, &mut status);
+            status.spread_retry_at = spread::retry_at(view, plan.forgone.contains(&Extra::Spread)).map(seconds);
+            status.pull_retry_at = pull::retry_at(view, plan.forgone.contains(&Extra::Pull)).map(seconds);
             note_change(view, plan.progress, &mut status);
             stalls.extend(instance_stalls(view, plan.progress));
             let ready = ready::ready(view);
@@ -187,7 +189,6 @@ fn note_change(view: &View, progress: Progress, status: &mut PostgresClusterStat
 fn describe(view: &View, status: &mut PostgresClusterStatus) {
     status.durability = Some(view.settings.durability);
     status.run_as_user = Some(identity::default_user(view));
-    status.spread_retry_at = spread::retry_at(view).map(seconds);
     status.logical_wal = tuning::raises_wal_level(view);
     status.postgres_version = view.major_version().and_then(|version| version.try_into().ok());
     if let Some(restore) = view.snapshot.status.restore.as_ref().filter(|it| it.stage != Stage::Opening) {
@@ -214,6 +215,7 @@ fn describe(view: &View, status: &mut PostgresClusterStatus) {
             voter: view.is_voter(instance),
             node: instance.last_node.clone(),
             lost_since: instance.lost_since.map(Time),
+            passed_over: replace::is_passed_over(view, instance),
             oom_killed_at: instance::last_oom_kill(instance).map(|(time, _)| time.clone()),
             replaces: everyone
                 .iter()

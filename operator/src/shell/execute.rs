@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::failure::Failure;
 use super::{Context, Error, agents, api, call};
-use crate::kind::Kind;
+use crate::kind::{Key, Kind};
 use crate::objects::fingerprint;
 use crate::plan::departure::{FINALIZER, Finalizer};
 use crate::plan::drift::{STAMP_ANNOTATION, stamp};
@@ -27,7 +27,7 @@ const MAX_NOTE_BYTES: usize = 1024;
 pub struct Outcome {
     /// Some write found that the snapshot no longer holds.
     pub stale: bool,
-    pub refusals: Vec<Stall>,
+    pub refusals: Vec<(Key, Stall)>,
     /// Writes that hung or met an error. The next may well succeed, so only a dead letter's make a stall.
     pub failures: Vec<Failure>,
 }
@@ -78,7 +78,7 @@ async fn errand(
         agents::flush(snapshot, address).await.context("the primary has not archived its WAL")?;
     }
     let outcome = chain(context, cluster, &errand.steps).await?;
-    let refusal = outcome.refusals.first().map(|it| it.message.clone());
+    let refusal = outcome.refusals.first().map(|(_, it)| it.message.clone());
     Ok(match errand.request.as_ref().zip(refusal.or_else(|| outcome.failures.first().map(Failure::summary))) {
         Some((request, message)) => chain(context, cluster, request.say(&message).as_slice()).await?,
         None => outcome,
@@ -132,7 +132,9 @@ async fn chain(context: &Context, cluster: &PostgresCluster, steps: &[Step]) -> 
                 _ if error.is_stale() => Ok(Outcome { stale: true, ..Outcome::default() }),
                 Some(status) if matches!(status.code, 400 | 403 | 413 | 422) => {
                     let message = format!("Kubernetes refused {}: {}", step.key, status.message);
-                    Ok(Outcome { refusals: vec![StallReason::WriteRefused.because(message)], ..Outcome::default() })
+                    tracing::warn!("{message}");
+                    let refusals = vec![(step.key.clone(), StallReason::WriteRefused.because(message))];
+                    Ok(Outcome { refusals, ..Outcome::default() })
                 }
                 _ if error.is_outage() => Err(error),
                 _ => {

@@ -7,7 +7,7 @@ use crate::plan::{Stall, StallReason};
 const WEBHOOK: &str = "failed calling webhook ";
 
 pub struct Failure {
-    key: Key,
+    pub key: Key,
     error: String,
 }
 

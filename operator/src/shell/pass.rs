@@ -101,14 +101,16 @@ async fn pass(context: &Context, ticket: &Ticket) -> Result<Outcome, Error> {
     }
     let (outcome, errands) =
         tokio::join!(execute::plan(context, &cluster, &plan), execute::errands(context, &cluster, &snapshot, &plan));
-    let outcome = outcome?;
+    let mut outcome = outcome?;
+    outcome.refusals.retain(|(key, _)| !plan.forgo(key));
+    outcome.failures.retain(|failure| !(failure.is_lasting() && plan.forgo(&failure.key)));
     plan.finalizer.take_if(|_| !outcome.failures.is_empty());
     let has_failed = !outcome.refusals.is_empty() || !outcome.failures.is_empty();
-    plan.stalls.extend(outcome.refusals);
+    plan.stalls.extend(outcome.refusals.into_iter().map(|(_, stall)| stall));
     if has_failed && ticket.is_last_chance {
         plan.stalls.extend([standing::giving_up()].into_iter().chain(outcome.failures.iter().map(Failure::stall)));
     }
-    plan.hindrances.extend(errands.refusals.into_iter().map(|refusal| refusal.message));
+    plan.hindrances.extend(errands.refusals.into_iter().map(|(_, refusal)| refusal.message));
     plan.hindrances.extend(errands.failures.iter().filter(|it| it.is_lasting()).map(Failure::summary));
     let status = report::status(&snapshot, &verdict, &plan);
     write_status(context, &api, &mut cluster, status.clone()).await?;

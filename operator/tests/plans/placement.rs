@@ -150,3 +150,14 @@ fn a_move_that_finds_no_room_or_no_better_place_is_called_off_for_hours() {
         assert_eq!(live.settle(), "pod 13, stop 3");
     }
 }
+
+#[test]
+fn a_move_that_a_quota_refuses_is_put_off_and_holds_up_no_change() {
+    let mut live = crowded("aaa");
+    live.world.refused = Some(PersistentVolumeClaim);
+    live.world.wait(120);
+    live.world.edit_spec(json!({"resources": {"requests": {"cpu": "1"}}}));
+    assert!(live.settle().starts_with("pod 3, pod 2"));
+    assert!(live.world.snapshot.status.spread_retry_at.is_some());
+    assert_settled(&live);
+}

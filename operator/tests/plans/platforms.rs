@@ -60,7 +60,7 @@ fn every_container_asks_for_what_the_limit_range_admits_and_postgres_is_tuned_fo
         (
             json!({"default": both("1", "2Gi"), "maxLimitRequestRatio": both("4", "2")}),
             "250m 1Gi, 250m 1Gi, 250m 1Gi",
-            2048,
+            1024,
             true,
         ),
     ] {
@@ -72,8 +72,18 @@ fn every_container_asks_for_what_the_limit_range_admits_and_postgres_is_tuned_fo
             .map(|it| ["cpu", "memory"].map(|name| it["resources"]["requests"][name].as_str().unwrap()).join(" "));
         assert_eq!(said.join(", "), expected, "{range}");
         let tuned = allowance(instance);
-        assert_eq!((tuned.memory_bytes, tuned.memory_is_limited), (Some(mebibytes << 20), is_limited), "{range}");
+        assert_eq!(
+            (tuned.memory_bytes, tuned.memory_limit_bytes.is_some()),
+            (Some(mebibytes << 20), is_limited),
+            "{range}"
+        );
     }
+    let world = with_all_pods(json!({"resources": {"requests": {"memory": "2Gi"}}}), |it| {
+        let most = json!({"memory": "64Gi"});
+        limit(it, json!({"max": most, "default": most, "defaultRequest": most}))
+    });
+    let tuned = allowance(templates(&world)[0]);
+    assert_eq!([tuned.memory_bytes, tuned.memory_limit_bytes], [Some(2 << 30), Some(64 << 30)]);
     let world = with_all_pods(json!({"resources": {"limits": both("1", "1Gi")}}), |it| {
         limit(it, json!({"min": both("500m", "512Mi")}))
     });
@@ -217,7 +227,10 @@ fn no_instance_stops_before_its_node_has_the_new_images() {
         ]);
         assert_eq!(seen, json!(["node-1", image, null]));
 
-        let waiting = |reason: &str| json!({"phase": "Pending", "containerStatuses": [{"name": container, "state": {"waiting": {"reason": reason}}}]});
+        let waiting = |reason: &str| {
+            let own = json!([{"name": container, "state": {"waiting": {"reason": reason}}}]);
+            json!({"phase": "Pending", "initContainerStatuses": [{"name": "install", "containerID": "1"}], "containerStatuses": own})
+        };
         world.give_pod(&job, waiting("PodInitializing"));
         world.wait(3600);
         assert_eq!(world.settle(), NOTHING);
@@ -233,12 +246,18 @@ fn no_instance_stops_before_its_node_has_the_new_images() {
 }
 
 #[test]
-fn a_pull_that_gets_no_pod_holds_a_change_up_only_briefly() {
-    let mut world = World::healthy(1);
-    world.edit_spec(json!({"image": "postgres:18.7"}));
-    world.settle();
-    world.wait(30);
-    assert!(world.settle().contains(&"swap Pod shop-1-0".to_owned()));
+fn a_pull_that_is_refused_or_gets_no_pod_or_no_sandbox_holds_a_change_up_only_briefly() {
+    for (refused, has_pod, seconds) in [(Some(Job), false, 0), (None, false, 30), (None, true, 120)] {
+        let mut world = World::healthy(1);
+        world.refused = refused;
+        world.edit_spec(json!({"image": "postgres:18.7"}));
+        world.pass();
+        if has_pod {
+            world.give_pod(&world.pulls()[0], json!({"phase": "Pending"}));
+        }
+        world.wait(seconds);
+        assert!(world.settle().contains(&"swap Pod shop-1-0".to_owned()), "{seconds}");
+    }
 }
 
 #[test]

@@ -363,3 +363,19 @@ fn an_instance_that_is_fenced_while_it_is_replaced_keeps_its_volume() {
     world.edit(ConfigMap, "shop-leadership", fence(Value::Null));
     assert_eq!(settle(&mut world), REMOVE_OLD);
 }
+
+#[test]
+fn the_volume_of_an_instance_that_a_forced_election_did_without_is_kept_for_a_month() {
+    let mut world = overdue();
+    let mut record = world.record().unwrap();
+    record.forced = Some(record.epoch);
+    world.publish(&record);
+    assert_eq!(settle(&mut world), BEGIN);
+    run(&mut world, 12, Phase::Streaming);
+    vote(&mut world, &[1, 3, 12]);
+    assert_eq!(settle(&mut world), ["delete StatefulSet shop-2"]);
+    pass_minutes(&mut world, 29 * 24 * 60);
+    assert_eq!(settle(&mut world), NOTHING);
+    pass_minutes(&mut world, 24 * 60);
+    assert_eq!(settle(&mut world), ["delete PersistentVolumeClaim shop-2"]);
+}

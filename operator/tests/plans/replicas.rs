@@ -2,7 +2,8 @@
 
 use howdah_crds::repository::Bootstrap;
 use howdah_crds::status::ConditionType::{BackedUp, Healthy, Ready, Replica, Stalled};
-use howdah_operator::kind::Kind::{ConfigMap, CronJob};
+use howdah_operator::kind::Kind::{ConfigMap, CronJob, PersistentVolumeClaim};
+use howdah_operator::snapshot::Deletion;
 use howdah_quorum::{Record, Timeline};
 use serde_json::json;
 
@@ -62,4 +63,17 @@ fn a_replica_takes_no_backups_and_only_promote_promotes_it() {
     record(&mut world, false);
     world.expect(Replica, "False Promoted", "can be removed");
     assert!(!is_suspended(&world) && world.config().archive.is_some());
+}
+
+#[test]
+fn a_deleted_replica_keeps_its_volumes_unless_it_follows_its_source() {
+    for (trouble, left) in [(None, 0), (Some("this may be the only copy of 3 commits"), 3)] {
+        let mut world = World::backed_up();
+        world.edit_spec(json!({"replicaOf": {"connectionSecret": "east"}, "onDelete": {"volumes": "Delete"}}));
+        record(&mut world, true);
+        world.answer(1).source_trouble = trouble.map(str::to_owned);
+        world.snapshot.deletion = Some(Deletion::Alone);
+        world.settle();
+        assert_eq!((world.names(PersistentVolumeClaim).len(), world.snapshot.has_finalizer), (left, false));
+    }
 }

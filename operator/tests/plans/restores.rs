@@ -121,7 +121,7 @@ fn three_guesses_in_place_each_keep_the_last_ones_volumes_for_a_while() {
     assert_eq!((world.settle(), ordinals(&world, PersistentVolumeClaim).len()), (vec![], 12));
 
     ask(&mut world, "guess-1", first);
-    assert_eq!(world.settle(), ["status PostgresRestore guess-1", "patch PostgresRestore guess-1"]);
+    assert!(world.settle().iter().all(|it| it.ends_with("guess-1") || it.starts_with("patch PersistentVolumeClaim")));
     world.expect_phase(PostgresRestore, "guess-1", "Failed", "Nothing was changed");
 
     // Without its label, a claim is still not mistaken for a rival. Without its annotation, it is kept.
@@ -291,6 +291,11 @@ fn a_finished_restore_that_is_applied_anew_does_nothing() {
     world.add(PostgresRestore, "bad", from_git);
     world.settle();
     world.expect_phase(PostgresRestore, "bad", "Failed", "has failed before");
+    let mut anew = world.clone();
+    anew.recreate();
+    anew.add(PostgresRestore, "bad", json!({"spec": world.get(PostgresRestore, "bad")["spec"]}));
+    anew.settle();
+    anew.expect_phase(PostgresRestore, "bad", "Failed", "has failed before");
 
     checked(&mut world, "good");
     run(&mut world, true);

@@ -8,7 +8,7 @@ pub use howdah_operator::objects::merge::patch as merge_patch;
 use howdah_operator::plan::accept::accept;
 use howdah_operator::plan::departure::Finalizer;
 use howdah_operator::plan::drift::{STAMP_ANNOTATION, stamp};
-use howdah_operator::plan::{Write, plan};
+use howdah_operator::plan::{Step, Write, plan};
 use howdah_operator::report;
 use howdah_operator::snapshot::{Answer, Snapshot};
 use howdah_quorum::{Claim, Member, MemberId, Record};
@@ -23,6 +23,8 @@ pub struct World {
     pub flushes: usize,
     /// No flush works.
     pub bucket_is_down: bool,
+    /// A quota allows no more of these.
+    pub refused: Option<Kind>,
 }
 
 pub fn member(ordinal: u64) -> Member {
@@ -92,7 +94,8 @@ impl World {
             namespace: Some("howdah-system".into()),
             cluster_domain: Some("corp.example".into()),
         };
-        let mut world = Self { snapshot, environment, writes_left: None, flushes: 0, bucket_is_down: false };
+        let mut world =
+            Self { snapshot, environment, writes_left: None, flushes: 0, bucket_is_down: false, refused: None };
         world.edit_spec(fields);
         world
     }
@@ -135,12 +138,20 @@ impl World {
     /// Returns the writes, such as "create Secret shop-ca".
     pub fn pass(&mut self) -> Vec<String> {
         let verdict = accept(&self.snapshot, &self.environment);
-        let plan = plan(&self.snapshot, verdict.view.as_ref());
+        let mut plan = plan(&self.snapshot, verdict.view.as_ref());
+        let (mut chains, mut in_turn) = (std::mem::take(&mut plan.chains), std::mem::take(&mut plan.in_turn));
+        for chain in chains.iter_mut().chain([&mut in_turn]) {
+            let is_refused = |it: &Step| Some(it.key.kind) == self.refused && matches!(it.write, Write::Create(_));
+            if let Some(index) = chain.iter().position(is_refused) {
+                assert!(plan.forgo(&chain[index].key), "{} is refused", chain[index].key);
+                chain.truncate(index);
+            }
+        }
         let status = report::status(&self.snapshot, &verdict, &plan);
         self.flushes += plan.errands.iter().filter(|errand| errand.flush.is_some()).count();
         let errands = plan.errands.into_iter().filter(|errand| errand.flush.is_none() || !self.bucket_is_down);
         let errands: Vec<_> = errands.flat_map(|errand| errand.steps).collect();
-        let steps = plan.chains.into_iter().flatten().chain(plan.in_turn).chain(errands);
+        let steps = chains.into_iter().flatten().chain(in_turn).chain(errands);
         let steps = steps.take(self.writes_left.unwrap_or(usize::MAX));
         let writes: Vec<String> =
             steps.map(|step| format!("{} {}", self.apply(&step.key, step.write), step.key)).collect();

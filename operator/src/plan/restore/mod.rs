@@ -2,7 +2,7 @@
 
 pub mod in_place;
 mod into;
-mod repeats;
+pub mod repeats;
 pub mod set_aside;
 
 use std::collections::BTreeMap;
@@ -35,7 +35,8 @@ enum Halt {
 
 pub fn plan(view: &View, plan: &mut Plan) {
     let snapshot = view.snapshot;
-    let (restores, failed) = (Restore::all(&snapshot.objects), &snapshot.status.failed_restores);
+    let (restores, failed) = (Restore::all(&snapshot.objects), &repeats::failed(view));
+    plan.failed_restores.extend(failed.iter().filter(|it| !snapshot.status.failed_restores.contains(it)).cloned());
     for restore in restores.iter().filter(|restore| !restore.is_finished()) {
         let spec = &restore.object.spec;
         if snapshot.status.restore.iter().chain(&plan.restore).any(|current| current.uid == restore.request.uid()) {

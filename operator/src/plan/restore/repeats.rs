@@ -1,7 +1,8 @@
 //! Keeps a restore from running a second time when it is applied anew, with no status.
 //!
 //! A copy of the object, as Velero makes one, is known by its annotations. One from Git has none: if it succeeded in
-//! place it names an incarnation that is over, and if it failed the cluster's status remembers it.
+//! place it names an incarnation that is over, and if it failed the cluster's status remembers it. So do the claims, which
+//! outlive the cluster.
 
 use howdah_crds::restore::RestorePhase;
 use jiff::Timestamp;
@@ -11,15 +12,26 @@ use serde_json::json;
 use crate::objects::fingerprint;
 use crate::plan::request::Restore;
 use crate::plan::{Plan, Step, Write, drift};
+use crate::view::View;
 
 /// `NAME/UID` of the object that the operator first saw. With another name, a copy is a new restore.
 const ORIGINAL_ANNOTATION: &str = "howdah.dev/original";
 /// The phase in which that one ended.
 const OUTCOME_ANNOTATION: &str = "howdah.dev/outcome";
+/// On the claims: `status.failedRestores`.
+pub const FAILED_ANNOTATION: &str = "howdah.dev/failed-restores";
 const ADVICE: &str = "To restore again, create a PostgresRestore of another name.";
 
 fn digest(restore: &Restore) -> String {
     fingerprint(json!([restore.request.key.name, restore.object.spec]))
+}
+
+pub fn failed(view: &View) -> Vec<String> {
+    let noted = view.everyone().filter_map(|it| it.claim.as_ref()?.annotations().get(FAILED_ANNOTATION));
+    match noted.max_by_key(|text| text.len()).filter(|_| view.snapshot.status.failed_restores.is_empty()) {
+        Some(text) => text.split(',').map(str::to_owned).collect(),
+        None => view.snapshot.status.failed_restores.clone(),
+    }
 }
 
 fn is_copy(restore: &Restore) -> bool {
@@ -27,7 +39,7 @@ fn is_copy(restore: &Restore) -> bool {
     original.is_some_and(|(name, uid)| name == restore.request.key.name && uid != restore.request.uid())
 }
 
-/// Ends a restore that has been here before. `failed` is the cluster's `status.failedRestores`.
+/// Ends a restore that has been here before.
 pub(super) fn end(restore: &Restore, failed: &[String], now: Timestamp) -> Option<Step> {
     let outcome = restore.object.annotations().get(OUTCOME_ANNOTATION).filter(|_| is_copy(restore));
     let (phase, what) = match outcome {

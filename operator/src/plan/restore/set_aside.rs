@@ -1,4 +1,4 @@
-//! Marks the claims that a restore in place has left behind, and deletes them when their time has come.
+//! Marks the claims that a restore in place or a forced election has left behind, and deletes them when their time has come.
 
 use howdah_crds::backup_status::{InPlaceStatus, Stage};
 use howdah_crds::status::Phase;
@@ -14,6 +14,7 @@ use crate::snapshot::{Instance, Snapshot};
 use crate::view::View;
 
 const DELETE_AT_ANNOTATION: &str = "howdah.dev/delete-at";
+const PASSED_OVER_KEPT: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 fn label<'a>(instance: &'a Instance) -> Option<&'a String> {
     instance.claim.as_ref()?.labels().get(LABEL)
@@ -50,6 +51,17 @@ pub(super) fn set_expiry(snapshot: &Snapshot, restore: &InPlaceStatus) -> Vec<St
     replaced(snapshot).filter(is_due).filter_map(|instance| mark(snapshot, &instance, metadata.clone())).collect()
 }
 
+/// For the claim of an instance that is removed before it could copy aside what a forced election gave up.
+pub fn passed_over(view: &View, instance: &Instance) -> Option<Step> {
+    let time = format!("{:.0}", view.snapshot.now.saturating_add(PASSED_OVER_KEPT).unwrap_or(Timestamp::MAX));
+    let note = format!(
+        "{} is removed. Its claim may hold commits that a forced election gave up, and is kept until {time}.",
+        instance.name
+    );
+    let metadata = json!({"labels": {LABEL: view.incarnation()?}, "annotations": {DELETE_AT_ANNOTATION: time}});
+    Some(mark(view.snapshot, instance, metadata)?.announced(Event::warning("SetAside", note)))
+}
+
 pub fn plan(view: &View, plan: &mut Plan) {
     let snapshot = view.snapshot;
     let restore = snapshot.status.restore.as_ref();
@@ -65,7 +77,7 @@ pub fn plan(view: &View, plan: &mut Plan) {
                 plan.push(mark(snapshot, &instance, metadata));
             }
         } else if is_due && restore.is_none() && view.primary_phase() == Some(Phase::Serving) {
-            let note = format!("Deleted the claim {}, which a restore had set aside.", instance.name);
+            let note = format!("Deleted the claim {}, which had been set aside.", instance.name);
             let step = Step::delete(snapshot, instance.claim_key());
             let step = step.map(|step| step.announced(Event::normal("OldVolumeDeleted", note)));
             plan.push(Step::delete(snapshot, instance.wal_claim_key()).into_iter().chain(step));
