@@ -2203,6 +2203,8 @@ metadata:
   name: howdah-protected
 spec:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
     objectSelector:
       matchLabels:
         howdah.dev/protected: 'true'
@@ -2215,6 +2217,7 @@ spec:
       - DELETE
       resources:
       - customresourcedefinitions
+      scope: '*'
     - apiGroups:
       - ''
       apiVersions:
@@ -2223,6 +2226,7 @@ spec:
       - DELETE
       resources:
       - namespaces
+      scope: '*'
   validations:
   - expression: 'false'
     message: It is kept, since PostgreSQL clusters would be deleted with it. Howdah can be uninstalled without that. To delete it all the same, first remove its label howdah.dev/protected.

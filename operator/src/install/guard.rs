@@ -32,13 +32,16 @@ pub fn objects() -> [Value; 2] {
             "metadata": {"name": NAME, "finalizers": [LABEL]}, "spec": spec,
         }))
     };
-    let rule = |group: &str, resource: &str| json!({"apiGroups": [group], "apiVersions": ["*"], "operations": ["DELETE"], "resources": [resource]});
+    let rule = |group: &str, resource: &str| json!({"apiGroups": [group], "apiVersions": ["*"], "operations": ["DELETE"], "resources": [resource], "scope": "*"});
     let message = format!(
         "It is kept, since PostgreSQL clusters would be deleted with it. Howdah can be uninstalled without that. To \
          delete it all the same, first remove its label {LABEL}."
     );
+    // With Kubernetes' defaults written out, since a server-side apply compares these constraints as a whole.
     let policy = json!({
         "matchConstraints": {
+            "matchPolicy": "Equivalent",
+            "namespaceSelector": {},
             "objectSelector": {"matchLabels": {LABEL: "true"}},
             "resourceRules": [rule("apiextensions.k8s.io", "customresourcedefinitions"), rule("", "namespaces")],
         },
