@@ -253,6 +253,12 @@ async fn two_replicas_that_are_promoted_onto_one_timeline_id_never_mix() {
     let mut source = Cluster::running(1, admits_replicas).await;
     source[0].sql(ROLE).await.unwrap();
     let replicas = two_replicas_of(&source).await;
+    // A stop ends the replicas' streams before its last checkpoint, and a demoted source writes no more.
+    demote(&source).await;
+    let replayed = "SELECT pg_last_wal_replay_lsn()";
+    for replica in &replicas {
+        replica.answers(0, replayed, &source[0].sql(replayed).await.unwrap()).await;
+    }
     source.terminate().await;
     // Each leaps from its last own timeline, by as much as its member's id says.
     for replica in &replicas {

@@ -201,11 +201,12 @@ fn an_outage_of_the_api_server_makes_no_dead_letter_and_restarts_no_operator() {
         // The length of the fault, which is more than a cluster may fail for.
         tokio::time::sleep(Duration::from_secs(75)).await;
         lab.end_faults().await?;
-        assert_eq!(lab.wait_for_leader().await?, leader);
+        // The Lease has run out, and either replica may take it.
         see_a_repair(&stuck).await?;
         let metrics = lab.metrics_of_operator(&leader).await?;
         assert!(metrics.get("passes_total{outcome=\"postponed\"}") > Some(0.0));
-        assert_eq!((metrics.get("dead_letters"), restarts().await?), (Some(0.0), before));
+        let dead_letters = lab.metrics_of_operator(&lab.wait_for_leader().await?).await?.get("dead_letters");
+        assert_eq!((dead_letters, restarts().await?), (Some(0.0), before));
         assert!(stuck.api().list(Kind::EVENT, "").await?.iter().all(|event| event["reason"] != "KeepsFailing"));
         Ok(())
     });
