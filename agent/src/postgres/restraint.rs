@@ -40,8 +40,8 @@ const END_WRITERS: &str = r"
       AND query !~* '\m(truncate|drop)\M'";
 
 /// On a primary a read writes WAL too, when it marks pages, and postgres stops if that finds no room.
-const CANCEL_READERS: &str = "
-    SELECT pg_cancel_backend(pid) FROM pg_stat_get_activity(NULL)
+const END_READERS: &str = "
+    SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(NULL)
     WHERE backend_type IN ('client backend', 'autovacuum worker') AND backend_xid IS NULL AND state = 'active'
       AND application_name IS DISTINCT FROM 'howdah-agent' AND NOT pg_is_in_recovery()";
 
@@ -65,7 +65,7 @@ pub fn lines(squeeze: Squeeze) -> String {
 
 pub async fn keep(postgres: Arc<Postgres>, outlooks: Outlooks) -> Result<()> {
     let writers = interrupt(&postgres, |it| it.inroads, END_WRITERS, "ended transactions that went on writing");
-    let readers = interrupt(&postgres, |it| it.emergencies, CANCEL_READERS, "cancelled queries");
+    let readers = interrupt(&postgres, |it| it.emergencies, END_READERS, "ended sessions that were reading");
     tokio::try_join!(free_wal(&postgres), writers, readers, pace(&postgres, outlooks)).map(drop)
 }
 

@@ -93,7 +93,7 @@ fn a_wal_volume_that_a_slot_fills_serves_reads_and_takes_writes_again_with_no_re
         shop.app_psql("SELECT pg_create_physical_replication_slot('forgotten', true)").await?;
         // This writes more WAL than the volume holds, so the slot must give way.
         let count =
-            until("a read that is not cancelled", PATIENCE_SECONDS, || shop.app_psql("SELECT count(*) FROM ballast"));
+            until("a read that is not ended", PATIENCE_SECONDS, || shop.app_psql("SELECT count(*) FROM ballast"));
         assert_eq!(count.await?, "300000");
         until("the slot to give way", PATIENCE_SECONDS, || async {
             let state = "SELECT wal_status FROM pg_replication_slots WHERE slot_name = 'forgotten'";
