@@ -3,12 +3,15 @@
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, anyhow, bail};
-use howdah_archive::Repository;
+use howdah_archive::{Line, Repository};
 use howdah_crds::pod::Identity;
 use jiff::Timestamp;
 
 use super::presence::{Presence, Sightings, concerning};
 use crate::problem::BadSpec;
+
+const RELEASE: &str = ". If that cluster was deleted in its sleep, delete writer.json, and any folder writer, from its \
+                       incarnation in the repository";
 
 /// An error that is no [`BadSpec`] means that it is too early to say.
 #[derive(Default)]
@@ -35,11 +38,14 @@ impl Lookout {
 
     /// Whether the cluster `name` is gone, with no successor, so that a copy of its data may take its place.
     pub async fn is_gone(&self, repository: &Repository, name: &str, own: &Identity) -> Result<bool> {
-        match self.look(repository, name, own).await?.pop() {
-            None | Some((Presence::Gone, _)) => Ok(true),
-            Some((Presence::Unsure, other)) => Err(unsure(&other)),
-            Some((Presence::Outlived | Presence::Hibernating | Presence::Alive, _)) => Ok(false),
-        }
+        self.look(repository, name, own).await?.pop().map_or(Ok(true), |(presence, other)| has_gone(presence, &other))
+    }
+
+    /// Whether an incarnation is this cluster's own, or that of one which is gone.
+    pub async fn is_free(&self, line: &Line, own: &Identity) -> Result<bool> {
+        let Some(writer) = self.note(line.last_writer().await)?.filter(|it| it.uid != own.uid) else { return Ok(true) };
+        let presence = self.0.lock().unwrap_or_else(PoisonError::into_inner).judge(&writer, own, Timestamp::now());
+        has_gone(presence, &writer.cluster)
     }
 
     /// Fails unless the cluster may begin to archive to this repository.
@@ -51,18 +57,25 @@ impl Lookout {
             let does = match presence {
                 Presence::Gone | Presence::Outlived => continue,
                 Presence::Unsure => return Err(unsure(&other)),
-                Presence::Hibernating if is_namesake => {
-                    "hibernates in another Kubernetes cluster, or did when it was deleted"
-                }
                 Presence::Hibernating => "hibernates",
                 Presence::Alive if is_namesake => "runs in another Kubernetes cluster",
                 Presence::Alive => "is running",
             };
+            let release = if presence == Presence::Hibernating { RELEASE } else { "" };
             bail!(BadSpec(format!(
-                "spec.backup.repository belongs to the cluster {other}, which {does}, so nothing is written there. {remedy}"
+                "spec.backup.repository belongs to the cluster {other}, which {does}, so nothing is written there. \
+                 {remedy}{release}"
             )));
         }
         Ok(())
+    }
+}
+
+fn has_gone(presence: Presence, other: &str) -> Result<bool> {
+    match presence {
+        Presence::Gone => Ok(true),
+        Presence::Unsure => Err(unsure(other)),
+        Presence::Outlived | Presence::Hibernating | Presence::Alive => Ok(false),
     }
 }
 

@@ -26,7 +26,7 @@ pub async fn settle(postgres: &Postgres, marker: &Marker, record: &Record, began
     let mut ledger = Ledger::open(&postgres.layout).await?;
     ledger.detach(Some(&marker.incarnation)).await?;
     let config = postgres.configuration.borrow().latest.clone();
-    let succeeds = takes_place(postgres, &config, marker, &ledger, began).await?;
+    let succeeds = takes_place(postgres, &config, marker, &mut ledger, began).await?;
     if succeeds {
         ledger.reattach(&marker.incarnation).await?;
     }
@@ -46,7 +46,7 @@ async fn takes_place(
     postgres: &Postgres,
     config: &AgentConfig,
     marker: &Marker,
-    ledger: &Ledger<'_>,
+    ledger: &mut Ledger<'_>,
     began: Instant,
 ) -> Result<bool> {
     let Some(own) = &config.identity else { return Ok(false) };
@@ -73,10 +73,13 @@ async fn takes_place(
     if !is_namesake {
         return Ok(false);
     }
-    for subscription in ledger.detached.subscriptions.iter().filter(|it| it.from.as_ref() == Some(&marker.incarnation))
+    for subscription in
+        ledger.detached.subscriptions.iter_mut().filter(|it| it.from.as_ref() == Some(&marker.incarnation))
     {
         match is_in_use(postgres, subscription).await {
             Some(false) => {}
+            // Its publisher may be long gone. It alone stays detached.
+            None if !subscription.was_enabled => subscription.from = None,
             _ if began.elapsed() >= SLOT_PATIENCE => return Ok(false),
             Some(true) => bail!("the slot {} is in use on its publisher", subscription.slot),
             None => bail!("the publisher cannot be asked whether the slot {} is in use", subscription.slot),

@@ -64,7 +64,7 @@ impl Postgres {
             if writer.zip(own).is_none_or(|(writer, own)| writer.uid == own.uid) {
                 // The data may be another's that has written to the same repository.
                 let is_copy = match own.filter(|_| ![&source.id, &last].contains(&replaced)) {
-                    Some(own) => !self.copies.lookout.is_gone(repository, &source.cluster, own).await?,
+                    Some(own) => !self.copies.lookout.is_free(&repository.line(&last), own).await?,
                     None => false,
                 };
                 let origin = Origin { succeeds: Some(replaced.clone()), ..Origin::default() };
