@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::jobs::Job;
 use super::request::Backup;
 use super::restore::set_aside;
-use super::{Event, Plan, Step, backup, drift, has_its_names, keep_as_it_is};
+use super::{Event, Plan, Step, backup, drift, has_its_names, keep_as_it_is, replace};
 use crate::final_flush;
 use crate::kind::{Key, Kind};
 use crate::objects::job::{self, PURGE, TASK_LABEL};
@@ -156,9 +156,9 @@ fn sort_claims(view: &View, lacks_commits: bool) -> (Vec<Key>, Vec<Key>) {
     let ordinal = |key: &Key| names::claim_ordinal(view.name(), &key.name);
     let live =
         snapshot.all_own(Kind::PersistentVolumeClaim).filter(|(_, it)| it["metadata"]["deletionTimestamp"].is_null());
-    live.map(|(key, _)| key.clone()).filter(|key| ordinal(key).is_some()).partition(|key| {
-        !lacks_commits && !ordinal(key).is_some_and(|it| keeps_backups && set_aside::is_kept(snapshot, it))
-    })
+    let has_more = |it| set_aside::is_kept(snapshot, it) || replace::is_passed_over(view, &snapshot.instance(it));
+    let claims = live.map(|(key, _)| key.clone()).filter(|key| ordinal(key).is_some());
+    claims.partition(|key| !lacks_commits && !ordinal(key).is_some_and(|it| keeps_backups && has_more(it)))
 }
 
 /// A cluster that never had data has no backups of its own, whatever its repository holds.

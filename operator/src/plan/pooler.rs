@@ -63,13 +63,13 @@ pub fn plan(view: &View, wanted: Option<Object>, plan: &mut Plan) {
     let build = &live["metadata"]["annotations"][BUILD_ANNOTATION];
     let serving = pods.iter().filter(|pod| pod.is_ready && pod.retired_at.is_none() && !view.hibernates());
     let (new, old): (Vec<_>, Vec<_>) = serving.partition(|pod| !is_outdated && pod.build == build);
-    let awaits_new = (is_outdated || is_rolling) && !old.is_empty() && new.len() < old.len().min(wanted_count);
+    let awaits_new = new.len() < old.len().min(wanted_count);
     let retired = json!({
         "labels": {REPLICA_SET_LABEL: null, COMPONENT_LABEL: pooler::RETIRED},
         "annotations": {RETIRED_ANNOTATION: snapshot.now},
         "ownerReferences": wanted.json["metadata"]["ownerReferences"],
     });
-    let retirements = old.iter().filter(|_| is_rolling && !awaits_new).filter_map(|pod| retire(view, pod, &retired));
+    let retirements = old.iter().filter(|_| !awaits_new).filter_map(|pod| retire(view, pod, &retired));
 
     wanted.json["spec"] = json!({
         "replicas": replicas,

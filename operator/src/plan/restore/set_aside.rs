@@ -14,6 +14,7 @@ use crate::snapshot::{Instance, Snapshot};
 use crate::view::View;
 
 const DELETE_AT_ANNOTATION: &str = "howdah.dev/delete-at";
+const PASSED_OVER_ANNOTATION: &str = "howdah.dev/passed-over";
 const PASSED_OVER_KEPT: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 fn label<'a>(instance: &'a Instance) -> Option<&'a String> {
@@ -35,9 +36,11 @@ fn mark(snapshot: &Snapshot, instance: &Instance, metadata: Value) -> Option<Ste
     Some(Step { event: None, ..step })
 }
 
-/// It is set aside with no expiry, and so only a person may delete it.
+/// It is set aside with commits that no backup has.
 pub fn is_kept(snapshot: &Snapshot, ordinal: usize) -> bool {
-    replaced(snapshot).any(|instance| instance.ordinal == ordinal && expiry(&instance).is_none())
+    let was_passed_over =
+        |it: &Instance| it.claim.as_ref().is_some_and(|claim| claim.annotations().contains_key(PASSED_OVER_ANNOTATION));
+    replaced(snapshot).any(|it| it.ordinal == ordinal && (expiry(&it).is_none() || was_passed_over(&it)))
 }
 
 /// Labels the claims that this restore has replaced, and starts their clock if the repository has all their commits.
@@ -58,7 +61,8 @@ pub fn passed_over(view: &View, instance: &Instance) -> Option<Step> {
         "{} is removed. Its claim may hold commits that a forced election gave up, and is kept until {time}.",
         instance.name
     );
-    let metadata = json!({"labels": {LABEL: view.incarnation()?}, "annotations": {DELETE_AT_ANNOTATION: time}});
+    let annotations = json!({DELETE_AT_ANNOTATION: time, PASSED_OVER_ANNOTATION: "true"});
+    let metadata = json!({"labels": {LABEL: view.incarnation()?}, "annotations": annotations});
     Some(mark(view.snapshot, instance, metadata)?.announced(Event::warning("SetAside", note)))
 }
 
