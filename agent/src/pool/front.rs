@@ -16,7 +16,7 @@ use tokio_postgres::types::Type;
 
 use super::aliases::{Alias, Target};
 use super::rules::{self, Answers, Login, Question, Verdict};
-use super::unnamed::Unnamed;
+use super::statements::Statements;
 use super::wire::{self, Opening, Startup};
 use super::{Pool, Pooler, back, bouncer};
 
@@ -92,10 +92,10 @@ async fn session(pool: &Pool, stream: TcpStream, address: IpAddr) -> Result<()> 
     let mut bouncer = UnixStream::connect(pool.layout.postgres_socket()).await?;
     wire::send(&mut bouncer, &opening.bytes()).await?;
     let ((requests, to_client), (answers, to_bouncer)) = (tokio::io::split(stream), bouncer.split());
-    let unnamed = Mutex::new(Unnamed::default());
-    let unnamed = || unnamed.lock().unwrap_or_else(PoisonError::into_inner);
-    let requests = wire::pump(requests, to_bouncer, |bytes| Some(unnamed().request(bytes).into()));
-    wire::relay(requests, wire::pump(answers, to_client, |bytes| Some(unnamed().answer(bytes).into()))).await;
+    let statements = Mutex::new(Statements::default());
+    let statements = || statements.lock().unwrap_or_else(PoisonError::into_inner);
+    let requests = wire::pump(requests, to_bouncer, |bytes| Some(statements().request(bytes).into()));
+    wire::relay(requests, wire::pump(answers, to_client, |bytes| Some(statements().answer(bytes).into()))).await;
     Ok(())
 }
 

@@ -9,7 +9,7 @@ mod course;
 mod front;
 mod links;
 mod rules;
-mod unnamed;
+mod statements;
 mod vacate;
 mod wire;
 

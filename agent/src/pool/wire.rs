@@ -117,8 +117,8 @@ pub async fn send(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Resul
 pub enum Pass {
     On,
     After(Vec<u8>),
-    /// Only for one that has no body.
-    Drop,
+    /// Only for one that has come whole.
+    Instead(Vec<u8>),
 }
 
 /// Finds the messages in a stream that comes in any pieces, and holds no more of each than its head.
@@ -154,7 +154,10 @@ impl Framer {
             match judge(kind, body, self.rest == 0) {
                 Pass::On => out.append(&mut self.held),
                 Pass::After(first) => out.extend(first.into_iter().chain(self.held.drain(..))),
-                Pass::Drop => self.held.clear(),
+                Pass::Instead(other) => {
+                    out.extend(other);
+                    self.held.clear();
+                }
             }
             self.held.shrink_to(1 << 10);
         }
