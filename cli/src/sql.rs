@@ -8,7 +8,8 @@ use crate::program::Program;
 
 /// These override a database's own settings. Its owner could otherwise have the superuser call a function of theirs.
 const OPTIONS: &str = "-c search_path=pg_catalog -c role=none -c default_transaction_read_only=on \
-    -c statement_timeout=20s -c lock_timeout=2s -c jit=off";
+    -c statement_timeout=20s -c lock_timeout=2s -c jit=off -c session_replication_role=replica \
+    -c session_preload_libraries= -c default_transaction_isolation=read\\\\ committed";
 
 #[derive(Clone)]
 pub struct Server {

@@ -282,7 +282,7 @@ fn lsn(row: &Row, index: usize) -> Result<Lsn> {
 
 impl Session {
     async fn open(layout: &Layout) -> Result<Self> {
-        let client = sql::for_long(sql::connect(layout).await?).await?;
+        let client = sql::connect(layout).await?;
         let (setup, role, standby, primary, slots) = tokio::try_join!(
             client.query_one(SETUP, &[]),
             client.prepare(ROLE),

@@ -61,8 +61,13 @@ pub async fn connect_with(
     let mut config = tokio_postgres::Config::new();
     config.host_path(&layout.run).port(POSTGRES_PORT).user("postgres").dbname(database);
     let (client, connection) = config.application_name("howdah-agent").options(options).connect(NoTls).await?;
+    let major = connection.parameter("server_version").and_then(|text| text.get(..2)?.parse::<u32>().ok());
     // Its error reaches whoever uses the client next.
     tokio::spawn(connection);
+    // Earlier versions would refuse it among the options.
+    if major >= Some(17) {
+        client.batch_execute("SET transaction_timeout = 0").await?;
+    }
     Ok(client)
 }
 
@@ -126,28 +131,16 @@ pub async fn mark(client: &Client) -> Result<()> {
     Ok(client.batch_execute(mark).await?)
 }
 
-pub async fn connect_for_long(layout: &Layout, database: &str) -> Result<Client> {
-    for_long(connect_with(layout, database, &[]).await?).await
-}
-
-pub async fn for_long(client: Client) -> Result<Client> {
-    // Only 17 and later have this timeout, so it cannot be among the options.
-    client
-        .batch_execute("SELECT set_config('transaction_timeout', '0', false) WHERE current_setting('transaction_timeout', true) <> '0'")
-        .await?;
-    Ok(client)
-}
-
 /// The checkpointer looks for new settings between two checkpoints, so the second began after it had.
 pub async fn checkpoint(layout: &Layout) -> Result<()> {
-    let client = for_long(connect(layout).await?).await?;
+    let client = connect(layout).await?;
     client.batch_execute("CHECKPOINT").await?;
     Ok(client.batch_execute("CHECKPOINT").await?)
 }
 
 /// Returns a position that lies in the checkpoint's record. A standby refuses.
 pub async fn checkpoint_for_backup(layout: &Layout) -> Result<Lsn> {
-    let client = for_long(connect(layout).await?).await?;
+    let client = connect(layout).await?;
     client.batch_execute("SELECT pg_current_wal_lsn(); CHECKPOINT").await?;
     let row = client.query_one("SELECT (checkpoint_lsn + 1)::text FROM pg_control_checkpoint()", &[]).await?;
     Ok(row.try_get::<_, &str>(0)?.parse()?)

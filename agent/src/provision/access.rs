@@ -8,6 +8,7 @@ use howdah_proto::Phase;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
+use tokio_postgres::types::ToSql;
 
 use super::SHORT_PERIOD;
 use crate::net::server::Outlooks;
@@ -24,7 +25,7 @@ const DATABASE: &str = "
                         ALTER DATABASE postgres ALLOW_CONNECTIONS true CONNECTION LIMIT -1'] END)
     FROM (SELECT) one LEFT JOIN pg_database ON datname = 'postgres'";
 
-/// A role's settings win over the database's and the spec's. Rewinds, backups and the copying of slots have these.
+/// For rewinds, backups and the copying of slots.
 const PEER: &str = "
     WITH peer AS (SELECT * FROM pg_roles WHERE rolname = $1::text)
     SELECT format('CREATE ROLE %I', $1::text) WHERE NOT EXISTS (TABLE peer)
@@ -37,14 +38,15 @@ const PEER: &str = "
         WHERE datname = 'postgres' AND grantee = peer.oid AND privilege_type = 'CONNECT')
     UNION ALL
     SELECT format('GRANT EXECUTE ON FUNCTION %s TO %I', function, $1::text) FROM unnest($2::text[]) function
-    WHERE NOT EXISTS (SELECT FROM peer WHERE has_function_privilege(oid, function, 'EXECUTE'))
-    UNION ALL
-    SELECT format('ALTER ROLE %I SET %I = %L', $1::text, name, value) FROM (VALUES
-        ('statement_timeout', '0'), ('lock_timeout', '0'), ('transaction_timeout', '0'), ('idle_session_timeout', '0'),
-        ('idle_in_transaction_session_timeout', '0'), ('default_transaction_isolation', 'read committed'),
-        ('search_path', 'pg_catalog'), ('lc_messages', 'C')) wanted (name, value)
-    WHERE current_setting(name, true) IS NOT NULL
-      AND NOT EXISTS (SELECT FROM peer WHERE name || '=' || value = ANY (rolconfig))";
+    WHERE NOT EXISTS (SELECT FROM peer WHERE has_function_privilege(oid, function, 'EXECUTE'))";
+
+/// A role's settings win over the database's and the spec's. It is given those of the agent's own session.
+const SETTINGS: &str = "
+    SELECT format('ALTER ROLE %I SET %I FROM CURRENT', rolname, name) FROM pg_roles, unnest(ARRAY[
+        'statement_timeout', 'lock_timeout', 'transaction_timeout', 'idle_session_timeout',
+        'idle_in_transaction_session_timeout', 'default_transaction_isolation', 'search_path', 'lc_messages',
+        'session_preload_libraries', 'local_preload_libraries', 'session_replication_role']) name
+    WHERE rolname = $1::text AND name || '=' || current_setting(name, true) <> ALL (coalesce(rolconfig, '{-}'))";
 
 pub(super) async fn keep(postgres: &Postgres) -> Result<()> {
     let layout = &postgres.layout;
@@ -61,8 +63,18 @@ pub(super) async fn keep(postgres: &Postgres) -> Result<()> {
         run(&client, &statements).await?;
         client = sql::connect(layout).await?;
     }
-    let rows = client.query(PEER, &[&PEER_ROLE, &&REWIND_FUNCTIONS[..]]).await?;
-    run(&client, &rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<_>, _>>()?).await
+    run_found(&client, PEER, &[&PEER_ROLE, &&REWIND_FUNCTIONS[..]]).await?;
+    insulate(&client, PEER_ROLE).await
+}
+
+/// Keeps the users' timeouts, libraries and login triggers from one of Howdah's roles. `client` is of [`sql::connect`].
+pub(super) async fn insulate(client: &Client, role: &str) -> Result<()> {
+    run_found(client, SETTINGS, &[&role]).await
+}
+
+async fn run_found(client: &Client, query: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<()> {
+    let rows = client.query(query, parameters).await?;
+    run(client, &rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<_>, _>>()?).await
 }
 
 async fn run(client: &Client, statements: &[String]) -> Result<()> {

@@ -96,6 +96,9 @@ async fn pass(
     let (session, (config, version)) = (Session::open(&postgres.layout, "postgres").await?, postgres.config()?);
     language::keep(&session, &config.tuning, problems).await?;
     own::keep(&session, &version, wanted.pooler, problems).await?;
+    if wanted.pooler {
+        access::insulate(&sql::connect(&postgres.layout).await?, howdah_crds::pod::POOLER_ROLE).await?;
+    }
     keep_roles(postgres, &session, wanted, passwords, problems).await?;
     let fill = async {
         for database in databases::keep(&session, wanted, version.major, problems).await? {
@@ -181,7 +184,7 @@ impl Session {
         // Clients would queue behind a lock that it waits for. As a replica it fires none of the user's event
         // triggers, whose functions expect another search path.
         let limits = [("lock_timeout", "2s"), ("statement_timeout", "10min"), ("session_replication_role", "replica")];
-        Ok(Self(sql::for_long(sql::connect_with(layout, database, &limits).await?).await?))
+        Ok(Self(sql::connect_with(layout, database, &limits).await?))
     }
 
     /// Runs the statements, each alone, until one fails. Returns whether none did.

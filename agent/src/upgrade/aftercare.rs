@@ -86,7 +86,7 @@ async fn finish(upgrader: &Upgrader, incarnation: &Incarnation) -> Result<()> {
 
 /// A table that cannot be analyzed, as when the function of an index fails, holds up no other.
 async fn analyze(layout: &Layout, database: &str, setting: &str) -> Result<()> {
-    let client = sql::connect_for_long(layout, database).await?;
+    let client = sql::connect_with(layout, database, &[]).await?;
     client.batch_execute(setting).await?;
     for statement in sql::column(&client, ANALYSES).await? {
         if let Err(error) = client.batch_execute(&statement).await {
@@ -107,7 +107,7 @@ async fn write_note(layout: &Layout, note: &str) -> Result<()> {
 async fn update_extensions(layout: &Layout, provision: &Provision) -> Result<()> {
     let mut outcome = Ok(());
     for database in sql::databases(layout).await? {
-        let client = sql::connect_for_long(layout, &database).await?;
+        let client = sql::connect_with(layout, &database, &[]).await?;
         // Clients would queue behind a lock that it waits for.
         client.batch_execute("SET lock_timeout = '2s'").await?;
         let listed = provision.databases.iter().filter(|it| it.name == database).flat_map(|it| &it.extensions);

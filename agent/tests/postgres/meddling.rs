@@ -81,6 +81,11 @@ async fn what_howdah_logs_in_with_is_put_back() {
             "ALTER ROLE howdah_replication NOLOGIN NOREPLICATION CONNECTION LIMIT 0",
             "ALTER ROLE howdah_replication RESET ALL",
         ],
+        &[
+            "ALTER DATABASE postgres SET session_preload_libraries = absent",
+            "ALTER DATABASE postgres SET transaction_timeout = 20",
+            "ALTER ROLE howdah_replication RESET ALL",
+        ],
         &["ALTER ROLE postgres NOLOGIN"],
     ] {
         for statement in statements {

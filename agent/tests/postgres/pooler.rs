@@ -146,6 +146,10 @@ async fn each_client_has_its_startup_options_and_nothing_of_anothers() {
     // In two round trips, as Go's lib/pq sends every query that has parameters.
     assert_eq!(pool.psql("", "SELECT $1::int + 1 \\parse ''\n\\bind_named '' 6 \\g").await, "7");
 
+    // As psycopg before 3.2 and PHP's PDO drop a statement of the protocol.
+    let twice = "SELECT 8 \\parse own\n\\bind_named own \\g\nBEGIN;\nDEALLOCATE own;\nCOMMIT;\n".repeat(2);
+    assert_eq!(pool.psql("", &twice).await, "8\n8");
+
     let options = r"-c search_path=a,\ b -c statement_timeout=5s --my.tenant=8";
     let (own, settings) = (
         pool.connect("app", options).await.unwrap(),
@@ -204,6 +208,11 @@ async fn the_rules_meet_the_clients_own_address_through_a_switchover_and_a_failo
         "CREATE ROLE barred; CREATE ROLE staff IN ROLE barred; CREATE ROLE bob LOGIN PASSWORD $${PASSWORD}$$ IN ROLE staff"
     );
     cluster[0].sql(&roles).await.unwrap();
+    // Neither may reach the session in which the pooler looks passwords up.
+    let traps = "CREATE FUNCTION boom() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN RAISE $$boom$$; END';
+                 CREATE EVENT TRIGGER boom ON login EXECUTE FUNCTION boom();
+                 ALTER DATABASE postgres SET session_preload_libraries = absent";
+    cluster[0].connect_to("postgres", "postgres").await.unwrap().batch_execute(traps).await.unwrap();
     let pool = Pool::start(&cluster, 0, 3, &[]).await;
     for (from, user, database, gets_in) in [
         (OFFICE, "app", "app", true),

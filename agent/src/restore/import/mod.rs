@@ -45,7 +45,7 @@ impl Site {
     pub(super) async fn import(&self, Origin { remote, databases, roles }: Origin, jobs: u64) -> Result<()> {
         let settings = Settings { libraries: self.libraries.clone(), loads: true, ..Settings::new(self.major, None) };
         let server = self.recover(settings, None).await?;
-        let client = sql::connect_for_long(&server.layout, MAINTENANCE).await?;
+        let client = sql::connect_with(&server.layout, MAINTENANCE, &[]).await?;
         if databases.iter().any(|database| database.name == APP) {
             client.batch_execute(&format!("DROP DATABASE {APP}")).await?;
         }
