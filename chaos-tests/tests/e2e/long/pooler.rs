@@ -178,7 +178,8 @@ fn its_pods_are_replaced_with_no_error_and_the_rules_meet_its_clients() {
         shop.edit(json!({"pooler": {"image": null, "podTemplate": {"metadata": {"labels": {"new": "yes"}}}}})).await?;
         shop.wait_for_event("Retired").await?;
         shop.wait_healthy().await?;
-        let new = pods("pooler").await?;
+        let mut new = pods("pooler").await?;
+        new.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
         assert!(new.len() == 2 && new.iter().all(|pod| pod["metadata"]["labels"]["new"] == "yes"), "{new:?}");
         until("the pods with no client to go", PATIENCE_SECONDS, || async {
             let left = pods("retired-pooler").await?;
