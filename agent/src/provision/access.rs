@@ -40,13 +40,16 @@ const PEER: &str = "
     SELECT format('GRANT EXECUTE ON FUNCTION %s TO %I', function, $1::text) FROM unnest($2::text[]) function
     WHERE NOT EXISTS (SELECT FROM peer WHERE has_function_privilege(oid, function, 'EXECUTE'))";
 
-/// A role's settings win over the database's and the spec's. It is given those of the agent's own session.
+/// A role's settings win over the database's and the spec's. `pg_dumpall` would write an empty list of libraries as SQL
+/// that does not load, so the list has one that every server has.
 const SETTINGS: &str = "
-    SELECT format('ALTER ROLE %I SET %I FROM CURRENT', rolname, name) FROM pg_roles, unnest(ARRAY[
-        'statement_timeout', 'lock_timeout', 'transaction_timeout', 'idle_session_timeout',
-        'idle_in_transaction_session_timeout', 'default_transaction_isolation', 'search_path', 'lc_messages',
-        'session_preload_libraries', 'local_preload_libraries', 'session_replication_role']) name
-    WHERE rolname = $1::text AND name || '=' || current_setting(name, true) <> ALL (coalesce(rolconfig, '{-}'))";
+    SELECT format('ALTER ROLE %I SET %I = %L', rolname, name, value) FROM pg_roles, (VALUES
+        ('statement_timeout', '0'), ('lock_timeout', '0'), ('transaction_timeout', '0'), ('idle_session_timeout', '0'),
+        ('idle_in_transaction_session_timeout', '0'), ('default_transaction_isolation', 'read committed'),
+        ('search_path', 'pg_catalog'), ('lc_messages', 'C'), ('session_replication_role', 'replica'),
+        ('session_preload_libraries', 'plpgsql')) wanted (name, value)
+    WHERE rolname = $1::text AND current_setting(name, true) IS NOT NULL
+      AND name || '=' || value <> ALL (coalesce(rolconfig, '{}'))";
 
 pub(super) async fn keep(postgres: &Postgres) -> Result<()> {
     let layout = &postgres.layout;
@@ -67,7 +70,7 @@ pub(super) async fn keep(postgres: &Postgres) -> Result<()> {
     insulate(&client, PEER_ROLE).await
 }
 
-/// Keeps the users' timeouts, libraries and login triggers from one of Howdah's roles. `client` is of [`sql::connect`].
+/// Keeps the users' timeouts, libraries and login triggers from one of Howdah's roles.
 pub(super) async fn insulate(client: &Client, role: &str) -> Result<()> {
     run_found(client, SETTINGS, &[&role]).await
 }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use howdah_crds::pod::POOLER_ROLE;
 use howdah_crds::provision::Provision;
 use howdah_proto::{Phase, Problem, ProblemKind, Provisioned};
 use postgres_protocol::escape::{escape_identifier as ident, escape_literal as literal};
@@ -97,7 +98,7 @@ async fn pass(
     language::keep(&session, &config.tuning, problems).await?;
     own::keep(&session, &version, wanted.pooler, problems).await?;
     if wanted.pooler {
-        access::insulate(&sql::connect(&postgres.layout).await?, howdah_crds::pod::POOLER_ROLE).await?;
+        access::insulate(&session.0, POOLER_ROLE).await?;
     }
     keep_roles(postgres, &session, wanted, passwords, problems).await?;
     let fill = async {

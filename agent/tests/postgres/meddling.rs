@@ -96,6 +96,13 @@ async fn what_howdah_logs_in_with_is_put_back() {
         assert_eq!(peer.query_one(state, &[]).await.unwrap().get::<_, &str>(0), "postgres 0 3");
     }
     assert!(cluster[0].connect_to("postgres", "app").await.is_err());
+    admin.batch_execute("ALTER DATABASE postgres RESET ALL").await.unwrap();
+    let mut dump = std::process::Command::new(cluster[0].bin.join("pg_dumpall"));
+    let dump = dump.args(["--roles-only", "-U", "postgres", "-h"]).arg(&cluster[0].layout.run).output().unwrap();
+    let dump = String::from_utf8(dump.stdout).unwrap();
+    let settings: String = dump.lines().filter(|it| it.starts_with("ALTER ROLE howdah_replication SET")).collect();
+    assert!(settings.contains("session_preload_libraries"), "{dump}");
+    admin.batch_execute(&settings).await.unwrap();
     assert_undisturbed(&cluster).await;
 }
 
