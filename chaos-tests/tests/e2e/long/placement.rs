@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::ensure;
 use howdah_chaos::api::{Kind, Object};
+use howdah_chaos::cluster::PATIENCE_SECONDS;
+use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
 use serde_json::json;
 
@@ -34,7 +37,11 @@ fn a_standby_moves_to_a_node_that_becomes_free_and_no_client_notices() {
             status.items("/status/instances").iter().map(|it| it.text("/node")).collect::<BTreeSet<_>>().len(),
             3
         );
-        assert_eq!(shop.api().list(Kind::STATEFUL_SET, "howdah.dev/replacing").await?.len(), 0);
+        until("the turn to be given back", PATIENCE_SECONDS, || async {
+            ensure!(shop.api().list(Kind::STATEFUL_SET, "howdah.dev/replacing").await?.is_empty());
+            Ok(())
+        })
+        .await?;
         let ledger = writer.stop().await?;
         assert_eq!(ledger.history.errors().next(), None);
         ledger.ensure_nothing_lost().await
