@@ -7,7 +7,7 @@ use howdah_crds::backup_status::{InPlaceStatus, LastCommits, Stage};
 use howdah_crds::status::{ConditionType, Phase};
 use howdah_proto::FinalFlush;
 
-use crate::plan::departure::deletes;
+use crate::plan::departure::{deletes, keeps_backups};
 use crate::snapshot::{Deletion, Instance};
 use crate::view::View;
 
@@ -23,8 +23,7 @@ pub fn due<'a>(view: &View<'a>) -> Option<&'a str> {
 
 /// A deletion would take the volumes of a cluster that archives, and keep its backups.
 pub fn leaves_only_backups(view: &View) -> bool {
-    let archives = view.settings.backup.is_some() && !view.takes_no_writes();
-    archives && deletes(view, |it| it.volumes) && !deletes(view, |it| it.backups)
+    keeps_backups(view) && !view.takes_no_writes() && deletes(view, |it| it.volumes)
 }
 
 /// The id for `NAME-config`. A restore lets clients be served until it has seen that archiving works.

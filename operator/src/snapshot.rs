@@ -248,6 +248,11 @@ impl Snapshot {
     pub fn since(&self, time: Option<&Time>) -> SignedDuration {
         time.map_or(SignedDuration::ZERO, |time| self.now.duration_since(time.0))
     }
+
+    /// The time, unless it has come.
+    pub fn ahead(&self, time: Option<&Time>) -> Option<Timestamp> {
+        time.map(|time| time.0).filter(|time| self.now < *time)
+    }
 }
 
 /// The cluster's own objects for one instance.

@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use howdah_archive::SEGMENT_BYTES;
 use howdah_proto::VolumeUse;
 use rustix::fs::FallocateFlags;
 
@@ -12,7 +13,6 @@ use crate::{Layout, files};
 
 /// With less, postgres may fail to make a WAL segment, and then stops.
 const EXHAUSTED_BYTES: u64 = 20 << 20;
-const SEGMENT_BYTES: u64 = 16 << 20;
 /// It is empty once it is spent, so that the next agent knows without a write that needs room.
 const RESERVE_FILE: &str = "reserve";
 /// Of `EXHAUSTED_BYTES`. Nothing that runs can use it up, since it is freed only for a start or a promotion.

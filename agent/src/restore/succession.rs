@@ -57,14 +57,17 @@ impl Postgres {
     ) -> Result<Succession> {
         let replaced: Option<IncarnationId> = restore.succeeds.as_deref().map(str::parse).transpose()?;
         let own = config.identity.as_ref();
-        let last = last_of_line(&source.id, &repository.incarnations().await?);
+        let find_last = async || anyhow::Ok(last_of_line(&source.id, &repository.incarnations().await?));
         if let Some(replaced) = &replaced {
             // Copied volumes that have never served still go by their original's incarnation.
             let writer = repository.line(replaced).writer().await?;
             if writer.zip(own).is_none_or(|(writer, own)| writer.uid == own.uid) {
                 // The data may be another's that has written to the same repository.
-                let is_copy = match own.filter(|_| ![&source.id, &last].contains(&replaced)) {
-                    Some(own) => !self.copies.lookout.is_free(&repository.line(&last), own).await?,
+                let is_copy = match own.filter(|_| source.id != *replaced) {
+                    Some(own) => {
+                        let last = find_last().await?;
+                        last != *replaced && !self.copies.lookout.is_free(&repository.line(&last), own).await?
+                    }
                     None => false,
                 };
                 let origin = Origin { succeeds: Some(replaced.clone()), ..Origin::default() };
@@ -81,7 +84,7 @@ impl Postgres {
             }
             Some(_) | None => is_namesake,
         };
-        let succeeds = (takes_place && is_namesake).then(|| replaced.unwrap_or(last));
+        let succeeds = if takes_place && is_namesake { Some(replaced.unwrap_or(find_last().await?)) } else { None };
         let origin = Origin { presumed: succeeds.is_some(), succeeds, restored_from: None };
         Ok(Succession { origin, is_copy: !takes_place })
     }

@@ -119,21 +119,21 @@ impl ArgoCd {
         self.git("commit --quiet --message edit").done().await?;
         let refresh = json!({"metadata": {"annotations": {"argocd.argoproj.io/refresh": "normal"}}});
         self.namespace.api.patch(Kind::ARGO_APPLICATION, &self.application, refresh).await?;
-        self.wait_for("/sync/revision", &self.git("rev-parse HEAD").output().await?).await.map(drop)
+        self.wait_for("/sync/revision", &self.git("rev-parse HEAD").output().await?).await
     }
 
-    /// Waits until the Application is in sync and has this health. Returns its status.
-    pub async fn wait_for_health(&self, health: &str) -> Result<Value> {
+    /// Waits until the Application is in sync and has this health.
+    pub async fn wait_for_health(&self, health: &str) -> Result<()> {
         self.wait_for("/health/status", health).await
     }
 
-    async fn wait_for(&self, field: &str, wanted: &str) -> Result<Value> {
+    async fn wait_for(&self, field: &str, wanted: &str) -> Result<()> {
         let what = format!("Argo CD to be in sync, with {wanted} at {field}");
-        let status = until(&what, PATIENCE_SECONDS, || async {
+        let waited = until(&what, PATIENCE_SECONDS, || async {
             let status = self.namespace.api.get(Kind::ARGO_APPLICATION, &self.application).await?["status"].take();
             ensure!(status.text("/sync/status") == "Synced" && status.text(field) == wanted, "{status}");
-            Ok(status)
+            Ok(())
         });
-        status.await.with_context(|| daemon::last_lines(&self.folder.path().join("argocd.log")))
+        waited.await.with_context(|| daemon::last_lines(&self.folder.path().join("argocd.log")))
     }
 }

@@ -29,7 +29,7 @@ pub fn job(view: &View, instance: &Instance) -> Option<Object> {
 pub fn awaited(view: &View, instance: &Instance) -> Option<Pull> {
     let key = job(view, instance)?.key;
     let Some(job) = Job::find(view.snapshot, &key) else {
-        return retry_at(view, false).is_none().then_some(Pull::UnderWay);
+        return view.snapshot.ahead(view.snapshot.status.pull_retry_at.as_ref()).is_none().then_some(Pull::UnderWay);
     };
     if job.end().is_some() {
         return None;
@@ -46,6 +46,6 @@ pub fn awaited(view: &View, instance: &Instance) -> Option<Pull> {
 
 /// The next `status.pullRetryAt`.
 pub fn retry_at(view: &View, is_refused: bool) -> Option<Timestamp> {
-    let (now, set) = (view.snapshot.now, view.snapshot.status.pull_retry_at.as_ref());
-    set.map(|time| time.0).filter(|time| now < *time).or(is_refused.then(|| now + RETRY))
+    let snapshot = view.snapshot;
+    snapshot.ahead(snapshot.status.pull_retry_at.as_ref()).or(is_refused.then(|| snapshot.now + RETRY))
 }

@@ -119,7 +119,7 @@ fn is_moving_to(old: &Instance, new: &Instance) -> bool {
 pub fn is_crowded(view: &View, instance: &Instance) -> bool {
     let (snapshot, status) = (view.snapshot, &view.snapshot.status);
     let is_holder = view.instances.iter().any(|it| it.name == instance.name);
-    let is_put_off = status.spread_retry_at.as_ref().is_some_and(|time| snapshot.now < time.0);
+    let is_put_off = snapshot.ahead(status.spread_retry_at.as_ref()).is_some();
     // It is never urgent, and leaves the fleet's other turns to instances that are lost.
     let may_begin = || {
         let is_calm = view.rivals.is_empty() && view.instances.iter().all(|it| view.works(it)) && status.established;
@@ -142,7 +142,7 @@ pub fn retry_at(view: &View, is_refused: bool) -> Option<Timestamp> {
                 || new.phase() == Phase::Pending && age >= STARTING
         })
     };
-    let (now, set) = (view.snapshot.now, view.snapshot.status.spread_retry_at.as_ref());
+    let snapshot = view.snapshot;
     let is_off = is_refused || view.rivals.iter().any(has_failed);
-    set.map(|time| time.0).filter(|time| now < *time).or(is_off.then(|| now + RETRY))
+    snapshot.ahead(snapshot.status.spread_retry_at.as_ref()).or(is_off.then(|| snapshot.now + RETRY))
 }

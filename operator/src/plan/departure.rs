@@ -146,7 +146,7 @@ fn is_cut_off(view: &View) -> bool {
     keeps_backups(view) && view.takes_no_writes() && view.has_been_founded() && !follows
 }
 
-fn keeps_backups(view: &View) -> bool {
+pub fn keeps_backups(view: &View) -> bool {
     view.settings.backup.is_some() && !deletes(view, |it| it.backups)
 }
 

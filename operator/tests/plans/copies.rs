@@ -36,10 +36,11 @@ fn what_cannot_work_is_refused_before_anything_is_touched() {
             writes.extend(world.settle());
         }
         world.expect_phase(PostgresRestore, "undo", "Failed", words);
-        assert!(
-            writes.iter().all(|write| write.contains("undo") || write.starts_with("patch PersistentVolumeClaim")),
-            "{writes:?}"
-        );
+        writes.retain(|write| !write.contains("undo"));
+        // The claims note a restore in place that has failed.
+        let noted = [1, 2, 3].map(|ordinal| format!("patch PersistentVolumeClaim shop-{ordinal}"));
+        let is_in_place = world.get(PostgresRestore, "undo")["spec"]["inPlace"].is_object();
+        assert_eq!(writes, if is_in_place { &noted[..] } else { &[] });
     }
 }
 

@@ -121,7 +121,9 @@ fn three_guesses_in_place_each_keep_the_last_ones_volumes_for_a_while() {
     assert_eq!((world.settle(), ordinals(&world, PersistentVolumeClaim).len()), (vec![], 12));
 
     ask(&mut world, "guess-1", first);
-    assert!(world.settle().iter().all(|it| it.ends_with("guess-1") || it.starts_with("patch PersistentVolumeClaim")));
+    let noted = [31, 32, 33].map(|ordinal| format!("patch PersistentVolumeClaim shop-{ordinal}"));
+    let ended = ["status", "patch"].map(|verb| format!("{verb} PostgresRestore guess-1"));
+    assert_eq!(world.settle(), [&ended[..], &noted].concat());
     world.expect_phase(PostgresRestore, "guess-1", "Failed", "Nothing was changed");
 
     // Without its label, a claim is still not mistaken for a rival. Without its annotation, it is kept.

@@ -25,6 +25,10 @@ fn expiry<'a>(instance: &'a Instance) -> Option<&'a String> {
     instance.claim.as_ref()?.annotations().get(DELETE_AT_ANNOTATION)
 }
 
+fn expiry_after(snapshot: &Snapshot, kept: SignedDuration) -> String {
+    format!("{:.0}", snapshot.now.saturating_add(kept).unwrap_or(Timestamp::MAX))
+}
+
 /// The instances that a founded incarnation has replaced, and that still have a claim.
 fn replaced(snapshot: &Snapshot) -> impl Iterator<Item = Instance<'_>> {
     let has_claim = |instance: &Instance| instance.claim.is_some() && !instance.claim_is_deleted();
@@ -46,8 +50,8 @@ pub fn is_kept(snapshot: &Snapshot, ordinal: usize) -> bool {
 /// Labels the claims that this restore has replaced, and starts their clock if the repository has all their commits.
 /// There are no steps once that is done for all.
 pub(super) fn set_expiry(snapshot: &Snapshot, restore: &InPlaceStatus) -> Vec<Step> {
-    let time = snapshot.now.saturating_add(SignedDuration::from_secs(restore.keep_seconds)).unwrap_or(Timestamp::MAX);
-    let time = restore.may_delete_old_volumes().then(|| format!("{time:.0}"));
+    let kept = SignedDuration::from_secs(restore.keep_seconds);
+    let time = restore.may_delete_old_volumes().then(|| expiry_after(snapshot, kept));
     let metadata = json!({"labels": {LABEL: restore.old_incarnation}, "annotations": {DELETE_AT_ANNOTATION: time}});
     let is_due =
         |it: &Instance| label(it).is_none_or(|label| *label == restore.old_incarnation && expiry(it).is_none());
@@ -56,7 +60,7 @@ pub(super) fn set_expiry(snapshot: &Snapshot, restore: &InPlaceStatus) -> Vec<St
 
 /// For the claim of an instance that is removed before it could copy aside what a forced election gave up.
 pub fn passed_over(view: &View, instance: &Instance) -> Option<Step> {
-    let time = format!("{:.0}", view.snapshot.now.saturating_add(PASSED_OVER_KEPT).unwrap_or(Timestamp::MAX));
+    let time = expiry_after(view.snapshot, PASSED_OVER_KEPT);
     let note = format!(
         "{} is removed. Its claim may hold commits that a forced election gave up, and is kept until {time}.",
         instance.name
