@@ -134,6 +134,9 @@ fn fixed() -> Vec<(&'static str, String)> {
         ("autovacuum_analyze_scale_factor", "0.05"),
         ("track_io_timing", "on"),
         ("log_lock_waits", "on"),
+        ("log_min_duration_statement", "1s"),
+        // The values that an application binds are its users' data.
+        ("log_parameter_max_length", "0"),
         ("max_wal_senders", "32"),
         ("max_replication_slots", "32"),
         ("wal_receiver_timeout", "10s"),

@@ -51,6 +51,26 @@ fn parse(text: &str) -> Entry<'_> {
     entry
 }
 
+/// A statement that is slow or fails is logged whole, so it is cut where it gives a password: after the word, or in a URI.
+fn without_password(mut text: String) -> String {
+    let lower = text.to_ascii_lowercase();
+    let has_value = |rest: &str| {
+        let value = rest.trim_start_matches(['"', '=', ':', ' ', '\t', '\r', '\n']);
+        let is_parameter = value.strip_prefix('$').is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()));
+        let is_assigned = rest.trim_start_matches(['"', ' ']).starts_with(['=', ':']);
+        !is_parameter && (is_assigned || ["'", "e'", "u&'", "$"].iter().any(|quote| value.starts_with(quote)))
+    };
+    let has_login =
+        |rest: &str| rest.split(['/', '\'', ' ']).next().is_some_and(|it| it.contains(':') && it.contains('@'));
+    let after = |word: &str, gives: &dyn Fn(&str) -> bool| {
+        lower.match_indices(word).map(|(at, _)| at + word.len()).find(|end| gives(&lower[*end..]))
+    };
+    if let Some(end) = [after("password", &has_value), after("://", &has_login)].into_iter().flatten().min() {
+        text.replace_range(end.., " (the rest is left out)");
+    }
+    text
+}
+
 /// The next message, with the tab-indented lines that continue it. PostgreSQL writes a message in one piece.
 fn next_message(input: &mut BufReader<impl Read>) -> Option<String> {
     let mut bytes = Vec::new();
@@ -74,7 +94,7 @@ pub fn forward(input: impl Read, on_fatal: impl Fn(String)) {
     }
     let mut input = BufReader::with_capacity(16 << 10, input);
     let mut fatal: Option<String> = None;
-    while let Some(text) = next_message(&mut input) {
+    while let Some(text) = next_message(&mut input).map(without_password) {
         let entry = parse(&text);
         fatal = match entry.severity {
             // A session's error may quote a user's data.
@@ -113,6 +133,25 @@ mod tests {
                 "{\"level\":\"INFO\",\"message\":\"sh: [x] not \u{fffd} found\",\"target\":\"postgres\"}",
             ]
         );
+    }
+
+    #[test]
+    fn no_password_is_logged() {
+        for text in [
+            "duration: 1200 ms  statement: ALTER ROLE ann PASSWORD 'hush'",
+            "create user ann password\n  E'hush'",
+            "ALTER ROLE ann PASSWORD $$hush$$",
+            "UPDATE users SET password = crypt('hush', gen_salt('bf'))",
+            "SELECT '{\"password\": \"hush\"}'::json",
+            "CREATE SUBSCRIPTION s CONNECTION 'host=db password=hush'",
+            "SELECT dblink_connect('postgres://ann:hush@db/shop')",
+            "UPDATE users SET \"password\" = 'hush'",
+        ] {
+            assert!(!without_password(text.to_owned()).contains("hush"), "{text}");
+        }
+        for text in ["password authentication failed for user \"ann\"", "SET password=$1 WHERE url = 'http://a:80/@'"] {
+            assert_eq!(without_password(text.to_owned()), text);
+        }
     }
 
     #[test]
