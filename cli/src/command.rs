@@ -6,7 +6,10 @@ use anyhow::{Result, anyhow};
 
 use crate::kubectl::Kubectl;
 use crate::output::Format;
-use crate::{backup, complete, create, doctor, hibernate, instance, lead, logs, psql, report, restore, status};
+use crate::{
+    backup, complete, connect, create, doctor, dump, hibernate, instance, lead, load, logs, psql, queries, report,
+    restore, status,
+};
 
 /// Runs and looks after PostgreSQL clusters
 #[derive(clap::Parser)]
@@ -30,6 +33,15 @@ enum Verb {
     Status(status::Status),
     /// Open psql on the primary, or on another instance
     Psql(psql::Psql),
+    /// Open a local port to the primary and print a URI, or run a program of this machine against it
+    Connect(connect::Connect),
+    /// Load a dump, wholly or not at all
+    Load(load::Load),
+    /// Dump a database, or all, to this machine
+    Dump(dump::Dump),
+    /// List the queries that take the most time
+    #[command(alias = "slow", alias = "slow-queries")]
+    Queries(queries::Queries),
     /// Print the logs of PostgreSQL, the agents and the pooler, merged by time
     Logs(logs::Logs),
     /// Hand over to a standby, and lose nothing
@@ -75,6 +87,10 @@ impl CommandLine {
         match self.verb {
             Verb::Psql(verb) => return verb.run(kubectl, format).await,
             Verb::Doctor(verb) => return verb.run(kubectl, format).await,
+            Verb::Connect(verb) => return verb.run(kubectl, format).await,
+            Verb::Load(verb) => verb.run(kubectl, format).await,
+            Verb::Dump(verb) => verb.run(kubectl, format).await,
+            Verb::Queries(verb) => verb.run(kubectl, format).await,
             Verb::Create(verb) => verb.run(kubectl, format).await,
             Verb::Status(verb) => verb.run(kubectl, format).await,
             Verb::Logs(verb) => verb.run(kubectl, format).await,

@@ -32,9 +32,22 @@ impl Program {
     }
 
     pub fn spawn(&self, stdin: Stdio, stdout: Stdio, stderr: Stdio) -> Result<Child> {
+        self.start(Command::new(&self.name).stdin(stdin).stdout(stdout).stderr(stderr))
+    }
+
+    /// Out of the reach of the terminal's Ctrl-C, with its output piped.
+    pub fn spawn_apart(&self) -> Result<Child> {
         let mut command = Command::new(&self.name);
-        command.args(&self.arguments).kill_on_drop(true).stdin(stdin).stdout(stdout).stderr(stderr);
-        command.spawn().with_context(|| format!("cannot run {}, which must be on the PATH", self.name.display()))
+        #[cfg(unix)]
+        command.process_group(0);
+        #[cfg(windows)]
+        command.creation_flags(0x200); // CREATE_NEW_PROCESS_GROUP
+        self.start(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))
+    }
+
+    fn start(&self, command: &mut Command) -> Result<Child> {
+        let child = command.args(&self.arguments).kill_on_drop(true).spawn();
+        child.with_context(|| format!("cannot run {}, which must be on the PATH", self.name.display()))
     }
 
     pub async fn output(&self) -> Result<String> {
@@ -67,10 +80,14 @@ pub fn exit_code(status: ExitStatus) -> ExitCode {
     status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
 }
 
-/// Without kubectl's own log lines, such as `E1228 07:40:24.1 ...`, which repeat the error several times.
-fn complaint(stderr: &str) -> String {
-    let is_log = |line: &str| matches!(line.as_bytes(), [b'E' | b'W' | b'I', b'0' | b'1', _, _, _, b' ', ..]);
-    let lines = stderr.lines().filter(|line| !is_log(line) && !line.starts_with("command terminated with exit code"));
+/// Such as `E1228 07:40:24.1 ...`, which repeat the error several times.
+pub fn is_kubectls_own(line: &str) -> bool {
+    matches!(line.as_bytes(), [b'E' | b'W' | b'I', b'0' | b'1', _, _, _, b' ', ..])
+        || line.starts_with("command terminated with exit code")
+}
+
+pub fn complaint(stderr: &str) -> String {
+    let lines = stderr.lines().filter(|line| !is_kubectls_own(line));
     lines.map(|line| line.trim().trim_start_matches("error: ")).collect::<Vec<_>>().join(" ").trim().to_owned()
 }
 

@@ -106,12 +106,7 @@ impl Psql {
         let open = |path: &PathBuf| File::open(path).with_context(|| format!("cannot read --file {}", path.display()));
         let script = self.file.as_ref().filter(|path| path.as_os_str() != "-").map(open).transpose()?;
         let (snapshot, named) = self.subject.find(kubectl).await?;
-        let instance = match named.as_deref() {
-            None if self.standby => {
-                *snapshot.working_standbys().first().context("no standby streams. Leave out --standby.")?
-            }
-            named => running(&snapshot, named)?,
-        };
+        let instance = chosen(&snapshot, named.as_deref(), self.standby)?;
         let is_prompt = self.file.is_none() && std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
         let exec = match is_prompt {
             true => kubectl.exec(instance, &["--stdin", "--tty"]),
@@ -141,7 +136,17 @@ pub fn running<'a>(snapshot: &'a Snapshot, named: Option<&'a str>) -> Result<&'a
     Ok(instance)
 }
 
-fn main_database(snapshot: &Snapshot) -> &str {
+/// The same, but a standby in place of the primary if that is asked for.
+pub fn chosen<'a>(snapshot: &'a Snapshot, named: Option<&'a str>, standby: bool) -> Result<&'a str> {
+    match named {
+        None if standby => {
+            snapshot.working_standbys().first().copied().context("no standby streams. Leave out --standby.")
+        }
+        named => running(snapshot, named),
+    }
+}
+
+pub fn main_database(snapshot: &Snapshot) -> &str {
     let databases = &snapshot.spec.databases;
     match databases.iter().any(|database| database.name == APP && database.absent) {
         true => databases.iter().find(|database| !database.absent).map_or("postgres", |database| &database.name),

@@ -1,6 +1,7 @@
 //! Read-only queries, through the `psql` beside a PostgreSQL.
 
 use anyhow::{Context, Result};
+use howdah_crds::provision::MAX_NAME_BYTES;
 use serde::de::DeserializeOwned;
 
 use crate::kubectl::Kubectl;
@@ -10,6 +11,19 @@ use crate::program::Program;
 const OPTIONS: &str = "-c search_path=pg_catalog -c role=none -c default_transaction_read_only=on \
     -c statement_timeout=20s -c lock_timeout=2s -c jit=off -c session_replication_role=replica \
     -c session_preload_libraries= -c default_transaction_isolation=read\\\\ committed";
+
+pub fn ident(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+pub fn literal(text: &str) -> String {
+    format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+}
+
+pub fn database_name(text: &str) -> Result<String, String> {
+    let fits = (1..=MAX_NAME_BYTES).contains(&text.len());
+    fits.then(|| text.to_owned()).ok_or_else(|| format!("must be a name of 1 to {MAX_NAME_BYTES} bytes"))
+}
 
 #[derive(Clone)]
 pub struct Server {

@@ -105,21 +105,31 @@ impl Waiting {
     }
 }
 
-struct Meter {
+pub struct Meter {
     bar: ProgressBar,
     said: String,
+    lines_apart: Duration,
+    last_line: Option<Instant>,
 }
 
 impl Meter {
-    fn new(what: &str) -> Self {
-        Self { bar: ProgressBar::new(100).with_prefix(format!("Waiting for {what}")), said: String::new() }
+    pub fn new(what: &str) -> Self {
+        let bar = ProgressBar::new(100).with_prefix(format!("Waiting for {what}"));
+        Self { bar, said: String::new(), lines_apart: Duration::ZERO, last_line: None }
     }
 
-    fn show(&mut self, news: String) {
-        if news == self.said {
+    /// For news that never stops changing, and would flood a log.
+    pub fn every(mut self, lines_apart: Duration) -> Self {
+        self.lines_apart = lines_apart;
+        self
+    }
+
+    pub fn show(&mut self, news: String) {
+        if news == self.said || self.last_line.is_some_and(|time| time.elapsed() < self.lines_apart) {
             return;
         } else if self.bar.is_hidden() {
             note(format!("{}: {news}", self.bar.prefix()));
+            self.last_line = Some(Instant::now());
         } else {
             let percent = percentage(&news);
             let bar = if percent.is_some() { "[{bar:24}] " } else { "" };

@@ -25,6 +25,7 @@ pub mod status;
 pub mod text;
 pub mod tuning;
 pub mod units;
+pub mod uri;
 pub mod window;
 
 pub use cluster::{PostgresCluster, PostgresClusterSpec};

@@ -14,6 +14,9 @@ use crate::{backup_settings, names};
 pub const OWN_PREFIX: &str = "howdah_";
 /// PostgreSQL would cut a longer name in silence.
 pub const MAX_NAME_BYTES: usize = 63;
+/// Managed services keep these for themselves.
+pub const CLOUDS_DATABASES: [&str; 5] = ["rdsadmin", "cloudsqladmin", "alloydbadmin", "azure_maintenance", "azure_sys"];
+pub const TEMPLATES: [&str; 2] = ["template0", "template1"];
 /// It is stored in a ConfigMap, and twice in the resource.
 const MAX_JSON_BYTES: usize = 128 << 10;
 

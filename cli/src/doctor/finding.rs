@@ -87,7 +87,7 @@ impl Finding {
 }
 
 /// Up to the first string literal, which may be a password or someone's data.
-fn excerpt(query: &str) -> String {
+pub fn excerpt(query: &str) -> String {
     let query = query.split_whitespace().collect::<Vec<_>>().join(" ");
     let is_parameter = |at: usize| query[at + 1..].starts_with(|c: char| c.is_ascii_digit());
     let ends = |(count, (at, c)): &(usize, (usize, char))| {

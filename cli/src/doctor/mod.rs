@@ -13,6 +13,7 @@ use futures::future::join_all;
 use futures::{StreamExt, stream};
 use howdah_crds::text;
 
+pub(crate) use self::finding::excerpt;
 pub use self::finding::{Check, Finding, Severity};
 use crate::kubectl::Kubectl;
 use crate::output::Format;

@@ -1,15 +1,4 @@
--- What one server knows of itself. The view of pg_stat_statements may be missing, or in any schema.
-SELECT coalesce(
-    (SELECT format($$
-        SELECT d.datname AS database, s.query, s.calls, s.mean_exec_time / 1000 AS mean, s.total_exec_time / 1000 AS total
-        FROM %s.pg_stat_statements s JOIN pg_database d ON d.oid = s.dbid
-        WHERE d.datname <> 'postgres' AND s.query ~* '^\s*(/\*.*\*/\s*)?\(*(select|insert|update|delete|merge|with|call)\M'
-          AND s.query !~ 'kubectl-howdah'
-        ORDER BY s.mean_exec_time DESC LIMIT 100$$, extnamespace::regnamespace)
-     FROM pg_extension
-     WHERE extname = 'pg_stat_statements' AND current_setting('shared_preload_libraries') ~ 'pg_stat_statements'),
-    'SELECT WHERE false') AS statements \gset
-
+-- What one server knows of itself.
 SELECT json_build_object(
     'isStandby', pg_is_in_recovery(),
     'freezeAge', current_setting('autovacuum_freeze_max_age')::bigint,
@@ -42,4 +31,4 @@ SELECT json_build_object(
                greatest(pg_current_wal_lsn() - restart_lsn, 0) AS bytes
         FROM pg_replication_slots
         WHERE NOT pg_is_in_recovery() AND NOT active AND NOT (slot_type = 'physical' AND slot_name ~ '^howdah_')) it),
-    'statements', (SELECT coalesce(json_agg(it), '[]') FROM (:statements) it));
+    'statements', (SELECT coalesce(json_agg(it), '[]') FROM (:statements ORDER BY mean DESC LIMIT 100) it));

@@ -5,6 +5,7 @@ use serde::Deserialize;
 
 use super::{Check, Finding, Limits, Severity, seconds};
 use crate::output::bytes;
+use crate::queries::{STATEMENTS, Statement};
 use crate::sql::Server;
 
 /// PostgreSQL stops giving out ids at about twice this age.
@@ -72,18 +73,9 @@ struct Slot {
     bytes: u64,
 }
 
-#[derive(Deserialize)]
-struct Statement {
-    database: String,
-    query: String,
-    calls: u64,
-    mean: f64,
-    total: f64,
-}
-
 impl Facts {
     pub async fn read(server: &Server) -> Result<Self> {
-        server.ask("postgres", include_str!("server.sql")).await
+        server.ask("postgres", &[STATEMENTS, include_str!("server.sql")].concat()).await
     }
 
     pub fn databases(&self) -> Vec<String> {
@@ -191,7 +183,7 @@ impl Facts {
         let mut slow: Vec<&Statement> =
             self.statements.iter().filter(|it| it.mean >= limits.slow.as_secs_f64()).collect();
         slow.sort_by(|a, b| b.total.total_cmp(&a.total));
-        slow.into_iter().take(SLOWEST).map(move |Statement { database, query, calls, mean, total }| {
+        slow.into_iter().take(SLOWEST).map(move |Statement { database, query, calls, mean, total, .. }| {
             let (mean, total) = (mean * 1000.0, seconds(*total));
             let problem =
                 format!("A query in {database} on {instance} takes {mean:.0} ms a call: {total} in all, for {calls}.");

@@ -48,6 +48,13 @@ pub struct Disk {
     pub free_bytes: u64,
 }
 
+impl Disk {
+    /// There is still time to stop before the agent must.
+    pub fn is_nearly_full(self) -> bool {
+        self.free_bytes < ((self.used_bytes + self.free_bytes) / 10).min(256 << 20)
+    }
+}
+
 impl Gauges {
     pub async fn read(kubectl: &Kubectl, snapshot: &Snapshot) -> Self {
         let running: Vec<&str> = snapshot.instances().into_iter().filter(|it| snapshot.runs(it)).collect();
@@ -83,7 +90,7 @@ impl Gauges {
 }
 
 /// From a line of `df -kP`, whose first column may hold spaces.
-fn disk(line: &str) -> Option<Disk> {
+pub fn disk(line: &str) -> Option<Disk> {
     let mut numbers = line.split_whitespace().rev().skip(2).map(|word| word.parse::<u64>().ok()?.checked_mul(1024));
     let (free_bytes, used_bytes) = (numbers.next()??, numbers.next()??);
     Some(Disk { used_bytes, free_bytes })

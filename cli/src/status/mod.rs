@@ -1,6 +1,6 @@
 //! `status`.
 
-mod gauges;
+pub mod gauges;
 mod picture;
 pub mod settings;
 

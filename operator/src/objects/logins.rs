@@ -7,7 +7,7 @@ use howdah_crds::network_spec::Route;
 use howdah_crds::pod::secret::CA_CERT;
 use howdah_crds::pod::{APP, POSTGRES_PORT};
 use howdah_crds::provision::{Login, Provision, Role};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use howdah_crds::uri::{self, Credentials};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Value, json};
 
@@ -21,9 +21,6 @@ pub const PASSWORD: &str = "password";
 pub const MAX_PASSWORD_BYTES: usize = 1024;
 /// On `NAME-passwords`, as JSON: by key, the `passwordRevision` that the password was generated for.
 const REVISIONS_ANNOTATION: &str = "howdah.dev/revisions";
-const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
-/// For each Service, after its prefix.
-const SERVICE_KEYS: [&str; 5] = ["host", "uri", "jdbc-uri", "tls-uri", "node-uri"];
 
 pub fn passwords_key(view: &View) -> Key {
     Kind::Secret.named(names::password_secret(view.name()))
@@ -110,20 +107,23 @@ pub fn secrets(view: &View, passwords: &Passwords, roots: &str) -> Vec<Object> {
         }
         let mut json = body(entries(view, &role.name, &login.database, passwords.by_key.get(&login.key)?, roots));
         if view.settings.pooler.is_none() {
-            SERVICE_KEYS.into_iter().for_each(|key| json["data"][format!("pooler-{key}")] = Value::Null);
+            service_keys().for_each(|key| json["data"][format!("pooler-{key}")] = Value::Null);
         }
         Some(Object::owned(view.snapshot, key, json))
     };
     view.settings.provision.logins().filter_map(secret).collect()
 }
 
+/// For each Service, after its prefix.
+fn service_keys() -> impl Iterator<Item = &'static str> {
+    ["host"].into_iter().chain(uri::KEYS)
+}
+
 fn entries(view: &View, role: &str, database: &str, password: &str, roots: &str) -> Vec<(String, String)> {
     let (host, namespace) = (view.service(Route::ReadWrite), &view.snapshot.namespace);
     let far = view.environment.service_host(&host, namespace);
-    let [user, path] = [role, database].map(|name| utf8_percent_encode(name, ESCAPED_IN_NAMES));
-    let encoded = utf8_percent_encode(password, NON_ALPHANUMERIC);
-    let uri = |host: &str| format!("postgresql://{user}:{encoded}@{host}:{POSTGRES_PORT}/{path}");
-    let jdbc = |host: &str| format!("jdbc:postgresql://{host}:{POSTGRES_PORT}/{path}?password={encoded}&user={user}");
+    let uris = |host: &str| Credentials { role, password: Some(password), database }.uris(host, POSTGRES_PORT);
+    let [far_uri, far_jdbc, ..] = uris(&far);
     let line = [database, role, password].map(|text| text.replace('\\', "\\\\").replace(':', "\\:")).join(":");
     let common = [
         ("username", role.to_owned()),
@@ -132,8 +132,8 @@ fn entries(view: &View, role: &str, database: &str, password: &str, roots: &str)
         ("dbname", database.to_owned()),
         ("database", database.to_owned()),
         ("port", POSTGRES_PORT.to_string()),
-        ("fqdn-uri", uri(&far)),
-        ("fqdn-jdbc-uri", jdbc(&far)),
+        ("fqdn-uri", far_uri),
+        ("fqdn-jdbc-uri", far_jdbc),
         ("pgpass", format!("{host}:{POSTGRES_PORT}:{line}\n")),
         (CA_CERT, roots.to_owned()),
         ("type", "postgresql".to_owned()),
@@ -142,10 +142,8 @@ fn entries(view: &View, role: &str, database: &str, password: &str, roots: &str)
     let mut entries = Vec::from(common.map(|(key, value)| (key.to_owned(), value)));
     for (prefix, route) in [("", Route::ReadWrite), ("ro-", Route::ReadOnly), ("pooler-", Route::Pooler)] {
         let near = format!("{}.{namespace}", view.service(route));
-        // No one mode suits all: node-postgres takes `require` for `verify-full`, and nothing else knows `no-verify`.
-        let [tls, node] = ["require", "no-verify"].map(|mode| format!("{}?sslmode={mode}", uri(&near)));
-        let values = [view.service(route), uri(&near), jdbc(&near), tls, node];
-        entries.extend(SERVICE_KEYS.map(|key| format!("{prefix}{key}")).into_iter().zip(values));
+        let values = [view.service(route)].into_iter().chain(uris(&near));
+        entries.extend(service_keys().map(|key| format!("{prefix}{key}")).zip(values));
     }
     entries
 }

@@ -2,15 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use howdah_crds::provision::{CLOUDS_DATABASES, TEMPLATES};
 use serde::Deserialize;
 
 use crate::problem::BadSpec;
 
 pub const MOST_ROLES: usize = 10_000;
 const MOST_DATABASES: usize = 256;
-/// Managed services keep these for themselves.
-const CLOUDS_OWN: [&str; 5] = ["rdsadmin", "cloudsqladmin", "alloydbadmin", "azure_maintenance", "azure_sys"];
-const TEMPLATES: [&str; 2] = ["template0", "template1"];
 
 pub const QUERY: &str = "
     SELECT json_build_object(
@@ -38,7 +36,8 @@ impl Survey {
     pub fn choose(self, named: &BTreeSet<String>, major: u32, roles: usize) -> Result<Vec<Database>, BadSpec> {
         let Self { major: theirs, mut databases, .. } = self;
         databases.retain(|Database { name, .. }| {
-            let is_wanted = if named.is_empty() { !CLOUDS_OWN.contains(&name.as_str()) } else { named.contains(name) };
+            let is_wanted =
+                if named.is_empty() { !CLOUDS_DATABASES.contains(&name.as_str()) } else { named.contains(name) };
             is_wanted && !TEMPLATES.contains(&name.as_str())
         });
         let field = "spec.bootstrap.import";

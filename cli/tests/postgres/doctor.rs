@@ -1,51 +1,27 @@
 //! Causes each of the doctor's findings in a real PostgreSQL, and follows its advice.
 
-#![allow(clippy::unwrap_used, reason = "these are tests")]
-
 use std::fs;
 use std::io::Write;
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use howdah_cli::doctor::{Check, Finding, Limits, Severity, examine_postgres};
 use howdah_cli::program::Program;
 use howdah_cli::sql::Server;
-use tempfile::TempDir;
 
-const NOBODY: u32 = 65534;
+use crate::server::{Postgres, Version};
+
 const PATIENCE: Duration = Duration::from_secs(120);
 /// It needs quoting everywhere, and looks like a connection string.
 const DATABASE: &str = "host=it's \\ \"ours\"";
 const AT_ONCE: Limits = Limits { long: Duration::ZERO, blocked: Duration::ZERO, ..PATIENT };
 const PATIENT: Limits = Limits { long: PATIENCE, blocked: PATIENCE, slow: PATIENCE, unused: Duration::ZERO };
 
-/// It listens only on a socket in its folder.
-struct Postgres(TempDir);
-
-fn program(name: &str) -> PathBuf {
-    let folder = std::env::var_os("HOWDAH_TEST_PG_BIN");
-    PathBuf::from(folder.expect("HOWDAH_TEST_PG_BIN must name PostgreSQL's programs, as `./dev test unit` does"))
-        .join(name)
-}
-
 impl Postgres {
-    fn empty() -> Self {
-        let folder = TempDir::new().unwrap();
-        if rustix::process::geteuid().is_root() {
-            std::os::unix::fs::chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
-        }
-        Self(folder)
-    }
-
     fn new() -> Self {
-        let postgres = Self::empty();
-        postgres.run("initdb", "--username=postgres --no-sync --no-locale --encoding=UTF8 --auth=trust");
-        let settings = "listen_addresses = ''\nfsync = off\nautovacuum = off\nwal_level = logical\nmax_connections = 13\n\
-            max_prepared_transactions = 1\nshared_preload_libraries = pg_stat_statements\n";
-        fs::write(postgres.0.path().join("data/postgresql.auto.conf"), settings).unwrap();
-        postgres.start();
+        let settings =
+            "max_connections = 13\nmax_prepared_transactions = 1\nshared_preload_libraries = pg_stat_statements\n";
+        let postgres = Self::started(Version::Newest, settings);
         let create =
             format!("CREATE DATABASE \"{}\"; CREATE EXTENSION pg_stat_statements", DATABASE.replace('"', "\"\""));
         assert!(postgres.session("postgres", &create).wait().unwrap().success());
@@ -53,37 +29,14 @@ impl Postgres {
     }
 
     fn standby(&self) -> Self {
-        let standby = Self::empty();
-        let source = self.0.path().display();
+        let standby = Self::empty(Version::Newest);
+        let source = self.folder().display();
         standby.run(
             "pg_basebackup",
             &format!("--pgdata=data --host={source} --write-recovery-conf --checkpoint=fast --no-sync"),
         );
         standby.start();
         standby
-    }
-
-    fn start(&self) {
-        self.run("pg_ctl", &format!("start --wait --log=log --options=-k{}", self.0.path().display()));
-    }
-
-    fn command(&self, name: &str) -> Command {
-        let mut command = Command::new(program(name));
-        command
-            .current_dir(&self.0)
-            .env_clear()
-            .envs([("PGDATA", "data"), ("PGUSER", "postgres")])
-            .env("PGHOST", self.0.path());
-        // The server refuses to run as root.
-        if rustix::process::geteuid().is_root() {
-            command.uid(NOBODY).gid(NOBODY);
-        }
-        command
-    }
-
-    fn run(&self, name: &str, arguments: &str) {
-        let output = self.command(name).args(arguments.split(' ')).output().unwrap();
-        assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
     }
 
     /// It stays open until it is waited for.
@@ -111,8 +64,9 @@ impl Postgres {
     }
 
     fn server(&self, instance: &str) -> Server {
-        let psql =
-            Program::new(program("psql"), PATIENCE).args(["--username=postgres", "--host"]).args([self.0.path()]);
+        let psql = Program::new(self.programs.join("psql"), PATIENCE)
+            .args(["--username=postgres", "--host"])
+            .args([self.folder()]);
         Server { instance: instance.to_owned(), psql }
     }
 
@@ -149,12 +103,6 @@ impl Postgres {
             assert!(can_change, "expected {expected:?}, and found {findings:#?}");
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
-    }
-}
-
-impl Drop for Postgres {
-    fn drop(&mut self) {
-        let _may_not_run = self.command("pg_ctl").args(["stop", "--mode=immediate"]).output();
     }
 }
 
@@ -275,7 +223,7 @@ async fn a_slot_that_is_lost_and_multixacts_that_age() {
     let postgres = Postgres::new();
     postgres.sql("SELECT pg_create_physical_replication_slot('feed', true)");
     postgres.run("pg_ctl", "stop --wait");
-    fs::write(postgres.0.path().join("data/postgresql.conf"), "max_slot_wal_keep_size = 0").unwrap();
+    fs::write(postgres.folder().join("data/postgresql.conf"), "max_slot_wal_keep_size = 0").unwrap();
     postgres.start();
     postgres
         .sql("CREATE TABLE orders AS SELECT 1; SELECT pg_switch_wal(); CHECKPOINT; SELECT pg_switch_wal(); CHECKPOINT");
@@ -288,7 +236,7 @@ async fn a_slot_that_is_lost_and_multixacts_that_age() {
     postgres.run("pg_ctl", "stop --wait");
     // The first id of a segment of pg_multixact/offsets, which must exist.
     let next: u64 = 900 << 20;
-    let offsets = postgres.0.path().join("data/pg_multixact/offsets");
+    let offsets = postgres.folder().join("data/pg_multixact/offsets");
     fs::hard_link(offsets.join("0000"), offsets.join(format!("{:04X}", next >> 16))).unwrap();
     postgres.run("pg_resetwal", &format!("--multixact-ids={next},1 data"));
     postgres.start();

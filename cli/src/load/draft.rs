@@ -1,0 +1,103 @@
+//! A database that is loaded under a name of Howdah's, and gets its own once all has succeeded.
+
+use anyhow::{Result, bail};
+use howdah_crds::pod::APP;
+
+use super::roles::Tenancy;
+use super::survey::Survey;
+use crate::sql::{ident, literal};
+
+/// What the superuser owns in a database and another role could: no part of an extension, and no function in C.
+const SUPERUSERS: &str = include_str!("adopt.sql");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Into databases that are new or empty.
+    Fill,
+    Replace,
+    /// Into the database itself, in one transaction.
+    Add,
+}
+
+#[derive(Clone)]
+pub struct Draft {
+    pub name: String,
+    pub number: usize,
+    /// What the dump calls it.
+    pub source: Option<String>,
+    pub tenancy: Tenancy,
+    /// The dump has put something in, so it is to take its name.
+    pub is_wanted: bool,
+}
+
+impl Draft {
+    pub fn new(number: usize, name: &str, source: Option<&str>, survey: &Survey) -> Self {
+        let namesake = survey.roles.get(name).filter(|it| *it != "postgres");
+        let owner = survey.databases.get(name).map(|it| &it.owner).or(namesake).map_or(APP, String::as_str);
+        let tenancy = Tenancy { owner: owner.to_owned(), ..Tenancy::default() };
+        Self { name: name.to_owned(), number, source: source.map(str::to_owned), tenancy, is_wanted: false }
+    }
+
+    pub fn working_name(&self) -> String {
+        format!("howdah_load_{}", self.number)
+    }
+
+    /// With the encoding and locale of the database whose place it will take.
+    pub fn creation(&self, survey: &Survey) -> String {
+        let (name, owner) = (self.working_name(), ident(&self.tenancy.owner));
+        let locale = survey.databases.get(&self.name).map_or("", |it| &it.locale);
+        format!("CREATE DATABASE {name} OWNER {owner} TEMPLATE template0 {locale}")
+    }
+
+    /// A dump of some tables names none of the extensions that they need, so people install those first.
+    pub fn extensions(&self, survey: &Survey) -> String {
+        let empty = survey.databases.get(&self.name).filter(|it| it.is_empty());
+        let all = empty.iter().flat_map(|it| &it.contents).flat_map(|it| &it.extensions);
+        all.map(|name| format!("CREATE EXTENSION IF NOT EXISTS {} CASCADE;", ident(name))).collect()
+    }
+
+    pub fn check(&self, survey: &Survey, mode: Mode) -> Result<()> {
+        let (name, Some(there)) = (&self.name, survey.databases.get(&self.name)) else { return Ok(()) };
+        match (mode, &there.tie, there.contents.as_ref().map(|it| &it.example)) {
+            (Mode::Add, ..) | (Mode::Replace, None, _) | (Mode::Fill, None, Some(None)) => Ok(()),
+            (_, Some(tie), _) => {
+                bail!("the database {name} has {tie}, which a new one would lack. Load into it with --add")
+            }
+            (Mode::Fill, None, example) => bail!(
+                "the database {name} {}. Give --replace to drop what it holds, --add to load beside that, or another name in --dbname",
+                example.cloned().flatten().map_or("exists".to_owned(), |it| format!("is not empty: it has the {it}"))
+            ),
+        }
+    }
+
+    /// Whether its owner gets what belongs to the superuser, and the rights of the owners that had to be made up.
+    pub fn adopts(&self, no_owner: bool) -> bool {
+        no_owner || !self.tenancy.is_named
+    }
+
+    /// Commands for psql, on one line. What `remember_owners` has seen is left alone.
+    pub fn adoption(&self) -> String {
+        let kind = "CASE type WHEN 'statistics object' THEN 'statistics' ELSE type END";
+        let statement =
+            format!("format('ALTER %s %s OWNER TO %I', {kind}, identity, {})", literal(&self.tenancy.owner));
+        let is_new = "id NOT IN (SELECT unnest(:'howdah_owned'::oid[]))";
+        format!("SELECT {statement} FROM ({}) it WHERE {is_new} \\gexec \\\\", SUPERUSERS.replace('\n', " "))
+    }
+
+    pub fn memberships(&self) -> impl Iterator<Item = String> {
+        self.tenancy.absent_owners.iter().map(|role| format!("GRANT {} TO {}", ident(role), ident(&self.tenancy.owner)))
+    }
+}
+
+pub fn remember_owners(mode: Mode) -> String {
+    let owned = format!("SELECT id FROM ({}) it WHERE {}", SUPERUSERS.replace('\n', " "), mode == Mode::Add);
+    format!("SELECT ARRAY({owned}) AS howdah_owned \\gset \\\\")
+}
+
+/// One transaction. `aside` names the database that each draft displaces.
+pub fn swap(drafts: &[Draft], aside: impl Fn(&Draft) -> String, last_words: &str) -> String {
+    let call = |it: &Draft| {
+        format!("CALL pg_temp.swap({}, {}, {});", literal(&it.working_name()), literal(&it.name), literal(&aside(it)))
+    };
+    format!("BEGIN; {} {last_words} {} COMMIT;", include_str!("swap.sql"), drafts.iter().map(call).collect::<String>())
+}

@@ -1,0 +1,37 @@
+//! `dump`, and `load` as its mirror.
+
+use crate::laptop::Laptop;
+use crate::load::{SHOP, USE, USED};
+use crate::server::Version::Newest;
+
+#[test]
+fn each_format_is_read_by_postgresqls_own_tools_and_by_load() {
+    let laptop = Laptop::new(Newest, Newest);
+    laptop.on_old(SHOP);
+    laptop.run("old pg_dump | howdah load shop -f -");
+    let fingerprint = "pg_dump --restrict-key=a app | md5sum";
+    let before = laptop.run(fingerprint);
+    for (arguments, file, to_sql) in [
+        ("", "shop-app-*.dump", "pg_restore -f -"),
+        ("-f a.sql.gz", "a.sql.gz", "zcat"),
+        ("-f a.sql.zst", "a.sql.zst", "zstd -dc"),
+        ("-f folder/ -- --jobs 2", "folder", "pg_restore -f -"),
+        ("-f - >piped", "piped", "pg_restore -f -"),
+        ("--all -f all.sql", "all.sql", "cat"),
+    ] {
+        laptop.run(&format!("howdah dump shop {arguments}"));
+        assert_eq!(laptop.run(&format!("{to_sql} {file} | grep -c größe")), "20000");
+        laptop.run(&format!("howdah load shop --replace -y -f {file}"));
+        assert_eq!(laptop.run(fingerprint), before, "{file}");
+    }
+    assert_eq!(laptop.ask("app", "app", USE), USED);
+    assert_eq!(laptop.run("stat -c %a all.sql folder/toc.dat"), "600\n600");
+
+    let (files, inventory) = (laptop.run("ls -A; md5sum all.sql"), laptop.inventory());
+    laptop.fails("howdah dump shop -f all.sql", &["--overwrite"]);
+    laptop.fails("howdah dump shop -f all.sql --overwrite -d nowhere", &["\"nowhere\" does not exist"]);
+    laptop.fails("howdah dump shop -f other/ -- --table nothing", &["no matching tables"]);
+    laptop.fails("howdah dump shop -f - >/dev/full", &["No space left"]);
+    laptop.fails("howdah dump shop -f nowhere/a.sql", &["--file nowhere/a.sql"]);
+    assert_eq!((laptop.run("ls -A; md5sum all.sql"), laptop.inventory()), (files, inventory));
+}
