@@ -70,7 +70,9 @@ pub async fn client_as(kubeconfig: &Path, user: Option<String>) -> Result<kube::
 
 /// Gives a call to the API server its deadline.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    Ok(tokio::time::timeout(CALL_DEADLINE, request).await.context("the API server did not answer")??)
+    Ok(tokio::time::timeout(crate::wait::stretched(CALL_DEADLINE), request)
+        .await
+        .context("the API server did not answer")??)
 }
 
 /// The objects of one namespace, or of the whole cluster.

@@ -200,7 +200,7 @@ impl Cluster {
             let cluster = self.resource().await?;
             let condition = cluster.condition(name).context("there is no such condition")?;
             ensure!(condition["observedGeneration"] == cluster["metadata"]["generation"], "it is stale: {condition}");
-            ensure!(condition["status"] == if wanted { "True" } else { "False" }, "{}", cluster["status"]);
+            ensure!(condition["status"] == if wanted { "True" } else { "False" }, "{}", condition.text("/message"));
             Ok(condition.text("/message").to_owned())
         })
         .await
@@ -243,7 +243,11 @@ impl Cluster {
         until(&format!("the status of {} to match its record", self.name), PATIENCE_SECONDS, || async {
             let (cluster, record) = (self.resource().await?, self.record().await?);
             let agrees = cluster.text("/status/primary") == record.leader()?;
-            ensure!(agrees && cluster.is("Ready") && cluster.is("Healthy"), "{} against {record:?}", cluster["status"]);
+            ensure!(
+                agrees && cluster.is("Ready") && cluster.is("Healthy"),
+                "it names {}, and {record:?}",
+                cluster["status"]["primary"]
+            );
             Ok(record)
         })
         .await

@@ -9,6 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 
+use crate::wait::stretched;
+
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(120);
 const ERROR_LINES: usize = 30;
 
@@ -64,7 +66,7 @@ impl Run {
 
     /// Waits for success, and returns the standard output without its trailing white space.
     pub async fn output(mut self) -> Result<String> {
-        let (shown, deadline, input) = (self.shown(), self.deadline, std::mem::take(&mut self.input));
+        let (shown, deadline, input) = (self.shown(), stretched(self.deadline), std::mem::take(&mut self.input));
         let mut child = self.spawn(Stdio::piped(), Stdio::piped(), Stdio::piped())?;
         let mut stdin = child.stdin.take().context("the program has no standard input")?;
         // A program that stops reading early explains itself through its exit status.

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use howdah_chaos::dev;
-use howdah_chaos::lab::{self, BucketFault, Build, Lab};
+use howdah_chaos::lab::{BucketFault, Build, Lab};
 use howdah_chaos::topology::Host;
 
 /// Try and test Howdah on real Kubernetes in Docker.
@@ -76,9 +76,6 @@ async fn main() -> ExitCode {
 }
 
 async fn run(command: Command) -> Result<()> {
-    if !matches!(command, Command::Chaos(_)) {
-        lab::check_docker().await?;
-    }
     match command {
         Command::Up { bare, from_source } => {
             let build = if from_source { Build::InDocker } else { Build::OnMachine };

@@ -9,7 +9,7 @@ use crate::changes::Change;
 use crate::chaos::backups::{self, Scenario};
 use crate::chaos::fault::Fault;
 use crate::chaos::{Durability, Interrupts, Plan, changes, on_lab, rehearsal};
-use crate::lab::{self, Build, checkout};
+use crate::lab::{Build, checkout};
 use crate::namespace::Namespace;
 use crate::process::Run;
 
@@ -68,6 +68,8 @@ enum Other {
         #[arg(long)]
         keep: bool,
     },
+    /// Take each version of PostgreSQL through a failover, a restore and an upgrade, on each version of Kubernetes
+    Versions,
     /// Run the failover protocol through a million simulated storms; needs no lab
     #[command(disable_help_flag = true)]
     Sim {
@@ -95,10 +97,8 @@ pub async fn run(Args { named, seed, faults, minutes, durability, own, other }: 
             changes::run(&namespace, &or_all(changes), rounds, or_random(seed), &mut Interrupts::catch()?).await?;
             return Namespace::remove_all(&namespace.lab).await;
         }
-        Some(Other::Tests { keep }) => {
-            lab::check_docker().await?;
-            return super::test::long(keep).await;
-        }
+        Some(Other::Tests { keep }) => return super::test::long(keep).await,
+        Some(Other::Versions) => return super::test::versions().await,
         None => {}
     }
     let seed = or_random(seed);
@@ -123,7 +123,6 @@ pub async fn run(Args { named, seed, faults, minutes, durability, own, other }: 
 
 /// On a lab that runs this checkout's Howdah, and nothing of earlier runs.
 async fn namespace() -> Result<Namespace> {
-    lab::check_docker().await?;
     let lab = super::up(Build::OnMachine).await?;
     Namespace::remove_all(&lab).await?;
     Namespace::create(&lab, "chaos").await

@@ -2,11 +2,13 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cluster::{Cluster, pod_of};
+use crate::api::Object;
+use crate::cluster::{Cluster, PATIENCE_SECONDS, Record, pod_of};
 use crate::diagnostics;
 use crate::lab::Build;
 use crate::namespace::{Namespace, minimal_manifest};
 use crate::progress::step;
+use crate::wait::while_progressing;
 use crate::workload::Style;
 
 pub async fn run() -> Result<()> {
@@ -36,8 +38,8 @@ An application in the cluster takes the key `uri` of the Secret {secret}. `./dev
 
 async fn show_failover(cluster: &Cluster) -> Result<()> {
     let lab = cluster.lab();
-    step("Wait until the cluster takes writes", cluster.wait_for("Ready", true)).await?;
-    let record = step("Wait until its standbys stream", cluster.wait_healthy()).await?;
+    step("Wait until the cluster takes writes", follow(cluster, "Ready")).await?;
+    let record = step("Wait until its standbys stream", wait_healthy(cluster)).await?;
     show_instances(cluster).await?;
 
     let (old, database) = (record.leader()?, cluster.database("rw").await?);
@@ -62,9 +64,29 @@ async fn show_failover(cluster: &Cluster) -> Result<()> {
     ensure!(lost == 0, "acknowledged commits were lost");
 
     step(&format!("Power {node} on"), lab.power_on(&[node])).await?;
-    step(&format!("Wait until {old} has rejoined as a standby"), cluster.wait_healthy()).await?;
+    step(&format!("Wait until {old} has rejoined as a standby"), wait_healthy(cluster)).await?;
     step("Check that every instance has the same rows", cluster.ensure_instances_agree(&ledger.query())).await?;
     show_instances(cluster).await
+}
+
+/// Waits for a condition for as long as the cluster has news, which on a slow machine may be long.
+async fn follow(cluster: &Cluster, condition: &str) -> Result<()> {
+    while_progressing(&format!("the cluster to be {condition}"), PATIENCE_SECONDS, || async {
+        let resource = cluster.resource().await?;
+        let message = resource.condition(condition).map_or("The operator has yet to report.", |it| it.text("/message"));
+        let phases = resource
+            .items("/status/instances")
+            .iter()
+            .map(|it| format!("{} is {}", it.text("/name"), it.text("/phase")));
+        ensure!(resource.is(condition), "{message} ({})", phases.collect::<Vec<_>>().join(", "));
+        Ok(())
+    })
+    .await
+}
+
+async fn wait_healthy(cluster: &Cluster) -> Result<Record> {
+    follow(cluster, "Healthy").await?;
+    cluster.wait_healthy().await
 }
 
 async fn show_instances(cluster: &Cluster) -> Result<()> {

@@ -11,7 +11,7 @@ use crate::namespace::Namespace;
 use crate::process::Run;
 use crate::progress::{self, note};
 
-const SHELL_SCRIPTS: [&str; 2] = ["dev", ".ci/run"];
+const SHELL_SCRIPTS: [&str; 4] = ["dev", "demo", ".ci/run", "deploy/release"];
 const RELEASE_WORKFLOW: &str = ".github/workflows/release.yaml";
 /// A thread for every test. Their harness decides which run when, and a thread that waits its turn must hold up no other.
 const E2E_THREADS: usize = 200;
@@ -19,6 +19,7 @@ const E2E_THREADS: usize = 200;
 const UNIT_THREADS: usize = 5;
 /// The module of the end-to-end tests that are left to `./dev chaos tests`.
 const LONG: &str = "long::";
+const VERSIONS: &str = "long::versions::";
 const COMPILING: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Subcommand)]
@@ -45,7 +46,6 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
         Some(Suite::Unit) => unit(&cache).await,
         Some(Suite::E2e { filters, keep }) => EndToEnd::prepare().await?.run(&filters, keep).await,
         None => {
-            lab::check_machine(&cache).await?;
             progress::use_plain_lines();
             // The downloads hide behind the compiler.
             let images = async {
@@ -73,6 +73,17 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
 /// `./dev chaos tests`.
 pub async fn long(keep: bool) -> Result<()> {
     run(Some(Suite::E2e { filters: vec![LONG.to_owned()], keep })).await
+}
+
+/// `./dev chaos versions`. The version of Kubernetes is fixed for a process, so each has its own.
+pub async fn versions() -> Result<()> {
+    let [oldest, usual] = packages::KUBERNETES_VERSIONS;
+    for (kubernetes, filter) in [(oldest, ""), (oldest, VERSIONS), (usual, VERSIONS)] {
+        note(&format!("==== Kubernetes {kubernetes}"));
+        let tests = Run::new(std::env::current_exe()?).words("test e2e").words(filter);
+        tests.env(packages::KUBERNETES_VARIABLE, kubernetes).in_view().await?;
+    }
+    Ok(())
 }
 
 /// Linux shares the CPU between sessions first, so `nice` alone would still take half of it from the lab.

@@ -107,6 +107,7 @@ async fn node(site: Site, host: Host) -> Result<()> {
         "clusterDomain": site.domain(),
         "resolvConf": "",
         "failSwapOn": false,
+        "failCgroupV1": false,
         // The disk is the machine's, and how full it is says nothing about this node.
         "evictionHard": {"imagefs.available": "0%", "nodefs.available": "0%", "nodefs.inodesFree": "0%"},
         "imageGCHighThresholdPercent": 100,

@@ -10,13 +10,18 @@ use crate::topology::{Family, Host, Site};
 impl Lab {
     /// Starts the annex anew, with the Howdah that is installed here. [`Self::end_faults`] removes it.
     pub async fn open_annex(&self, family: Family) -> Result<Self> {
+        let annex = self.open_bare_annex(family).await?;
+        annex.install(&self.installed_image().await?).await?;
+        Ok(annex)
+    }
+
+    pub async fn open_bare_annex(&self, family: Family) -> Result<Self> {
         self.close_annex().await?;
         let cache = self.cache.of(Site::Annex(family));
         lifecycle::write_state(&cache)?;
         let annex = Self::start_control_plane(cache).await?;
         annex.wait_for_nodes().await?;
         tokio::try_join!(annex.provide(Image::Pause), annex.provide(Image::Postgres))?;
-        annex.install(&self.installed_image().await?).await?;
         Ok(annex)
     }
 

@@ -32,6 +32,9 @@ pub enum Image {
     EarlierMinor,
     /// It comes from the same source as the default, since a minor release that is newer than that may not upgrade to it.
     EarlierMajor,
+    Postgres16,
+    Postgres15,
+    Postgres14,
     /// With another C library, ICU and OpenSSL than the next.
     PostgresOldDebian,
     /// With its programs in `/usr/lib/postgresql/17/bin`.
@@ -63,6 +66,9 @@ impl Image {
             Self::Postgres => "howdah-lab/postgres:18",
             Self::EarlierMinor => "howdah-lab/postgres:18.3",
             Self::EarlierMajor => "howdah-lab/postgres:17",
+            Self::Postgres16 => "howdah-lab/postgres:16",
+            Self::Postgres15 => "howdah-lab/postgres:15",
+            Self::Postgres14 => "howdah-lab/postgres:14",
             Self::OldDebian => "howdah-lab/debian:12",
             Self::OldPostgresBase => "howdah-lab/postgres-base:bookworm",
             Self::PostgresOldDebian => "howdah-lab/postgres:15-bookworm",
@@ -78,10 +84,13 @@ impl Image {
         match self {
             Self::Debian => Some("debian:13-slim"),
             Self::Micromamba => Some("mambaorg/micromamba:2"),
-            Self::Rust => Some("rust:1.95-trixie"),
+            Self::Rust => Some("rust:1.95-slim-trixie"),
             Self::Postgres => Some("postgres:18"),
             Self::EarlierMinor => Some("postgres:18.3"),
             Self::EarlierMajor => Some("postgres:17"),
+            Self::Postgres16 => Some("postgres:16"),
+            Self::Postgres15 => Some("postgres:15"),
+            Self::Postgres14 => Some("postgres:14"),
             Self::OldDebian => Some("debian:12-slim"),
             Self::PostgresOldDebian => Some("postgres:15-bookworm"),
             Self::PostgresDebian => Some("postgres:17-trixie"),
@@ -109,9 +118,12 @@ impl Image {
             Self::PostgresBase => (include_str!("../../images/postgres-base.Dockerfile"), Self::Debian),
             Self::OldPostgresBase => (include_str!("../../images/postgres-base.Dockerfile"), Self::OldDebian),
             Self::PostgresOldDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::OldPostgresBase),
-            Self::Postgres | Self::EarlierMinor | Self::EarlierMajor => {
-                (include_str!("../../images/postgres-conda.Dockerfile"), Self::PostgresBase)
-            }
+            Self::Postgres
+            | Self::EarlierMinor
+            | Self::EarlierMajor
+            | Self::Postgres16
+            | Self::Postgres15
+            | Self::Postgres14 => (include_str!("../../images/postgres-conda.Dockerfile"), Self::PostgresBase),
             Self::PostgresDebian => (include_str!("../../images/postgres-debian.Dockerfile"), Self::PostgresBase),
             Self::Pgbackrest => (include_str!("../../images/pgbackrest.Dockerfile"), Self::PostgresDebian),
             Self::Extensions => (include_str!("../../images/extensions.Dockerfile"), Self::PostgresDebian),
@@ -125,6 +137,9 @@ impl Image {
             Self::Postgres => Some(&packages::POSTGRES),
             Self::EarlierMinor => Some(&packages::EARLIER_MINOR),
             Self::EarlierMajor => Some(&packages::EARLIER_MAJOR),
+            Self::Postgres16 => Some(&packages::POSTGRES_16),
+            Self::Postgres15 => Some(&packages::POSTGRES_15),
+            Self::Postgres14 => Some(&packages::OLD_POSTGRES),
             _ => None,
         }
     }
@@ -254,7 +269,8 @@ impl Lab {
         step(&format!("Load {image} onto the nodes"), async {
             let save = Run::line("docker save --output").arg(state.join(&archive)).arg(image);
             save.deadline(docker::PATIENCE).done().await?;
-            let import = format!("ctr --namespace k8s.io images import /state/{archive}");
+            // From containerd's store, Docker saves an index of every platform, with the content of its own alone.
+            let import = format!("ctr --namespace k8s.io images import --platform linux/amd64 /state/{archive}");
             try_join_all(
                 self.site().nodes().iter().map(|node| self.exec(*node, &import).deadline(docker::PATIENCE).done()),
             )

@@ -9,20 +9,25 @@ use serde_json::json;
 
 use super::docker::{self, LABEL};
 use super::images::Image;
-use super::{Cache, Lab, built, cache, check_machine, credentials, packages};
+use super::{Cache, Lab, built, cache, credentials, packages};
 use crate::api::{Kind, Object};
 use crate::host::volumes::SHARED;
 use crate::process::Run;
 use crate::progress::step;
 use crate::topology::{API_PORT, HOST_SUBNET, Host, Site};
-use crate::wait::until;
+use crate::wait::{SLOWNESS_VARIABLE, until};
 
 const NETWORK: &str = "howdah-lab";
 /// The last file that a new lab gets, so that one whose start was interrupted is made again.
 const STARTED: &str = "started";
-/// What that file holds. Raise it with any change that a running lab would not pick up.
-const LAYOUT: &str = "4";
+/// Raise it with any change that a running lab would not pick up.
+const LAYOUT: u32 = 5;
 const SHARED_VOLUME: &str = "howdah-lab-shared";
+
+/// What [`STARTED`] holds.
+fn layout() -> String {
+    format!("{LAYOUT} {}", packages::kubernetes_version())
+}
 
 /// Downloads and builds what a lab needs, unless it is cached.
 pub async fn prepare(cache: &Cache) -> Result<()> {
@@ -38,7 +43,7 @@ pub async fn prepare(cache: &Cache) -> Result<()> {
 /// Whether a whole lab is there. Its nodes may be off.
 pub(super) async fn exists(cache: &Cache) -> Result<bool> {
     let hosts = hosts("--all").await?;
-    Ok(fs::read_to_string(cache.state().join(STARTED)).is_ok_and(|layout| layout == LAYOUT)
+    Ok(fs::read_to_string(cache.state().join(STARTED)).is_ok_and(|found| found == layout())
         && Host::ALL.iter().all(|host| hosts.contains(host))
         && running().await?.contains(&Host::CONTROL_PLANE))
 }
@@ -62,7 +67,6 @@ impl Lab {
             step("Check the running lab", lab.end_faults()).await?;
             lab
         } else {
-            check_machine(&cache).await?;
             prepare(&cache).await?;
             step("Start Kubernetes", Self::create(cache)).await?
         };
@@ -83,7 +87,7 @@ impl Lab {
         let lab = Self::start_control_plane(cache).await?;
         try_join_all(Host::NODES.map(|node| start_host(&lab.cache, node))).await?;
         tokio::try_join!(lab.settle(), lab.relieve_bucket())?;
-        fs::write(lab.cache.state().join(STARTED), LAYOUT)?;
+        fs::write(lab.cache.state().join(STARTED), layout())?;
         Ok(lab)
     }
 
@@ -172,7 +176,7 @@ async fn start_host(cache: &Cache, host: Host) -> Result<()> {
         .words(&format!("--network {NETWORK} --ip {}", host.address()))
         .words("--cgroupns private --cap-add NET_ADMIN --cap-add SYS_ADMIN")
         .words("--security-opt seccomp=unconfined --security-opt apparmor=unconfined")
-        .words("--tmpfs /run:exec --volume /var")
+        .words(&format!("--tmpfs /run:exec --volume /var --env {SLOWNESS_VARIABLE}"))
         .arg(format!("--volume={}:/tools:ro", cache.tools().display()))
         .arg(format!("--volume={}:/state:ro", cache.state().display()));
     if host == cache.site.control_plane() {

@@ -13,7 +13,6 @@ mod install;
 mod lifecycle;
 mod lone_api;
 pub mod packages;
-mod prerequisites;
 mod release;
 
 use std::path::{Path, PathBuf};
@@ -27,7 +26,6 @@ pub use self::faults::Process;
 pub use self::install::{Build, OPERATOR_LABELS, OPERATOR_NAMESPACE, build_howdah};
 pub use self::lifecycle::{down, prepare, purge};
 pub use self::lone_api::{LoneApi, LoneOperator};
-pub use self::prerequisites::{check_docker, check_machine};
 use crate::api::{self, Api};
 use crate::process::Run;
 use crate::topology::{Host, Site};
@@ -59,6 +57,10 @@ impl Lab {
 
     pub fn site(&self) -> Site {
         self.cache.site
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.cache.kubeconfig()
     }
 
     pub fn kubectl(&self) -> Run {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use tokio::sync::Mutex;
@@ -12,6 +13,10 @@ use super::{Cache, cache, docker};
 use crate::process::Run;
 use crate::progress::step;
 
+pub const KUBERNETES_VARIABLE: &str = "HOWDAH_LAB_KUBERNETES";
+/// The oldest that Howdah supports, and the lab's usual one.
+pub const KUBERNETES_VERSIONS: [&str; 2] = ["1.33", "1.34"];
+
 pub struct Packages {
     folder: &'static str,
     title: &'static str,
@@ -19,72 +24,48 @@ pub struct Packages {
     installing: Mutex<()>,
 }
 
-pub static TOOLS: Packages = Packages {
-    folder: "tools",
-    title: "Kubernetes and its tools",
-    specs: "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 kubernetes-helm etcd coredns shellcheck",
-    installing: Mutex::const_new(()),
-};
+pub fn kubernetes_version() -> String {
+    std::env::var(KUBERNETES_VARIABLE).unwrap_or_else(|_| KUBERNETES_VERSIONS[1].to_owned())
+}
 
-/// An S3 server, and the stock tools that read a backup.
-pub static BACKUP_TOOLS: Packages = Packages {
-    folder: "backup-tools",
-    title: "SeaweedFS, age and zstd",
-    specs: "seaweedfs=4 age zstd",
-    installing: Mutex::const_new(()),
-};
+pub static TOOLS: LazyLock<Packages> = LazyLock::new(|| {
+    let version = kubernetes_version();
+    let kubernetes = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}")).join(" ");
+    let specs = format!("{kubernetes} kubernetes-helm=4 etcd=3 coredns=1 shellcheck").leak();
+    Packages::new(format!("tools-{version}").leak(), "Kubernetes and its tools", specs)
+});
+
+/// An S3 server, and the stock tools that read a backup or pack a dump.
+pub static BACKUP_TOOLS: Packages =
+    Packages::new("backup-tools", "SeaweedFS, age and compressors", "seaweedfs=4.18 age zstd bzip2 lz4-c xz");
 
 /// An S3 server that has versions, Object Lock and policies.
-pub static MINIO: Packages =
-    Packages { folder: "minio", title: "MinIO", specs: "minio-server minio-client", installing: Mutex::const_new(()) };
+pub static MINIO: Packages = Packages::new("minio", "MinIO", "minio-server minio-client");
 
 /// What reads the chart, the health checks and the release workflow. Argo CD's Lua is 5.1.
-pub static DEPLOY_TOOLS: Packages = Packages {
-    folder: "deploy-tools",
-    title: "Helm, Kustomize, Lua and their linters",
-    specs: "kubernetes-helm kustomize lua=5.1 lua-language-server actionlint",
-    installing: Mutex::const_new(()),
-};
+pub static DEPLOY_TOOLS: Packages = Packages::new(
+    "deploy-tools",
+    "Helm, Kustomize, Lua and their linters",
+    "kubernetes-helm kustomize lua=5.1 lua-language-server actionlint",
+);
 
 /// The one program is the controller and the repository server too.
-pub static ARGO_CD: Packages = Packages {
-    folder: "argocd",
-    title: "Argo CD",
-    specs: "argocd-cli=3 redis-server",
-    installing: Mutex::const_new(()),
-};
+pub static ARGO_CD: Packages = Packages::new("argocd", "Argo CD", "argocd-cli=3 redis-server");
 
-pub static PROMETHEUS: Packages =
-    Packages { folder: "prometheus", title: "Prometheus", specs: "prometheus=2", installing: Mutex::const_new(()) };
+pub static PROMETHEUS: Packages = Packages::new("prometheus", "Prometheus", "prometheus=2");
 
-pub static POSTGRES: Packages = Packages {
-    folder: "postgres-18",
-    title: "PostgreSQL 18",
-    specs: "postgresql=18",
-    installing: Mutex::const_new(()),
-};
+pub static POSTGRES: Packages = Packages::new("postgres-18", "PostgreSQL 18", "postgresql=18");
 
-pub static EARLIER_MINOR: Packages = Packages {
-    folder: "postgres-18.3",
-    title: "PostgreSQL 18.3",
-    specs: "postgresql=18.3",
-    installing: Mutex::const_new(()),
-};
+pub static EARLIER_MINOR: Packages = Packages::new("postgres-18.3", "PostgreSQL 18.3", "postgresql=18.3");
 
-pub static EARLIER_MAJOR: Packages = Packages {
-    folder: "postgres-17",
-    title: "PostgreSQL 17",
-    specs: "postgresql=17",
-    installing: Mutex::const_new(()),
-};
+pub static EARLIER_MAJOR: Packages = Packages::new("postgres-17", "PostgreSQL 17", "postgresql=17");
+
+pub static POSTGRES_16: Packages = Packages::new("postgres-16", "PostgreSQL 16", "postgresql=16");
+
+pub static POSTGRES_15: Packages = Packages::new("postgres-15", "PostgreSQL 15", "postgresql=15");
 
 /// The oldest major version that Howdah supports.
-pub static OLD_POSTGRES: Packages = Packages {
-    folder: "postgres-14",
-    title: "PostgreSQL 14",
-    specs: "postgresql=14",
-    installing: Mutex::const_new(()),
-};
+pub static OLD_POSTGRES: Packages = Packages::new("postgres-14", "PostgreSQL 14", "postgresql=14");
 
 fn run_as_user(program: &str) -> Run {
     let user = format!("{}:{}", rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
@@ -108,6 +89,10 @@ pub async fn pgbouncer(cache: &Cache) -> Result<PathBuf> {
 }
 
 impl Packages {
+    const fn new(folder: &'static str, title: &'static str, specs: &'static str) -> Self {
+        Self { folder, title, specs, installing: Mutex::const_new(()) }
+    }
+
     pub fn folder(&self, cache: &Cache) -> PathBuf {
         cache.root().join(self.folder)
     }

@@ -26,7 +26,7 @@ pub use self::history::{Event, History, Moment};
 use crate::cluster::{Cluster, PATIENCE_SECONDS};
 use crate::lab::Lab;
 use crate::process::Run;
-use crate::wait::until;
+use crate::wait::{stretched, until};
 
 /// So many acknowledgements show that writes work, and are not a last one that slipped through.
 const STEADY_WRITES: usize = 20;
@@ -181,7 +181,7 @@ impl Writer {
 
     async fn wait_for(&self, failure: &str, seen: impl FnMut(&History) -> bool) -> Result<()> {
         let mut history = self.history.clone();
-        let seen = timeout(Duration::from_secs(PATIENCE_SECONDS), history.wait_for(seen)).await;
+        let seen = timeout(stretched(Duration::from_secs(PATIENCE_SECONDS)), history.wait_for(seen)).await;
         let seen = seen.is_ok_and(|seen| seen.is_ok());
         ensure!(seen || self.is_running(), "the client of {} has ended: {}", self.database.login.host, self.history());
         ensure!(seen, "writes to {} {failure}: {}", self.database.login.host, self.history());

@@ -8,6 +8,7 @@ mod changes;
 mod disks;
 mod faults;
 mod fields;
+mod first_day;
 mod harness;
 mod lab;
 mod long;
