@@ -11,7 +11,7 @@ use crate::snapshot::Snapshot;
 pub struct Consent {
     /// Go ahead without asking
     #[arg(short, long)]
-    yes: bool,
+    pub yes: bool,
 }
 
 impl Consent {

@@ -84,11 +84,12 @@ impl Dump {
         let (stem, packing) = match name.rsplit_once('.') {
             Some((stem, "gz")) => (stem, Packing::Gzip),
             Some((stem, "zst" | "zstd")) => (stem, Packing::Zstd),
-            Some((_, other @ ("bz2" | "xz" | "lz4" | "zip" | "tar" | "tgz"))) => {
+            Some((_, other @ ("bz2" | "xz" | "lz4" | "zip" | "tgz"))) => {
                 bail!("--file cannot be a .{other}. End it in .dump, .sql, .sql.gz or .sql.zst")
             }
             _ => (name.as_str(), Packing::Bare),
         };
+        ensure!(!stem.ends_with(".tar"), "--file cannot be a tar file. End it in .dump, .sql, .sql.gz or .sql.zst");
         let form = self.format.unwrap_or(match stem {
             _ if stem.ends_with(['/', '\\']) => Form::Directory,
             _ if stem.ends_with(".dump") => Form::Custom,

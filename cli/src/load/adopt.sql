@@ -4,7 +4,8 @@ SELECT o.type, o.identity, id FROM (
         WHERE relkind IN ('r', 'p', 'v', 'm', 'f', 'S') AND relpersistence <> 't' AND NOT (relkind = 'S' AND EXISTS (
             SELECT FROM pg_catalog.pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'a')))
     UNION ALL SELECT tableoid, oid, proowner FROM pg_catalog.pg_proc
-        WHERE prokind = 'a' OR prolang IN (SELECT oid FROM pg_catalog.pg_language WHERE lanpltrusted)
+        WHERE (prokind = 'a' OR prolang IN (SELECT oid FROM pg_catalog.pg_language WHERE lanpltrusted))
+          AND prorettype <> 'pg_catalog.event_trigger'::regtype
     UNION ALL SELECT tableoid, oid, typowner FROM pg_catalog.pg_type
     UNION ALL SELECT tableoid, oid, oprowner FROM pg_catalog.pg_operator
     UNION ALL SELECT tableoid, oid, collowner FROM pg_catalog.pg_collation

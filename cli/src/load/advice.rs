@@ -29,6 +29,10 @@ fn remedy(error: &str, mode: Mode) -> Option<String> {
         "The image lacks this locale. With --default-locale the database gets the cluster's, in which text may sort otherwise."
     } else if has(&["unsupported version"]) {
         "It is from a newer pg_dump than the cluster's PostgreSQL. Convert it with that version's `pg_restore --file dump.sql`."
+    } else if has(&["invalid byte sequence"]) {
+        "Its text is in another encoding than it says. Dump it with pg_dump --encoding, and the one that the text has."
+    } else if has(&["permission denied"]) {
+        "With --no-owner, the superuser loads all and gives it to the database's owner."
     } else if has(&["No space left"]) {
         "Raise spec.storage.size."
     } else if has(&["DISCARD ALL cannot run inside a transaction block"]) {

@@ -18,8 +18,8 @@ use crate::remote;
 /// Each leaves the archive at `dump`. A tar file may have it in a folder.
 const UNPACK_CUSTOM: &str = "cat >dump";
 const UNPACK_TAR: &str = r#"mkdir files && tar -xf - -C files && chmod -R u+rwX files || exit
-    contents=$(find files -name toc.dat | head -n 1)
-    test -n "$contents" || { echo 'error: the tar file has no toc.dat, and so is not from pg_dump' >&2; exit 1; }
+    contents=$(find files -name toc.dat)
+    test -f "$contents" || { echo 'error: the tar file is not one archive of pg_dump. Unpack it, and load the dump in it' >&2; exit 1; }
     ln -s "${contents%/*}" dump"#;
 const DESCRIBE: &str = r"pg_restore --list dump >all || exit
     grep -avE '^[0-9]+; 0 [0-9]+ (TABLE DATA|BLOBS) ' all >schema
@@ -56,6 +56,10 @@ impl Archive<'_> {
             return self.load_as_script(rewriter).await;
         }
         let schema = remote::exchange(&run(&format!("{unpack} || exit\n{DESCRIBE}")), dump, Stdio::piped()).await?;
+        // `pg_restore` would not have its bytes checked.
+        if memchr::memmem::find(&schema.output, b"\nSET client_encoding = 'SQL_ASCII';").is_some() {
+            return self.load_as_script(rewriter).await;
+        }
         let Frame { before, unwanted, after } = frame(&schema.output, &mut rewriter)?;
 
         let psql = run("$PSQL --output=/dev/null");
@@ -69,7 +73,7 @@ impl Archive<'_> {
         Ok(rewriter)
     }
 
-    /// One transaction cannot be parallel anyway. A script that breaks off lacks its last lines, and is not committed.
+    /// Nothing is parallel then. A script that breaks off lacks its last lines, and is not committed.
     async fn load_as_script(&self, rewriter: Rewriter) -> Result<Rewriter> {
         let (reader, writer) = std::io::pipe()?;
         let convert = self.in_scratch("postgres", "pg_restore --file=- dump");
@@ -86,30 +90,31 @@ impl Archive<'_> {
 fn frame(schema: &[u8], rewriter: &mut Rewriter) -> Result<Frame> {
     let (mut lexer, mut entry) = (Lexer::new(schema), None::<u32>);
     let after = format!("SET session_replication_role = replica; {}", rewriter.opening()).into_bytes();
-    let mut frame = Frame { before: rewriter.extensions(), unwanted: "^;\n".to_owned(), after };
+    let mut frame = Frame { before: String::new(), unwanted: "^;\n".to_owned(), after };
     while let Some((_, piece)) = lexer.next_piece()? {
-        let mut is_for_after = false;
+        let (mut is_for_after, mut is_refresh) = (false, false);
         match &piece {
             Piece::Comment(text) => {
                 entry = text.strip_prefix("TOC entry ").and_then(|it| it.split(' ').next()?.parse().ok()).or(entry);
             }
             Piece::Statement(it) => {
+                // It must run with the rights of the view's owner.
+                is_refresh = it.has_at(0, "REFRESH");
                 is_for_after = it.is_about_rights() || it.begins(&["SET", "RESET", "SELECT pg_catalog . set_config"]);
             }
             Piece::Command(_) | Piece::Rows(_) => {}
         }
         let is_definition = matches!(piece, Piece::Statement(_)) && !is_for_after;
         let text = rewriter.rewrite(piece)?;
-        if is_for_after {
-            frame.after.extend(text.into_iter().chain(*b"\n"));
-        } else if is_definition && text.is_empty() {
+        if is_refresh || is_definition && text.is_empty() {
             frame.unwanted.extend(entry.map(|entry| format!("^{entry};\n")));
+        }
+        if is_for_after || is_refresh {
+            frame.after.extend(text.into_iter().chain(*b"\n"));
         }
         let needed = std::mem::take(&mut rewriter.roles.needed);
         frame.before.extend((!needed.is_empty()).then(|| format!("RESET SESSION AUTHORIZATION; {needed}\n")));
     }
-    // An archive of rows alone has no statement here.
-    rewriter.want(0)?;
     frame.after.extend(rewriter.closing()?.bytes());
     Ok(frame)
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use howdah_crds::pod::APP;
 
 use super::roles::Tenancy;
-use super::survey::Survey;
+use super::survey::{Contents, Survey};
 use crate::sql::{ident, literal};
 
 /// What the superuser owns in a database and another role could: no part of an extension, and no function in C.
@@ -26,7 +26,11 @@ pub struct Draft {
     /// What the dump calls it.
     pub source: Option<String>,
     pub tenancy: Tenancy,
-    /// The dump has put something in, so it is to take its name.
+    /// The dump creates it, and does not only connect to it.
+    pub is_created: bool,
+    /// A statement has run in it that may have made something.
+    pub is_touched: bool,
+    /// It is to take its name.
     pub is_wanted: bool,
 }
 
@@ -35,7 +39,15 @@ impl Draft {
         let namesake = survey.roles.get(name).filter(|it| *it != "postgres");
         let owner = survey.databases.get(name).map(|it| &it.owner).or(namesake).map_or(APP, String::as_str);
         let tenancy = Tenancy { owner: owner.to_owned(), ..Tenancy::default() };
-        Self { name: name.to_owned(), number, source: source.map(str::to_owned), tenancy, is_wanted: false }
+        Self {
+            name: name.to_owned(),
+            number,
+            source: source.map(str::to_owned),
+            tenancy,
+            is_created: false,
+            is_touched: false,
+            is_wanted: false,
+        }
     }
 
     pub fn working_name(&self) -> String {
@@ -49,11 +61,9 @@ impl Draft {
         format!("CREATE DATABASE {name} OWNER {owner} TEMPLATE template0 {locale}")
     }
 
-    /// A dump of some tables names none of the extensions that they need, so people install those first.
-    pub fn extensions(&self, survey: &Survey) -> String {
-        let empty = survey.databases.get(&self.name).filter(|it| it.is_empty());
-        let all = empty.iter().flat_map(|it| &it.contents).flat_map(|it| &it.extensions);
-        all.map(|name| format!("CREATE EXTENSION IF NOT EXISTS {} CASCADE;", ident(name))).collect()
+    /// What the database of its name holds, if that is empty.
+    pub fn heritage<'a>(&self, survey: &'a Survey) -> Option<&'a Contents> {
+        survey.databases.get(&self.name).filter(|it| it.is_empty())?.contents.as_ref()
     }
 
     pub fn check(&self, survey: &Survey, mode: Mode) -> Result<()> {

@@ -154,6 +154,7 @@ impl Load {
             database: database.to_owned(),
             is_chosen: self.dbname.is_some(),
             default_locale: self.default_locale,
+            is_confirmed: self.consent.yes,
             roles: self.roles,
             omissions: self.omissions.clone(),
         };
@@ -172,10 +173,13 @@ impl Load {
         }
         let (scratch, ended) = (control.scratch.clone(), Notify::new());
         let work = async {
-            let done = match form {
+            let mut done = match form {
                 Form::Script => script::load(pod, dump, rewriter).await?,
                 Form::Custom | Form::Tar => Archive { pod, scratch: &scratch, jobs }.load(form, dump, rewriter).await?,
             };
+            if !self.add {
+                settle(pod, &mut done).await?;
+            }
             ended.notify_one();
             Ok(done)
         };
@@ -208,6 +212,15 @@ impl Load {
         let cause = if error.is::<BadInput>() { said } else { advice::explain(&said, self.mode()) };
         format!("cannot load {}: {cause}\n{outcome}{}", self.file.display(), left.unwrap_or_default())
     }
+}
+
+async fn settle(pod: &Pod, done: &mut Rewriter) -> Result<()> {
+    let names: Vec<String> = done.drafts.iter().map(Draft::working_name).collect();
+    done.settle(&survey::contents(pod, names.iter().map(String::as_str)).await?)?;
+    for draft in done.wanted().filter(|it| it.heritage(&done.survey).is_some()) {
+        survey::inherit(pod, &draft.name, &draft.working_name()).await?;
+    }
+    Ok(())
 }
 
 /// Shows progress until the load has ended. It fails if the primary is gone, or before other databases run out of room.

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::{Result, bail};
+
 use super::foreign;
 use super::statement::Statement;
 
@@ -12,7 +14,8 @@ const POINTLESS: &[&str] = &[
     "SET default_with_oids = false",
     "DROP DATABASE",
     "DROP ROLE",
-    "DROP USER IF",
+    "DROP GROUP",
+    "DROP SUBSCRIPTION",
     "DROP TABLESPACE",
     "UPDATE pg_catalog . pg_database",
     "UPDATE pg_database",
@@ -36,6 +39,8 @@ pub struct Omissions {
     pub schemas: BTreeSet<String>,
     /// Each as its kind and its name.
     pub made: BTreeSet<(&'static str, String)>,
+    chosen: Exclusions,
+    has_dropped_public: bool,
     is_in_left_schema: bool,
     /// A dump has begun, and has yet to come to its first object.
     is_in_preface: bool,
@@ -44,8 +49,28 @@ pub struct Omissions {
 impl Omissions {
     pub fn new(options: Exclusions, available: &BTreeSet<String>) -> Self {
         let absent = foreign::EXTENSIONS.iter().map(ToString::to_string).filter(|it| !available.contains(it));
-        let schemas = foreign::SCHEMAS.iter().map(ToString::to_string).chain(options.exclude_schema).collect();
-        Self { extensions: absent.chain(options.exclude_extension).collect(), schemas, ..Self::default() }
+        let schemas = foreign::SCHEMAS.iter().map(ToString::to_string).chain(options.exclude_schema.clone()).collect();
+        let extensions = absent.chain(options.exclude_extension.clone()).collect();
+        Self { extensions, schemas, chosen: options, ..Self::default() }
+    }
+
+    /// A schema is known by the comments of `pg_dump`, which a script may have lost.
+    pub fn ensure_all_were_met(&self) -> Result<()> {
+        for (kind, names) in [("SCHEMA", &self.chosen.exclude_schema), ("EXTENSION", &self.chosen.exclude_extension)] {
+            if let Some(name) = names.iter().find(|name| !self.made.contains(&(kind, (*name).clone()))) {
+                bail!("--exclude-{} {name} matches nothing that pg_dump has marked in it", kind.to_lowercase());
+            }
+        }
+        Ok(())
+    }
+
+    /// It is one of those with which `pg_dump --clean` makes room.
+    pub fn cleans(&self, statement: &Statement) -> bool {
+        self.is_in_preface && statement.begins(CLEANING)
+    }
+
+    pub fn are_chosen(&self) -> bool {
+        !self.chosen.exclude_schema.is_empty() || !self.chosen.exclude_extension.is_empty()
     }
 
     pub fn begin_dump(&mut self) {
@@ -80,16 +105,21 @@ impl Omissions {
 
     /// A draft begins empty, but for the schema `public`.
     pub fn omits(&mut self, statement: &Statement, is_draft: bool) -> bool {
-        let is_public = statement.has_at(0, "CREATE SCHEMA") && statement.name(2).is_some_and(|it| it == "public");
+        let is_public = |at: usize| statement.names(at).iter().any(|it| it == "public");
         self.is_in_preface &= !statement.has_at(0, "CREATE") || statement.begins(CLEANING);
         if let Some(left) = self.unwanted(statement) {
             self.made.insert(left);
             return true;
         }
-        self.is_in_left_schema && !statement.begins(&["SET", "RESET"])
+        let is_omitted = self.is_in_left_schema && !statement.begins(&["SET", "RESET"])
             || statement.begins(POINTLESS)
-            || is_draft && (is_public || self.is_in_preface && statement.begins(CLEANING))
-            || self.made.iter().any(|(kind, name)| concerns(statement, kind, name))
+            || statement.has_at(0, "DROP USER") && !statement.has_at(2, "MAPPING")
+            || is_draft && self.cleans(statement)
+            || !self.has_dropped_public && statement.after(&["CREATE SCHEMA"]).is_some_and(is_public)
+            || self.made.iter().any(|(kind, name)| concerns(statement, kind, name));
+        self.has_dropped_public |=
+            !is_omitted && statement.after(&["DROP SCHEMA IF EXISTS", "DROP SCHEMA"]).is_some_and(is_public);
+        is_omitted
     }
 
     fn unwanted(&self, statement: &Statement) -> Option<(&'static str, String)> {
@@ -108,9 +138,6 @@ impl Omissions {
 
 /// It alters that object, or is a comment or a grant on it.
 fn concerns(statement: &Statement, kind: &str, name: &str) -> bool {
-    let at = statement.after(&["ALTER", "COMMENT ON"]).filter(|at| statement.has_at(*at, kind));
-    let at = at.or_else(|| statement.after(&["GRANT", "REVOKE", "COMMENT"]).and_then(|_| statement.find("ON")));
-    at.is_some_and(|at| {
-        statement.has_at(at, kind) && statement.name(at + kind.split(' ').count()).is_some_and(|it| it == name)
-    })
+    let altered = (statement.has_at(0, "ALTER") && statement.has_at(1, kind)).then(|| 1 + kind.split(' ').count());
+    altered.or_else(|| statement.object(kind)).and_then(|at| statement.name(at)).is_some_and(|it| it == name)
 }

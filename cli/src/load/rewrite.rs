@@ -8,7 +8,7 @@ use super::lexer::Piece;
 use super::omissions::{self, Omissions};
 use super::roles::{self, Fate, Roles};
 use super::statement::Statement;
-use super::survey::Survey;
+use super::survey::{Contents, Survey};
 use crate::sql::ident;
 
 const MOST_DATABASES: usize = 256;
@@ -16,7 +16,9 @@ const MOST_DATABASES: usize = 256;
 const MAINTENANCE: &str = "postgres";
 const MAINTENANCE_MOVED: &str = "old_postgres";
 const TRANSACTIONS: &[&str] = &["BEGIN", "START TRANSACTION", "COMMIT", "END"];
-const CONTENT: &[&str] = &["CREATE", "COPY", "INSERT", "UPDATE", "DELETE", "MERGE", "WITH", "DO", "CALL", "SELECT"];
+const CONTENT: &[&str] = &["CREATE", "COPY", "INSERT"];
+/// People's scripts often begin with these, before they create their database.
+const PERHAPS_CONTENT: &[&str] = &["UPDATE", "DELETE", "MERGE", "WITH", "DO", "CALL", "SELECT", "IMPORT"];
 /// psql's commands that change nothing in the database. Every other is refused, so none is left for `\restrict` to stop.
 const IDLE_COMMANDS: &[&str] = &["restrict", "unrestrict", "encoding", "echo", "qecho", "timing", "pset", "x"];
 
@@ -27,13 +29,16 @@ pub struct Options {
     /// The user has named that database, and so it wins over the dump's name.
     pub is_chosen: bool,
     pub default_locale: bool,
+    pub is_confirmed: bool,
     pub roles: roles::Ownership,
     pub omissions: omissions::Exclusions,
 }
 
 pub struct Rewriter {
     options: Options,
-    survey: Survey,
+    pub survey: Survey,
+    /// Those of the empty database that the dump has yet to install. A dump of some tables names none that they need.
+    extensions: Vec<(String, String)>,
     pub roles: Roles,
     pub omissions: Omissions,
     /// The first is for what comes before any `\connect`.
@@ -49,10 +54,13 @@ pub struct Rewriter {
 
 impl Rewriter {
     pub fn new(options: Options, survey: Survey) -> Self {
+        let first = Draft::new(0, &options.database, None, &survey);
+        let heritage = first.heritage(&survey).filter(|_| options.mode != Mode::Add);
         Self {
+            extensions: heritage.map(|it| it.extensions.clone()).unwrap_or_default(),
             roles: Roles::new(survey.roles.clone(), options.roles),
             omissions: Omissions::new(options.omissions.clone(), &survey.extensions),
-            drafts: vec![Draft::new(0, &options.database, None, &survey)],
+            drafts: vec![first],
             options,
             survey,
             current: Some(0),
@@ -80,13 +88,9 @@ impl Rewriter {
         self.drafts[0].check(&self.survey, self.options.mode)
     }
 
-    pub fn extensions(&self) -> String {
-        self.drafts[0].extensions(&self.survey)
-    }
-
     /// On one line, like all that is added, so that an error's line is the file's.
     pub fn opening(&self) -> String {
-        let begin = if self.is_adding() { "BEGIN;".to_owned() } else { self.extensions() };
+        let begin = if self.is_adding() { "BEGIN;" } else { "" };
         format!("{begin} {} ", draft::remember_owners(self.options.mode))
     }
 
@@ -140,7 +144,7 @@ impl Rewriter {
             ["c", "connect"].contains(&verb),
             "pg_dump writes no \\{verb}. Run a script of your own with `kubectl howdah psql --file`"
         );
-        let source = database_in(rest).context("\\connect names no database")?;
+        let Some(source) = database_in(rest).filter(|name| name != "-") else { return Ok(String::new()) };
         let next = self.draft_of(&source);
         let leaving = if next.is_some() && next == self.current { String::new() } else { self.leave() };
         self.roles.reconnect();
@@ -173,7 +177,14 @@ impl Rewriter {
             _ if *is_chosen => database,
             _ => source,
         };
-        self.drafts.push(Draft::new(self.drafts.len(), name, Some(source), &self.survey));
+        let mut draft = Draft::new(self.drafts.len(), name, Some(source), &self.survey);
+        if self.roles.was_there(&draft.tenancy.owner) {
+            draft.tenancy.is_named = true;
+            if !self.survey.databases.contains_key(name) {
+                "postgres".clone_into(&mut draft.tenancy.owner);
+            }
+        }
+        self.drafts.push(draft);
         Ok(self.drafts.len() - 1)
     }
 
@@ -185,6 +196,12 @@ impl Rewriter {
                 "it has several databases, and two would be called {}. Leave out --dbname, or dump them one by one",
                 draft.name
             );
+            let is_in_use = self.survey.databases.get(&draft.name).is_some_and(|it| !it.is_empty());
+            ensure!(
+                !is_in_use || draft.is_created || draft.name == self.options.database,
+                "it connects to {0}, which is not empty, and does not create it. To replace that, give --dbname {0} --replace",
+                draft.name
+            );
             draft.check(&self.survey, self.options.mode)?;
             self.drafts[at].is_wanted = true;
         }
@@ -194,7 +211,14 @@ impl Rewriter {
     fn judge(&mut self, statement: &Statement) -> Result<Fate> {
         if statement.tokens.is_empty() || self.omissions.omits(statement, !self.is_adding()) {
             return Ok(Fate::Dropped);
-        } else if let Some(at) = database_named(statement) {
+        } else if self.omissions.cleans(statement) {
+            ensure!(!self.omissions.are_chosen(), "it would drop what you exclude. Dump it without --clean");
+            ensure!(
+                self.options.is_confirmed,
+                "it drops what it is about to create, as --clean has it. To let it, add --yes"
+            );
+        }
+        if let Some(at) = database_named(statement) {
             return self.judge_database(statement, at);
         }
         let Some(current) = self.current else {
@@ -209,13 +233,28 @@ impl Rewriter {
         let ends_all =
             statement.begins(&["ROLLBACK", "ABORT", "PREPARE TRANSACTION"]) && statement.find("TO").is_none();
         ensure!(!(ends_all && self.is_adding()), "--add loads in one transaction, which this statement would end");
-        // Services and Howdah install extensions there for themselves.
-        let is_idle = statement.has_at(0, "SELECT pg_catalog . set_config")
-            || statement.has_at(0, "CREATE EXTENSION") && self.is_in_maintenance();
-        if statement.begins(CONTENT) && !is_idle || self.is_adding() {
-            self.want(current)?;
+        self.note_content(statement, current)?;
+        let fate = self.roles.judge(statement, &mut self.drafts[current].tenancy);
+        Ok(safer(statement, self.is_adding()).map_or(fate, Fate::Replaced))
+    }
+
+    fn note_content(&mut self, statement: &Statement, current: usize) -> Result<()> {
+        if statement.has_at(0, "SELECT pg_catalog . set_config") {
+            return Ok(());
         }
-        Ok(self.roles.judge(statement, &mut self.drafts[current].tenancy))
+        let is_content = statement.begins(CONTENT);
+        let may_be = is_content || statement.begins(PERHAPS_CONTENT);
+        self.drafts[current].is_touched |= may_be || self.is_adding();
+        if let Some(at) = statement.after(&["CREATE EXTENSION IF NOT EXISTS", "CREATE EXTENSION"]) {
+            self.extensions.retain(|(name, _)| Some(name) != statement.name(at).as_ref());
+            return Ok(());
+        } else if may_be && current == 0 && !statement.has_at(0, "CREATE SCHEMA") {
+            let install = |(name, schema): (String, String)| {
+                format!("CREATE EXTENSION IF NOT EXISTS {} SCHEMA {schema} CASCADE;", ident(&name))
+            };
+            self.roles.needed.extend(self.extensions.drain(..).map(install));
+        }
+        if is_content { self.want(current) } else { Ok(()) }
     }
 
     fn judge_database(&mut self, statement: &Statement, at: usize) -> Result<Fate> {
@@ -225,7 +264,13 @@ impl Rewriter {
         }
         let is_howdahs =
             statement.find("SET").and_then(|at| statement.name(at)).is_some_and(|it| it.starts_with("howdah."));
-        let Some(draft) = self.draft_of(&source).filter(|_| !is_howdahs) else { return Ok(Fate::Dropped) };
+        let is_ours = is_howdahs || source == MAINTENANCE || is_no_users_database(&source);
+        let first = (source == self.options.database).then_some(0);
+        let Some(draft) = self.draft_of(&source).or(first).filter(|_| !is_howdahs) else {
+            self.omissions.made.extend((!is_ours).then_some(("CHANGES TO THE DATABASE", source)));
+            return Ok(Fate::Dropped);
+        };
+        let name = if self.is_adding() { ident(&source) } else { self.drafts[draft].working_name() };
         ensure!(!statement.has_at(at + 1, "RENAME"), "a database cannot be renamed as it is loaded. Use --dbname");
         let draft = &mut self.drafts[draft];
         if let Some(owner) = statement.new_owner() {
@@ -238,7 +283,7 @@ impl Rewriter {
         {
             return Ok(Fate::Dropped);
         }
-        Ok(Fate::Replaced(statement.with(at..at + 1, &draft.working_name())))
+        Ok(Fate::Replaced(statement.with(at..at + 1, &name)))
     }
 
     fn create(&mut self, statement: &Statement, source: &str) -> Result<Fate> {
@@ -247,9 +292,15 @@ impl Rewriter {
         }
         let at = self.add_draft(source)?;
         if source != MAINTENANCE {
+            self.drafts[at].is_created = true;
             self.want(at)?;
         }
         let value = |option| statement.find(option).map(|at| at + usize::from(statement.has_at(at, "=")));
+        let template = value("TEMPLATE").and_then(|at| statement.name(at));
+        ensure!(
+            template.is_none_or(|it| it == "default" || is_no_users_database(&it)),
+            "a template of your own cannot be copied here"
+        );
         let owner = value("OWNER").and_then(|at| statement.name(at));
         let draft = &mut self.drafts[at];
         if let Some(owner) = owner.filter(|role| !self.options.roles.no_owner && !self.roles.is_absent(role)) {
@@ -277,7 +328,7 @@ impl Rewriter {
 
     /// What is left to do in the current database.
     fn leave(&mut self) -> String {
-        let Some(draft) = self.current.map(|at| &self.drafts[at]).filter(|it| it.is_wanted) else {
+        let Some(draft) = self.current.map(|at| &self.drafts[at]).filter(|it| it.is_touched) else {
             return String::new();
         };
         // The first fails in a transaction that the script has left open. No event trigger of the dump's is to fire.
@@ -308,25 +359,75 @@ impl Rewriter {
             self.open_dumps == 0,
             "it is cut short: it lacks the last lines that pg_dump writes. Copy or dump it again"
         );
-        if self.wanted().next().is_none() && self.roles.defined.is_empty() && self.roles.unchanged.is_empty() {
-            bail!("it holds nothing to load: no table, no other object and no role");
+        self.omissions.ensure_all_were_met()?;
+        if self.is_adding() {
+            self.drafts[0].is_wanted = self.drafts[0].is_touched;
+            self.ensure_something()?;
         }
         let commit = if self.is_adding() { self.last_words() + "COMMIT;" } else { String::new() };
         Ok(format!("\n{} {commit}\n", self.leave()))
     }
+
+    /// Decides on the drafts by what they have come to hold. No database is displaced by nothing.
+    pub fn settle(&mut self, contents: &[Contents]) -> Result<()> {
+        for (at, found) in contents.iter().enumerate() {
+            let Draft { name, is_created, .. } = &self.drafts[at];
+            if found.example.is_some() {
+                self.want(at)?;
+            } else if *is_created {
+                let is_free = self.survey.databases.get(name).is_none_or(|it| it.is_empty());
+                ensure!(
+                    is_free,
+                    "it has nothing in the database {name}, which has data here. If that is to go, drop it first"
+                );
+            } else {
+                self.drafts[at].is_wanted = false;
+            }
+        }
+        self.ensure_something()
+    }
+
+    fn ensure_something(&self) -> Result<()> {
+        if self.wanted().next().is_none() && self.roles.defined.is_empty() && self.roles.unchanged.is_empty() {
+            bail!("it holds nothing to load: no table, no other object and no role");
+        }
+        Ok(())
+    }
+}
+
+/// In place of the two statements of a dump that would do lasting harm.
+fn safer(statement: &Statement, is_adding: bool) -> Option<Vec<u8>> {
+    // That would store any bytes unchecked, and no dump of the database would load again.
+    if statement.has_at(0, "SET client_encoding = 'SQL_ASCII'") {
+        return Some(
+            b"SELECT pg_catalog.set_config('client_encoding', pg_catalog.getdatabaseencoding(), false)".to_vec(),
+        );
+    }
+    // No rollback undoes it, and the table may have later rows. So a sequence only goes forward.
+    let at = statement.after(&["SELECT pg_catalog . setval (", "SELECT setval ("]).filter(|_| is_adding)?;
+    let end = (at + 3..=at + 4).find(|end| statement.has_at(*end, ",") || statement.has_at(*end, ")"))?;
+    let step = b" - pg_catalog.pg_sequence_last_value(seqrelid)) * sign(seqincrement) > 0 IS NOT FALSE";
+    let (sequence, value) = (statement.part(at..at + 1), statement.part(at + 2..end));
+    let is_whole = statement.has_at(at + 1, ",")
+        && statement.has_at(statement.tokens.len() - 1, ")")
+        && statement.find("FROM").is_none();
+    let from = b" FROM pg_catalog.pg_sequence WHERE seqrelid = ";
+    is_whole.then(|| [&statement.text[..], from, sequence, b"::regclass AND (", value, b"::numeric", step].concat())
 }
 
 /// Where a statement names the database that it is about.
 fn database_named(statement: &Statement) -> Option<usize> {
-    let within = |beginnings: &[&str], words| statement.after(beginnings).and_then(|_| statement.find(words));
     (statement.after(&["CREATE DATABASE", "ALTER DATABASE"]))
-        .or_else(|| within(&["GRANT", "REVOKE", "COMMENT", "SECURITY LABEL"], "ON DATABASE"))
-        .or_else(|| within(&["ALTER ROLE"], "IN DATABASE"))
+        .or_else(|| statement.object("DATABASE"))
+        .or_else(|| statement.after(&["ALTER ROLE", "ALTER USER"]).and_then(|_| statement.find("IN DATABASE")))
 }
 
 /// From the arguments of `\connect`: a name, or for an odd one `-reuse-previous=on "dbname='NAME'"`.
 fn database_in(arguments: &str) -> Option<String> {
     let arguments = arguments.trim().trim_start_matches("-reuse-previous=on").trim().trim_end_matches(';');
+    if let Some(quoted) = arguments.strip_prefix('\'') {
+        return Some(quoted.split_once('\'')?.0.to_owned());
+    }
     let Some(quoted) = arguments.strip_prefix('"') else {
         return arguments.split_whitespace().next().map(str::to_owned);
     };
@@ -344,6 +445,7 @@ mod tests {
         for (arguments, name) in [
             ("shop", "shop"),
             ("shop;", "shop"),
+            ("'my shop'", "my shop"),
             ("shop ann", "shop"),
             ("\"My \"\"Shop\"", "My \"Shop"),
             (r#"-reuse-previous=on "dbname='it\'s \\ ""ours""'""#, "it's \\ \"ours\""),

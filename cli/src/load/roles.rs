@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::foreign::is_administrator;
 use super::statement::Statement;
-use crate::sql::ident;
+use crate::sql::{ident, literal};
 
 const DEFINITIONS: &[&str] = &["CREATE ROLE", "CREATE USER", "CREATE GROUP"];
 const CHANGES: &[&str] = &["ALTER ROLE", "ALTER USER", "ALTER GROUP"];
@@ -41,12 +41,15 @@ pub struct Tenancy {
     pub is_named: bool,
     /// Those of [`Roles::invented`] that own something here.
     pub absent_owners: BTreeSet<String>,
+    pub other_owners: BTreeSet<String>,
 }
 
 #[derive(Default)]
 pub struct Roles {
     options: Ownership,
     known: BTreeSet<String>,
+    /// All that the dump defines.
+    listed: BTreeSet<String>,
     /// Made as the dump defines them.
     pub defined: BTreeSet<String>,
     /// Made with no login, since the dump only names them.
@@ -69,7 +72,8 @@ impl Statement {
 
     pub fn new_owner(&self) -> Option<String> {
         let last = self.tokens.len().checked_sub(1)?;
-        self.name(last).filter(|_| self.has_at(0, "ALTER") && self.has_at(last.saturating_sub(2), "OWNER TO"))
+        let is_so = self.has_at(0, "ALTER") && self.has_at(last.saturating_sub(2), "OWNER TO");
+        self.name(last).filter(|_| is_so && self.find("RENAME").is_none())
     }
 }
 
@@ -87,13 +91,20 @@ impl Roles {
         is_administrator(role) || self.invented.contains(role) || !self.known.contains(role)
     }
 
+    /// The server that was dumped had this role too, which had there all that it should.
+    pub fn was_there(&self, role: &str) -> bool {
+        !self.options.no_owner && self.listed.contains(role)
+    }
+
     fn need(&mut self, role: &str, tenancy: &mut Tenancy) {
         tenancy.is_named |= role == tenancy.owner;
         if KEYWORDS.contains(&role) || !self.known.insert(role.to_owned()) {
             return;
         }
         self.invented.insert(role.to_owned());
-        let create = format!("CREATE ROLE {} IN ROLE howdah_load;", ident(role));
+        // A `DO` block may have made it.
+        let create = format!("CREATE ROLE {} IN ROLE howdah_load", ident(role));
+        let create = format!("DO {};", literal(&format!("BEGIN {create}; EXCEPTION WHEN duplicate_object THEN END")));
         self.needed += &match &self.impersonation {
             Some(again) => format!("RESET SESSION AUTHORIZATION; RESET ROLE; {create} {again};"),
             None => create,
@@ -102,7 +113,8 @@ impl Roles {
 
     fn need_owner(&mut self, role: &str, tenancy: &mut Tenancy) {
         self.need(role, tenancy);
-        tenancy.absent_owners.extend(self.invented.get(role).cloned());
+        let owners = if self.invented.contains(role) { &mut tenancy.absent_owners } else { &mut tenancy.other_owners };
+        owners.extend((!KEYWORDS.contains(&role)).then(|| role.to_owned()));
     }
 
     /// For a statement about a role itself, which belongs to no database.
@@ -111,15 +123,19 @@ impl Roles {
             return None;
         } else if let Some(at) = statement.after(DEFINITIONS) {
             return Some(self.define(statement, statement.name(at)?));
-        } else if let Some(at) = statement.after(CHANGES).or_else(|| statement.find("ON ROLE")) {
-            let role = statement.name(at).filter(|role| self.defined.contains(role));
-            self.with_md5.extend(role.clone().filter(|_| has_md5(statement)));
-            return Some(if role.is_some() { Fate::Kept } else { Fate::Dropped });
+        } else if let Some(at) = statement.after(CHANGES).or_else(|| statement.object("ROLE")) {
+            let role = statement.name(at)?;
+            if self.defined.contains(&role) {
+                self.with_md5.extend(has_md5(statement).then_some(role));
+                return Some(Fate::Kept);
+            }
+            self.unchanged.extend(Some(role).filter(|role| !is_administrator(role)));
+            return Some(Fate::Dropped);
         } else if !statement.begins(&["GRANT", "REVOKE"]) {
             return None;
         }
         let is_membership = statement.find("ON").is_none();
-        if !is_membership && statement.find("ON PARAMETER").is_none() {
+        if !is_membership && statement.object("PARAMETER").is_none() {
             return None;
         }
         let granted = if is_membership && statement.has_at(0, "GRANT") { statement.names(1) } else { Vec::new() };
@@ -135,6 +151,7 @@ impl Roles {
     }
 
     fn define(&mut self, statement: &Statement, role: String) -> Fate {
+        self.listed.insert(role.clone());
         if is_administrator(&role) || role.starts_with("pg_") {
             return Fate::Dropped;
         } else if !self.known.insert(role.clone()) {

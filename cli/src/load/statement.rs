@@ -53,6 +53,14 @@ impl Statement {
         found.map(|at| at + words.split(' ').count())
     }
 
+    /// Where a grant, a comment or a label names an object of this kind. A table may be called `role` or `database`.
+    pub fn object(&self, kind: &str) -> Option<usize> {
+        let on = self.after(&["GRANT", "REVOKE", "COMMENT", "SECURITY LABEL"]).and_then(|_| self.find("ON"))?;
+        let at = on + kind.split(' ').count();
+        let is_name = self.name(at).is_some() && !self.has_at(at, "TO") && !self.has_at(at, "FROM");
+        (self.has_at(on, kind) && is_name).then_some(at)
+    }
+
     /// An identifier as PostgreSQL reads it, or the content of a plain literal.
     pub fn name(&self, index: usize) -> Option<String> {
         let token = self.tokens.get(index)?;
@@ -77,6 +85,10 @@ impl Statement {
     pub fn with(&self, tokens: Range<usize>, other: &str) -> Vec<u8> {
         let (start, end) = (self.tokens[tokens.start].range.start, self.tokens[tokens.end - 1].range.end);
         [&self.text[..start], other.as_bytes(), &self.text[end..]].concat()
+    }
+
+    pub fn part(&self, tokens: Range<usize>) -> &[u8] {
+        &self.text[self.tokens[tokens.start].range.start..self.tokens[tokens.end - 1].range.end]
     }
 
     pub fn has_rows(&self) -> bool {

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::rewrite::Rewriter;
 use crate::output::listed;
+use crate::sql::ident;
 
 const MOST_NAMED: usize = 12;
 
@@ -31,15 +32,26 @@ struct Database {
     name_in_dump: Option<String>,
     owner: String,
     owner_has_all_rights: bool,
+    /// Roles that existed and own something in it, and of which its owner is no member.
+    other_owners: Vec<String>,
 }
 
 impl Summary {
     pub fn new(cluster: &str, done: &Rewriter) -> Self {
-        let databases = done.wanted().map(|draft| Database {
-            name: draft.name.clone(),
-            name_in_dump: draft.source.clone(),
-            owner: draft.tenancy.owner.clone(),
-            owner_has_all_rights: done.adopting().any(|it| it.number == draft.number),
+        let databases = done.wanted().map(|draft| {
+            let (owner, adopts) = (draft.tenancy.owner.clone(), done.adopting().any(|it| it.number == draft.number));
+            let is_apart =
+                |role: &&String| adopts && !done.survey.memberships.contains(&((*role).clone(), owner.clone()));
+            let other_owners: Vec<String> =
+                draft.tenancy.other_owners.iter().filter(|it| **it != owner).filter(is_apart).cloned().collect();
+            let owner_has_all_rights = adopts && other_owners.is_empty();
+            Database {
+                name: draft.name.clone(),
+                name_in_dump: draft.source.clone(),
+                owner,
+                owner_has_all_rights,
+                other_owners,
+            }
         });
         Self {
             cluster: cluster.to_owned(),
@@ -61,10 +73,14 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Database { name, name_in_dump, owner, owner_has_all_rights } in &self.databases {
+        for Database { name, name_in_dump, owner, owner_has_all_rights, other_owners } in &self.databases {
             let was = name_in_dump.as_ref().filter(|it| *it != name).map(|it| format!(" from the dump's {it}"));
             let rights = match owner_has_all_rights {
                 true => format!("Its owner {owner} may use and change all that came."),
+                false if !other_owners.is_empty() => {
+                    let roles = listed(other_owners.iter().map(|role| ident(role)));
+                    format!("Other roles own what came. For its owner to use that: GRANT {roles} TO {}", ident(owner))
+                }
                 false => format!("Its owner {owner} has the rights that the dump gives it."),
             };
             writeln!(f, "The database {name} of {} is loaded{}. {rights}", self.cluster, was.unwrap_or_default())?;
@@ -75,7 +91,10 @@ impl fmt::Display for Summary {
                 "New roles that the dump only names, with no login until spec.roles lists them",
                 self.roles_without_login.iter().collect(),
             ),
-            ("Roles that existed, and keep their passwords and attributes", self.roles_unchanged.iter().collect()),
+            (
+                "Roles that existed, and keep their passwords, attributes and settings",
+                self.roles_unchanged.iter().collect(),
+            ),
             (
                 "Roles whose MD5 password cannot log in, until spec.roles lists them",
                 self.roles_with_md5.iter().collect(),

@@ -15,6 +15,7 @@ const SERVER: &str = "
     SELECT json_build_object(
         'jobs', current_setting('max_parallel_workers')::int,
         'roles', (SELECT json_agg(rolname) FROM pg_roles),
+        'memberships', (SELECT coalesce(json_agg(ARRAY[pg_get_userbyid(roleid), pg_get_userbyid(member)]), '[]') FROM pg_auth_members),
         'extensions', (SELECT json_agg(name) FROM pg_available_extensions),
         'databases', (SELECT json_object_agg(datname, json_build_object(
             'owner', pg_get_userbyid(datdba),
@@ -41,12 +42,14 @@ const CONTENTS: &str = "
             WHERE (id >= 16384 OR class = 'pg_largeobject'::regclass)
               AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid) = (class, id) AND deptype IN ('e', 'i'))
             LIMIT 1),
-        'extensions', (SELECT coalesce(json_agg(extname ORDER BY oid), '[]') FROM pg_extension WHERE oid >= 16384));";
+        'extensions', (SELECT coalesce(json_agg(ARRAY[extname::text, extnamespace::regnamespace::text] ORDER BY oid), '[]') FROM pg_extension WHERE oid >= 16384));";
 
 #[derive(Clone, Default, Deserialize)]
 pub struct Survey {
     pub jobs: usize,
     pub roles: BTreeSet<String>,
+    /// Each a role, and a member of it.
+    pub memberships: BTreeSet<(String, String)>,
     /// Those that the image has.
     pub extensions: BTreeSet<String>,
     pub databases: BTreeMap<String, Database>,
@@ -68,7 +71,8 @@ pub struct Database {
 pub struct Contents {
     /// Something in it that no extension has made.
     pub example: Option<String>,
-    pub extensions: Vec<String>,
+    /// Each with its schema, which is quoted.
+    pub extensions: Vec<(String, String)>,
 }
 
 impl Database {
@@ -96,4 +100,12 @@ pub async fn contents(pod: &Pod, databases: impl IntoIterator<Item = &str>) -> R
     let script = r#"sql=$(cat); for name; do PGDATABASE=$name $PSQL --command="$sql" || exit; done"#;
     let lines = pod.in_charge(script).args(databases).feed(CONTENTS).await?;
     lines.lines().map(|line| serde_json::from_str(line).context("cannot read the catalog")).collect()
+}
+
+/// Gives a draft what the empty database of its name has: grants, default privileges, publications, extensions and the rows
+/// of theirs. What the dump has brought too gives an error, and stays.
+pub async fn inherit(pod: &Pod, database: &str, draft: &str) -> Result<()> {
+    let script = r#"sql=$(PGDATABASE=$1 pg_dump --no-subscriptions) &&
+        printf '%s\n' "$sql" | PGDATABASE=$2 $PSQL --set=ON_ERROR_STOP=0 >/dev/null"#;
+    pod.in_charge(script).args([database, draft]).output().await.map(drop)
 }

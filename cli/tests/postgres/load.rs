@@ -117,7 +117,7 @@ fn a_role_that_the_dump_restricts_gains_no_right() {
 fn a_whole_server_comes_with_its_roles_and_leaves_ours_alone() {
     let laptop = Laptop::new(Oldest, Newest);
     laptop.on_old(
-        r#"ALTER ROLE postgres PASSWORD 'root'; CREATE ROLE app SUPERUSER; CREATE ROLE rdsadmin; CREATE DATABASE rdsadmin;
+        r#"ALTER ROLE postgres PASSWORD 'root'; CREATE ROLE ours SUPERUSER; CREATE ROLE rdsadmin; CREATE DATABASE rdsadmin;
         CREATE ROLE ann LOGIN PASSWORD 'one' IN ROLE pg_monitor, rdsadmin; ALTER ROLE ann SET work_mem = '7MB';
         SET password_encryption = md5; CREATE ROLE bob LOGIN PASSWORD 'two';
         CREATE DATABASE "it's \ ""odd""" OWNER ann ENCODING LATIN1 TEMPLATE template0;
@@ -129,6 +129,7 @@ fn a_whole_server_comes_with_its_roles_and_leaves_ours_alone() {
         \encoding UTF8
         SET default_transaction_read_only = off; SET ROLE ann; CREATE TABLE words AS SELECT 'é' AS word;"#,
     );
+    laptop.run("createuser ours");
     for flags in ["", "--replace -y"] {
         let said = laptop.run(&format!("old pg_dumpall --clean | howdah load shop -f - {flags}"));
         assert!(said.contains("The database app of shop is loaded from the dump's postgres."), "{said}");
@@ -140,7 +141,7 @@ fn a_whole_server_comes_with_its_roles_and_leaves_ours_alone() {
     }
     assert_eq!(laptop.ask("app", "app", "TABLE misplaced"), "1");
     let roles = "SELECT rolname, rolsuper, left(rolpassword, 3) FROM pg_authid WHERE rolname !~ '^pg_' ORDER BY 1";
-    assert_eq!(laptop.ask("postgres", "postgres", roles), "ann|f|SCR\napp|f|\nbob|f|md5\npostgres|t|");
+    assert_eq!(laptop.ask("postgres", "postgres", roles), "ann|f|SCR\napp|f|\nbob|f|md5\nours|f|\npostgres|t|");
 }
 
 #[test]
@@ -186,6 +187,17 @@ fn a_failure_leaves_everything_as_it_was() {
         laptop.fails(&format!("howdah load shop -f {file}"), &["it has the table public.precious", "--replace"]);
     }
     laptop.fails("howdah load shop --replace -f plain", &["--yes"]);
+    laptop.run("old pg_dump -Fc postgres >empty; old pg_dump --clean store >clean; echo 'DROP USER app; CREATE TABLE t (); x' >drop");
+    for (arguments, words) in [
+        ("--replace -y -f empty", "nothing to load"),
+        ("--replace -y -f plain -N nowhere", "--exclude-schema nowhere matches nothing"),
+        ("--add -f clean", "add --yes"),
+        ("--add -f clean --yes -N 'Back Office'", "would drop what you exclude"),
+        ("-d other -f drop", "syntax error"),
+    ] {
+        laptop.fails(&format!("howdah load shop {arguments}"), &[words, "Nothing was loaded."]);
+    }
+    laptop.fails("echo 'CREATE DATABASE app' | howdah load shop --replace -y -f -", &["nothing in the database app"]);
     laptop.fails("howdah load shop --add -f cut", &["cut short", "Nothing was loaded."]);
     laptop.ask("postgres", "app", "SELECT pg_create_logical_replication_slot('feed', 'pgoutput')");
     laptop.fails("howdah load shop --replace -y -f custom", &["has the slot feed", "--add"]);
@@ -208,6 +220,86 @@ fn what_is_added_comes_in_one_transaction_and_the_rest_keeps_its_owner() {
     laptop.run("howdah load shop --add -f rest");
     assert_eq!(laptop.ask("app", "app", USE), USED);
     assert_eq!(laptop.ask("app", "app", "SELECT has_table_privilege('audit', 'SELECT')"), "f");
+
+    let rows = |last| format!("echo \"SELECT pg_catalog.setval('public.items_id_seq', {last}, true);\"");
+    laptop.fails(&format!("{{ {}; echo x; }} | howdah load shop --add -f -", rows(5)), &["Nothing was loaded."]);
+    assert_eq!(laptop.ask("app", "app", "SELECT nextval('items_id_seq') > 20000"), "t");
+    laptop.run(&format!("{} | howdah load shop --add -f -", rows(70000)));
+    assert_eq!(laptop.ask("app", "app", "SELECT nextval('items_id_seq')"), "70001");
+}
+
+#[test]
+fn nobody_comes_to_read_what_they_could_not() {
+    let laptop = Laptop::new(Oldest, Newest);
+    laptop.on_old(
+        "CREATE ROLE app; CREATE ROLE tenant; CREATE DATABASE payroll;
+         \\connect payroll
+         CREATE TABLE salary AS SELECT 'tenant' AS who UNION SELECT 'other'; GRANT SELECT ON salary TO tenant;
+         ALTER TABLE salary ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON salary USING (who = 'tenant');
+         CREATE FUNCTION watch() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END'",
+    );
+    laptop.run("old pg_dumpall | howdah load shop -f -");
+    let rights = "SELECT has_table_privilege('salary', 'SELECT'), has_database_privilege('payroll', 'CREATE')";
+    assert_eq!(laptop.ask("app", "payroll", rights), "f|f");
+    laptop.run("old pg_dump payroll | howdah load shop -f -");
+    assert_eq!(laptop.ask("app", "app", "SELECT proowner::regrole FROM pg_proc WHERE proname = 'watch'"), "postgres");
+
+    laptop.on_old(
+        "\\connect payroll\nSET ROLE tenant; CREATE TABLE own (); CREATE MATERIALIZED VIEW mine AS TABLE salary",
+    );
+    laptop.fails("old pg_dump -Fc payroll | howdah load shop -d copy -f -", &["row-level security"]);
+    let said = laptop.run("old pg_dump -Fc -T mine payroll | howdah load shop -d copy -f -");
+    assert!(said.contains(r#"GRANT "tenant" TO "app""#), "{said}");
+}
+
+#[test]
+fn bytes_of_no_known_encoding_are_checked() {
+    let laptop = Laptop::new(Oldest, Newest);
+    laptop.on_old("CREATE DATABASE raw ENCODING SQL_ASCII TEMPLATE template0;\n\\connect raw\nCREATE TABLE t AS SELECT E'caf\\xe9'");
+    for format in ["p", "c"] {
+        laptop.fails(&format!("old pg_dump -F{format} raw | howdah load shop -f -"), &["pg_dump --encoding"]);
+    }
+    laptop.run("old pg_dump -Fc --encoding LATIN1 raw | howdah load shop -f -");
+    assert_eq!(laptop.ask("app", "app", "TABLE t"), "café");
+}
+
+#[test]
+fn a_script_that_a_person_wrote_does_what_it_would_under_psql() {
+    let laptop = Laptop::new(Oldest, Newest);
+    let setup =
+        "CREATE EXTENSION pgcrypto; CREATE EXTENSION citext; CREATE ROLE mig; GRANT CREATE ON SCHEMA public TO mig;
+        CREATE PUBLICATION feed FOR ALL TABLES";
+    laptop.ask("postgres", "app", setup);
+    laptop.write(
+        "first",
+        "CREATE SCHEMA tools; CREATE EXTENSION pgcrypto SCHEMA tools;
+         DO $$ BEGIN CREATE ROLE web; END $$;
+         CREATE TABLE role (id citext, owner bytea DEFAULT tools.gen_random_bytes(1)); CREATE UNIQUE INDEX u ON role (id);
+         CREATE TABLE database (); GRANT SELECT ON database TO web; ALTER TABLE role RENAME COLUMN owner TO owner_id;
+         ALTER DATABASE app SET work_mem = '9MB'; ALTER DATABASE other SET work_mem = '9MB'",
+    );
+    assert!(laptop.run("howdah load shop -O -f first").ends_with("Left out: the changes to the database other."));
+    let facts = "SELECT to_regclass('u'), count(owner_id), has_table_privilege('web', 'database', 'SELECT'), current_setting('work_mem'),
+        has_schema_privilege('mig', 'public', 'CREATE'), (SELECT pubname FROM pg_publication) FROM role";
+    assert_eq!(laptop.ask("app", "app", facts), "u|0|t|9MB|t|feed");
+
+    laptop.write(
+        "second",
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'music';
+         DROP DATABASE IF EXISTS music; CREATE DATABASE music;
+         \\c 'music'
+         \\connect - postgres
+         DROP SCHEMA public CASCADE; CREATE SCHEMA public; CREATE TABLE songs AS SELECT 1",
+    );
+    for flags in ["", "--replace -y"] {
+        laptop.run(&format!("howdah load shop -f second {flags}"));
+        assert_eq!(
+            laptop.ask("app", "music", "TABLE songs") + &laptop.ask("app", "app", "SELECT count(*) FROM role"),
+            "10"
+        );
+    }
+    laptop
+        .fails(r"printf '\\c music\nCREATE TABLE t ()' | howdah load shop --replace -y -f -", &["does not create it"]);
 }
 
 #[track_caller]
