@@ -25,6 +25,14 @@ pub mod s3 {
     }
 }
 
+/// The registry, which runs only when it is asked for.
+pub mod registry {
+    /// For the machine and the nodes alike. Docker takes plain HTTP from no other host.
+    pub const NAME: &str = "localhost:5077";
+    pub const ADDRESS: &str = "10.77.0.15";
+    pub const PORT: u16 = 5000;
+}
+
 /// One of the lab's containers. No other can be named, so a fault cannot be aimed at a stranger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Host(u8);

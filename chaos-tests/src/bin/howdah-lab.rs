@@ -33,6 +33,11 @@ enum Command {
     Env,
     /// Copy an image from Docker to every node
     Load { image: String },
+    /// Start an empty registry at localhost:5077, from which the nodes can pull, until the faults are ended
+    Registry {
+        /// Push these images of Docker's, each as IMAGE=NAME:TAG
+        images: Vec<String>,
+    },
     /// Cause a fault on the lab, or end it
     #[command(subcommand)]
     Fault(Fault),
@@ -89,6 +94,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Chaos(args) => dev::chaos::run(args).await,
         Command::Env => dev::env().await,
         Command::Load { image } => Lab::attach().await?.load(&image).await,
+        Command::Registry { images } => dev::registry(&images).await,
         Command::Fault(fault) => {
             let lab = Lab::attach().await?;
             match fault {

@@ -12,7 +12,7 @@ use crate::wait::while_progressing;
 use crate::workload::Style;
 
 pub async fn run() -> Result<()> {
-    let lab = super::up(Build::OnMachine).await?;
+    let lab = super::up_for_demo(Build::OnMachine).await?;
     Namespace::remove_all(&lab).await?;
     let namespace = Namespace::create(&lab, "demo").await?;
     println!("\nThe whole manifest:\n");

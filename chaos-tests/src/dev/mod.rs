@@ -8,7 +8,7 @@ pub mod test;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use crate::lab::images::Image;
@@ -24,13 +24,28 @@ pub async fn up(build: Build) -> Result<Lab> {
 }
 
 async fn up_for_short_tests(build: Build) -> Result<Lab> {
+    let lab = up_for_demo(build).await?;
+    lab.provide(Image::Pgbouncer).await?;
+    Ok(lab)
+}
+
+async fn up_for_demo(build: Build) -> Result<Lab> {
     let cache = Cache::locate()?;
     let (lab, image) = tokio::try_join!(Lab::up(), async {
         lab::build_plugin().await?;
         lab::build_howdah(&cache, build).await
     })?;
-    tokio::try_join!(lab.install(&image), lab.provide(Image::Pgbouncer))?;
+    lab.install(&image).await?;
     Ok(lab)
+}
+
+pub async fn registry(images: &[String]) -> Result<()> {
+    let registry = Lab::attach().await?.open_registry(None).await?;
+    for pair in images {
+        let (image, name) = pair.split_once('=').with_context(|| format!("{pair} must be IMAGE=NAME:TAG"))?;
+        println!("{}", registry.publish(image, name).await?);
+    }
+    Ok(())
 }
 
 pub async fn down(purge: bool) -> Result<()> {

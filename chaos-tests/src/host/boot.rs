@@ -10,7 +10,7 @@ use serde_json::json;
 use super::daemons::supervise;
 use super::{AUDIT_LOG, KUBECONFIG, bucket, network, provisioner, volumes, write_config};
 use crate::process::Run;
-use crate::topology::{Host, Site, s3};
+use crate::topology::{Host, Site, registry, s3};
 use crate::wait::until;
 
 /// Settings of the whole machine, which a kubelet changes unless they have these values.
@@ -97,6 +97,8 @@ async fn node(site: Site, host: Host) -> Result<()> {
     let plugin = json!({"type": "ptp", "mtu": mtu, "ipam": addresses, "ipMasq": site != Site::Main});
     let pods = json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [plugin]});
     write_config("cni/lab.conflist", &pods.to_string())?;
+    let server = format!("server = \"http://{}:{}\"\n[host]\n", registry::ADDRESS, registry::PORT);
+    write_config(&format!("registries/{}/hosts.toml", registry::NAME), &server)?;
     let containerd = write_config("containerd.toml", include_str!("../../config/containerd.toml"))?;
     let kubelet = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",

@@ -157,6 +157,7 @@ impl Lab {
     /// Ends whatever faults are in force, and waits until Kubernetes works.
     pub async fn end_faults(&self) -> Result<()> {
         self.close_annex().await?;
+        super::registry::close().await?;
         thaw().await?;
         let running = running().await?;
         let off: Vec<_> = Host::NODES.into_iter().filter(|node| !running.contains(node)).collect();

@@ -44,6 +44,7 @@ pub enum Image {
     /// Debian's PostgreSQL, with pgvector and PostGIS.
     Extensions,
     Pgbouncer,
+    Registry,
     /// What the failover benchmark measures beside Howdah.
     Patroni,
 }
@@ -76,6 +77,7 @@ impl Image {
             Self::Pgbackrest => "howdah-lab/pgbackrest:2",
             Self::Extensions => "howdah-lab/postgres:17-extensions",
             Self::Pgbouncer => "howdah-lab/pgbouncer:1",
+            Self::Registry => "howdah-lab/registry:2",
             Self::Patroni => "howdah-lab/patroni:4",
         }
     }
@@ -102,6 +104,7 @@ impl Image {
             | Self::Pgbackrest
             | Self::Extensions
             | Self::Pgbouncer
+            | Self::Registry
             | Self::Patroni => None,
         }
     }
@@ -128,6 +131,7 @@ impl Image {
             Self::Pgbackrest => (include_str!("../../images/pgbackrest.Dockerfile"), Self::PostgresDebian),
             Self::Extensions => (include_str!("../../images/extensions.Dockerfile"), Self::PostgresDebian),
             Self::Pgbouncer => (include_str!("../../images/pgbouncer.Dockerfile"), Self::Debian),
+            Self::Registry => (include_str!("../../images/registry.Dockerfile"), Self::Debian),
             Self::Patroni => (include_str!("../../images/patroni.Dockerfile"), Self::Postgres),
         })
     }

@@ -17,11 +17,11 @@ use crate::progress::step;
 use crate::topology::{API_PORT, HOST_SUBNET, Host, Site};
 use crate::wait::{SLOWNESS_VARIABLE, until};
 
-const NETWORK: &str = "howdah-lab";
+pub(super) const NETWORK: &str = "howdah-lab";
 /// The last file that a new lab gets, so that one whose start was interrupted is made again.
 const STARTED: &str = "started";
 /// Raise it with any change that a running lab would not pick up.
-const LAYOUT: u32 = 5;
+const LAYOUT: u32 = 6;
 const SHARED_VOLUME: &str = "howdah-lab-shared";
 
 /// What [`STARTED`] holds.
@@ -54,7 +54,7 @@ pub(super) async fn running() -> Result<Vec<Host>> {
 
 pub(super) async fn hosts(flags: &str) -> Result<Vec<Host>> {
     let names = docker::list(&format!("ps {flags} --format {{{{.Names}}}} --filter label={LABEL}")).await?;
-    names.iter().map(|name| name.parse()).collect()
+    Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
 }
 
 impl Lab {

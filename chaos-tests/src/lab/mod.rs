@@ -13,6 +13,7 @@ mod install;
 mod lifecycle;
 mod lone_api;
 pub mod packages;
+pub mod registry;
 mod release;
 
 use std::path::{Path, PathBuf};
