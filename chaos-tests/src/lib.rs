@@ -14,6 +14,7 @@ pub mod dev;
 pub mod diagnostics;
 pub mod host;
 pub mod lab;
+pub mod laptop;
 pub mod namespace;
 pub mod operator;
 pub mod peer;

@@ -7,6 +7,7 @@ pub mod fleet;
 mod footprint;
 mod howdah;
 pub mod load;
+pub mod loading;
 pub mod major;
 mod patroni;
 pub mod scrape;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{numbers, or_all};
-use crate::bench::{backup, create, failover, fleet, load, major, scrape, tuning, upgrade};
+use crate::bench::{backup, create, failover, fleet, load, loading, major, scrape, tuning, upgrade};
 use crate::lab::{self, Build, Cache};
 use crate::namespace::Namespace;
 
@@ -65,6 +65,16 @@ enum Suite {
         /// Leave pgBackRest out
         #[arg(long)]
         alone: bool,
+    },
+    /// `kubectl howdah load` and `dump`, beside PostgreSQL's own programs in the pod
+    Loading {
+        /// The sizes of the database, in MiB
+        #[arg(long, value_name = "MIB,MIB", value_delimiter = ',', default_value = "10,1024")]
+        #[arg(value_parser = numbers::whole(1_u64..=4096))]
+        sizes: Vec<u64>,
+        /// How often to time each
+        #[arg(long, default_value_t = 3, value_parser = numbers::whole(1_u8..=20))]
+        runs: u8,
     },
     /// How long writes stop, or whether a connection drops, while a cluster is changed
     Upgrade {
@@ -142,6 +152,9 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
             let sizes = [size << 20].into_iter().chain((!quick).then_some((10 * size) << 20)).collect();
             backup::run(&lab, &backup::Plan { sizes, runs: runs.into(), alone }).await?
         }
+        Suite::Loading { sizes, runs } => {
+            loading::run(&lab, &loading::Plan { sizes_in_mebibytes: sizes, runs: runs.into(), build }).await?
+        }
         Suite::Upgrade { cases, runs, major_runs, quick } => {
             let major = major::Plan {
                 sizes: [512].into_iter().chain((!quick).then_some(5120)).collect(),
@@ -163,7 +176,7 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
                 sizes: BTreeSet::from_iter(clusters).into_iter().collect(),
                 window: Duration::from_secs(rest_seconds),
                 restarts: runs,
-                program: lab::operators_program(build)?,
+                program: lab::programs(build)?.join("howdah-operator"),
             };
             fleet::run(&lab, &plan).await?
         }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::images::Image;
-use super::{Cache, Lab, built, checkout, digest, docker};
+use super::{Cache, Lab, checkout, digest, docker, programs};
 use crate::api::{Kind, Object};
 use crate::process::Run;
 use crate::progress::step;
@@ -40,8 +40,7 @@ pub enum Build {
 pub async fn build_howdah(cache: &Cache, build: Build) -> Result<String> {
     let dockerfile = fs::read_to_string(checkout().join("Dockerfile"))?;
     let image = match build {
-        Build::OnMachine => build_on_machine(cache, &dockerfile, "dev", "debug").await?,
-        Build::Release => build_on_machine(cache, &dockerfile, "release", "release").await?,
+        Build::OnMachine | Build::Release => build_on_machine(cache, &dockerfile, build).await?,
         Build::InDocker => build_in_docker(cache, &dockerfile).await?,
     };
     // Each build would otherwise leave its first stage, and the build before it, in Docker.
@@ -53,14 +52,18 @@ pub async fn build_howdah(cache: &Cache, build: Build) -> Result<String> {
     Ok(image)
 }
 
-/// `output` is the name of the folder in which cargo puts what it builds with `profile`.
-async fn build_on_machine(cache: &Cache, dockerfile: &str, profile: &str, output: &str) -> Result<String> {
-    let compile = Run::line("cargo build --quiet --workspace --manifest-path").arg(checkout().join("Cargo.toml"));
-    let compile = compile.args(BINARIES.map(|name| format!("--bin={name}"))).args(["--profile", profile]);
-    let title = format!("Compile Howdah's {profile} build");
-    tokio::try_join!(step(&title, compile.deadline(docker::PATIENCE).done()), Image::Shell.provide(cache))?;
-
-    image_of(cache, REPOSITORY, dockerfile, &built("..")?.join(output)).await
+async fn build_on_machine(cache: &Cache, dockerfile: &str, build: Build) -> Result<String> {
+    let compile = Run::line("cargo build --quiet --manifest-path").arg(checkout().join("Cargo.toml"));
+    let (title, compile) = match build {
+        // As `deploy/release` does, so that the lab's own dependencies add no features.
+        Build::Release => (
+            "Compile Howdah's release build",
+            compile.words("--release -p howdah-cli -p howdah-operator -p howdah-agent"),
+        ),
+        _ => ("Compile Howdah", compile.arg("--workspace").args(BINARIES.map(|name| format!("--bin={name}")))),
+    };
+    tokio::try_join!(step(title, compile.deadline(docker::PATIENCE).done()), Image::Shell.provide(cache))?;
+    image_of(cache, REPOSITORY, dockerfile, &programs(build)?).await
 }
 
 /// Makes an image of the programs in the folder `binaries`.

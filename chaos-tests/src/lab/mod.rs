@@ -87,9 +87,9 @@ fn built(binary: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe().context("cannot find the running program")?.with_file_name(binary))
 }
 
-/// Where [`build_howdah`] leaves the operator, when it compiles on the machine.
-pub fn operators_program(build: Build) -> Result<PathBuf> {
-    Ok(built("..")?.join(if build == Build::Release { "release" } else { "debug" }).join("howdah-operator"))
+/// Where [`build_howdah`] leaves the programs and the plugin, when it compiles on the machine.
+pub fn programs(build: Build) -> Result<PathBuf> {
+    Ok(built("..")?.join(if build == Build::Release { "release" } else { "debug" }))
 }
 
 /// Compiles `kubectl howdah`, and returns its folder.

@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 use howdah_chaos::api::Object;
 use howdah_chaos::cluster::Cluster;
 use howdah_chaos::lab::{Cache, packages};
+use howdah_chaos::laptop::Laptop;
 use serde_json::json;
 
 use crate::harness::beside_others;
-use crate::plugin::Laptop;
 
 /// It has PostgreSQL's clients in `pg`.
 pub async fn laptop_for(cluster: &Cluster) -> Result<Laptop> {

@@ -5,12 +5,12 @@ use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{BackupType, Repository};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
 use howdah_chaos::lab::{ArgoCd, checkout};
+use howdah_chaos::laptop::Laptop;
 use howdah_chaos::namespace::Namespace;
 use howdah_chaos::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::beside_others;
-use crate::plugin::Laptop;
 
 /// Flux and the API server share their CEL, so an admission policy can run Flux's checks: it refuses the label
 /// `flux`, and gives the verdict as its reason. It goes with the namespace.

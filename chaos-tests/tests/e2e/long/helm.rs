@@ -4,11 +4,11 @@ use anyhow::{Result, ensure};
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::lab::images::Image;
 use howdah_chaos::lab::{OPERATOR_LABELS, checkout};
+use howdah_chaos::laptop::Laptop;
 use howdah_chaos::workload::Style;
 use serde_json::json;
 
 use crate::harness::{Test, alone};
-use crate::plugin::Laptop;
 
 /// As OpenShift assigns them.
 const USER: u32 = 1_000_650_000;

@@ -4,12 +4,12 @@ use anyhow::{Context, Result, ensure};
 use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{Repository, new_key};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
+use howdah_chaos::laptop::Laptop;
 use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
 use serde_json::json;
 
 use crate::harness::{alone, beside_others};
-use crate::plugin::Laptop;
 
 #[test]
 fn restart_fence_and_rebuild_lose_no_commit_and_leave_the_spec_alone() {

@@ -7,13 +7,13 @@ use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::changes::{self, Change};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
 use howdah_chaos::lab::images::Image;
+use howdah_chaos::laptop::Laptop;
 use howdah_chaos::pgbench::Pgbench;
 use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
 use serde_json::json;
 
 use crate::harness::{alone, beside_others};
-use crate::plugin::Laptop;
 
 #[test]
 fn a_minor_upgrade_under_pgbench_gives_no_client_error() {
