@@ -2,10 +2,10 @@
 FROM howdah-lab/debian:13
 RUN apt-get update -qq \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-    docker.io docker-cli docker-buildx docker-registry apparmor dbus kmod linux-image-amd64 nftables systemd-sysv udev \
- && apt-get clean \
- && useradd --create-home --groups docker dev \
- && mkdir -p /etc/docker \
+    docker.io docker-cli docker-buildx docker-registry apparmor dbus kmod linux-image-amd64 nftables procps systemd-sysv udev zstd \
+ && apt-get clean
+RUN useradd --create-home --groups docker dev \
+ && mkdir -p /etc/docker /etc/sysctl.d \
  && echo '{"features": {"containerd-snapshotter": true}, "registry-mirrors": ["http://127.0.0.1:5000"]}' >/etc/docker/daemon.json \
  && echo '{version: 0.1, storage: {filesystem: {rootdirectory: /var/lib/docker-registry}}, http: {addr: "127.0.0.1:5000"}}' \
     >/etc/docker/registry/config.yml \

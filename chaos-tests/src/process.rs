@@ -1,7 +1,6 @@
 //! Runs other programs, with a deadline and with errors that show what the program said.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -112,11 +111,6 @@ impl Run {
         let words = [command.get_program()].into_iter().chain(command.get_args());
         words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
     }
-}
-
-/// Finds a program on `PATH`.
-pub fn which(program: &str) -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
 #[cfg(test)]

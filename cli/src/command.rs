@@ -77,7 +77,8 @@ enum Verb {
 }
 
 impl CommandLine {
-    pub async fn run(self) -> Result<ExitCode> {
+    pub async fn run(mut self) -> Result<ExitCode> {
+        self.kubectl.pin().await;
         let kubectl = self.kubectl.clone();
         self.dispatch().await.map_err(|error| anyhow!(kubectl.aim(format!("{error:#}"))))
     }

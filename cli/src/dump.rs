@@ -13,6 +13,7 @@ use tokio::time::sleep;
 
 use crate::kubectl::Kubectl;
 use crate::output::{Format, bytes, note};
+use crate::program::told_to_end;
 use crate::psql::{chosen, main_database};
 use crate::sql::database_name;
 use crate::wait::Meter;
@@ -30,6 +31,11 @@ const BY_FOLDER: &str = r#"ask() { psql --no-psqlrc --no-align --tuples-only --c
     folder=$base/pgsql_tmp/pgsql_tmp_howdah_dump_$$
     trap 'rm -rf "$folder"' EXIT && trap exit PIPE && umask 077 && mkdir -p "$folder" &&
     pg_dump --format=directory --no-sync --file="$folder" "$@" && tar -cf - -C "$folder" ."#;
+/// The input ends early only if the plugin has gone. A dump that went on would keep its locks.
+const WHILE_WANTED: &str = r#"export PGAPPNAME="kubectl howdah dump $$"; exec 3<&0 </dev/null
+    { read -r _; psql --no-psqlrc --command="SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE application_name = '$PGAPPNAME' AND pid <> pg_backend_pid()"; } <&3 >/dev/null 2>&1 &
+    (eval "$DUMP"); status=$?; kill $!; wait; exit $status"#;
 const GLANCE: Duration = Duration::from_secs(1);
 const LINES_APART: Duration = Duration::from_secs(5);
 const ROLL_CALL: Duration = Duration::from_secs(15);
@@ -123,14 +129,15 @@ impl Dump {
             Form::Directory => BY_FOLDER,
         };
         let dump = remote::watched(kubectl.exec(instance, &["--stdin"]))
-            .args(["env", &format!("PGDATABASE={database}"), OPTIONS])
-            .args(["sh", "-c", &format!("{program} && printf '{WHOLE}'"), "sh", "--lock-wait-timeout=300000"])
+            .args(["env", &format!("PGDATABASE={database}"), OPTIONS, &format!("DUMP={program} && printf '{WHOLE}'")])
+            .args(["sh", "-c", WHILE_WANTED, "sh", "--lock-wait-timeout=300000"])
             .args(&self.arguments);
         let (received, (reader, writer)) = (Arc::new(AtomicU64::new(0)), io::pipe()?);
         let (stream, scratch) = (Whole { input: reader, held: Vec::new(), count: received.clone() }, target.scratch());
         let (_, saved) = remote::produce(move |_| Ok(save(stream, scratch.as_deref(), form, packing)));
         let work = async {
-            let answer = remote::exchange(&dump, remote::given(""), Stdio::from(writer)).await;
+            let (_open, input) = remote::silence();
+            let answer = remote::exchange(&dump, input, Stdio::from(writer)).await.map_err(explained);
             match (answer, saved.await?) {
                 (_, Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => {
                     Err(anyhow!(error).context("cannot write"))
@@ -141,6 +148,7 @@ impl Dump {
         let answer = tokio::select! {
             biased;
             _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
+            Ok(()) = told_to_end() => Err(anyhow!("interrupted")),
             answer = work => answer,
             error = call_the_roll(kubectl, instance) => Err(error),
             never = show_progress(&received) => match never {},
@@ -148,13 +156,23 @@ impl Dump {
         let remarks = answer.with_context(|| format!("cannot dump to {}", path.display()))?.remarks;
         remarks.lines().for_each(note);
         let Target::Path { staging, path } = target else { return Ok(()) };
-        std::fs::rename(staging.path().join(SCRATCH), &path).with_context(|| format!("--file {}", path.display()))?;
+        if let Err(error) = std::fs::rename(staging.path().join(SCRATCH), &path) {
+            let kept = staging.keep().join(SCRATCH);
+            bail!("the dump is whole in {}, but cannot be moved to {}: {error}", kept.display(), path.display());
+        }
         let size =
             path.metadata().ok().filter(|it| it.is_file()).map_or(received.load(Ordering::Relaxed), |it| it.len());
         let what = if self.all { "every database and role".to_owned() } else { format!("the database {database}") };
         let data = json!({"cluster": snapshot.name, "file": path, "bytes": size});
         format.show(&data, format!("{} has {what} of {}, in {}.", path.display(), snapshot.name, bytes(size)))
     }
+}
+
+fn explained(error: anyhow::Error) -> anyhow::Error {
+    if !error.to_string().contains("conflict with recovery") {
+        return error;
+    }
+    anyhow!("{error}\nLeave out --standby, or set hot_standby_feedback to on in spec.postgres.parameters")
 }
 
 impl Form {
@@ -187,11 +205,9 @@ impl Target {
             );
             return Ok(Self::Output);
         } else if path.is_dir() {
-            let is_empty = path.read_dir()?.next().is_none();
-            ensure!(
-                form == Form::Directory && is_empty,
-                "it is a folder that exists. Name a file or a new folder in it"
-            );
+            // Only one that is empty, and neither a mount point nor `.`, can be removed or replaced.
+            let has_made_way = form == Form::Directory && std::fs::remove_dir(path).is_ok();
+            ensure!(has_made_way, "it is a folder that exists. Name a file or a new folder in it");
         } else if path.exists() {
             ensure!(path.is_file() && form != Form::Directory, "it exists. Choose another name, or - for the output");
             ensure!(overwrite, "it exists. Choose another name, or give --overwrite");

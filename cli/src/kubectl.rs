@@ -58,9 +58,25 @@ pub struct Kubectl {
     token: Option<String>,
     #[arg(long, global = true, hide = true)]
     user: Option<String>,
+    /// Flags for the context and the namespace that were current at the start. Any that follow them win.
+    #[arg(skip)]
+    pinned: Vec<String>,
 }
 
 impl Kubectl {
+    /// Every kubectl reads the kubeconfig anew, and the user may switch contexts while a verb waits or runs.
+    pub async fn pin(&mut self) {
+        let template = r#"--output=jsonpath={.current-context}{"\n"}{.contexts[0].context.namespace}"#;
+        // It fails where there is no kubeconfig, as in a pod.
+        let Ok(current) = self.command(["config", "view", "--minify", template]).output().await else { return };
+        let Some((context, namespace)) = current.split_once('\n') else { return };
+        self.pinned = vec![format!("--context={context}")];
+        // In a pod, a context with no namespace means the pod's.
+        let otherwise = std::env::var_os("KUBERNETES_SERVICE_HOST").is_none().then_some("default");
+        let namespace = Some(namespace).filter(|it| !it.is_empty()).or(otherwise);
+        self.pinned.extend(namespace.map(|it| format!("--namespace={it}")));
+    }
+
     pub fn command<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Program {
         let flags = [
             ("namespace", &self.namespace),
@@ -82,7 +98,7 @@ impl Kubectl {
         let flags = flags.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
         let groups = self.as_group.iter().map(|group| format!("--as-group={group}"));
         // Given --request-timeout, a kubectl in a pod no longer finds its service account. So the deadline is kept here.
-        Program::new("kubectl", self.deadline_or(DEADLINE)).args(flags.chain(groups)).args(arguments)
+        Program::new("kubectl", self.deadline_or(DEADLINE)).args(&self.pinned).args(flags.chain(groups)).args(arguments)
     }
 
     /// For a question to a pod that a verb can do without. The kubelet of a dead node never answers.

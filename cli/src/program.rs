@@ -80,6 +80,23 @@ pub fn exit_code(status: ExitStatus) -> ExitCode {
     status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
 }
 
+/// A signal other than Ctrl-C, for a verb that has something to clear up.
+#[cfg(unix)]
+pub async fn told_to_end() -> std::io::Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = hang_up.recv() => Ok(()),
+    }
+}
+
+#[cfg(windows)]
+pub async fn told_to_end() -> std::io::Result<()> {
+    tokio::signal::windows::ctrl_close()?.recv().await;
+    Ok(())
+}
+
 /// Such as `E1228 07:40:24.1 ...`, which repeat the error several times.
 pub fn is_kubectls_own(line: &str) -> bool {
     matches!(line.as_bytes(), [b'E' | b'W' | b'I', b'0' | b'1', _, _, _, b' ', ..])

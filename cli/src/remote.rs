@@ -146,6 +146,12 @@ pub fn read_aside(mut input: impl Read + Send + 'static) -> Input {
     produce(pass_on).0
 }
 
+/// Input that stays open for as long as the first lives.
+pub fn silence() -> (Feed, Input) {
+    let (sender, pieces) = mpsc::channel(1);
+    (Feed(sender), Input(pieces))
+}
+
 pub fn given(bytes: impl Into<Vec<u8>>) -> Input {
     read_aside(std::io::Cursor::new(bytes.into()))
 }

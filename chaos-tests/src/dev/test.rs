@@ -11,8 +11,15 @@ use crate::namespace::Namespace;
 use crate::process::Run;
 use crate::progress::{self, note};
 
-const SHELL_SCRIPTS: [&str; 6] =
-    ["dev", "demo", ".ci/run", "deploy/release", "chaos-tests/guest/run", "chaos-tests/guest/inside"];
+const SHELL_SCRIPTS: [&str; 7] = [
+    "dev",
+    "demo",
+    ".ci/run",
+    "deploy/release",
+    "chaos-tests/guest/run",
+    "chaos-tests/guest/inside",
+    "chaos-tests/arm64/run",
+];
 const RELEASE_WORKFLOW: &str = ".github/workflows/release.yaml";
 /// A thread for every test. Their harness decides which run when, and a thread that waits its turn must hold up no other.
 const E2E_THREADS: usize = 200;

@@ -10,7 +10,7 @@ use futures::future::{BoxFuture, try_join_all};
 use tokio::sync::Mutex;
 
 use super::{Cache, Lab, digest, docker, packages};
-use crate::process::{Run, which};
+use crate::process::Run;
 use crate::progress::{note, step};
 
 /// Holds a digest of the Dockerfile that an image was built from.
@@ -208,7 +208,7 @@ impl Image {
         }
         match self {
             Self::Micromamba => {
-                let program = which("micromamba").context("with no registry, micromamba must be on PATH")?;
+                let program = which::which("micromamba").context("with no registry, micromamba must be on PATH")?;
                 fs::copy(program, scratch.join("micromamba"))?;
                 copy_machine_authorities(scratch)?;
             }
@@ -233,8 +233,8 @@ fn copy_machine_authorities(context: &Path) -> Result<()> {
 
 async fn bootstrap_debian(image: Image, scratch: &Path) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "with no registry, building Debian from packages needs root");
-    if which("debootstrap").is_none() {
-        ensure!(which("apt-get").is_some(), "with no registry, debootstrap must be installed");
+    if which::which("debootstrap").is_err() {
+        ensure!(which::which("apt-get").is_ok(), "with no registry, debootstrap must be installed");
         note("     installing debootstrap on this machine");
         for command in ["apt-get update -qq", "apt-get install -y -qq debootstrap"] {
             Run::line(command).deadline(docker::PATIENCE).done().await?;

@@ -32,6 +32,10 @@ fn a_newcomer_dumps_loads_connects_and_finds_a_slow_query() {
             laptop.howdah("connect -- sh -c 'pg/pgbench -n -c 3 -t 200 & pg/pgbench -n -C -t 5 && wait $!'").await?;
         ensure!(bench.contains("processed: 600/600"), "{bench}");
         assert_eq!(laptop.run("kubectl howdah connect -- sh -c 'exit 7' || echo $?").await?, "7");
+        let switch = "kubectl config set-context --current --namespace other && kubectl config unset current-context";
+        let meanwhile =
+            format!("KUBECONFIG=switched kubectl howdah connect -- sh -c '{switch} && pg/pgbench -nSC -t 3'");
+        laptop.run(&format!("cp config switched && {meanwhile}")).await?;
 
         let sum = "-- sh -c 'pg/psql -Atc \"SELECT user, count(*) FROM pgbench_history\" \"$DATABASE_URL\"'";
         for file in ["shop.dump", "shop.sql.gz", "folder/"] {

@@ -5,8 +5,10 @@ mod tunnel;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use clap::builder::PossibleValuesParser;
@@ -16,12 +18,13 @@ use howdah_crds::settings::Flaws;
 use howdah_crds::uri::{self, Credentials};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 
 use self::tunnel::Tunnel;
 use crate::kubectl::Kubectl;
 use crate::output::{Format, listed, note};
-use crate::program::exit_code;
+use crate::program::{exit_code, told_to_end};
 use crate::psql::{main_database, running};
 use crate::snapshot::Snapshot;
 use crate::sql::database_name;
@@ -30,6 +33,7 @@ use crate::subject;
 const HOST: Ipv4Addr = Ipv4Addr::LOCALHOST;
 /// The same each time if it can be, so that a tool's saved settings go on working.
 const USUAL_PORT: u16 = 15432;
+const KNOCK: Duration = Duration::from_millis(200);
 /// With any of these, libpq would go elsewhere than `PGHOST` says.
 const OVERRIDES: [&str; 2] = ["PGHOSTADDR", "PGSERVICE"];
 
@@ -56,6 +60,8 @@ pub struct Connect {
 
 impl Connect {
     pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<ExitCode> {
+        #[cfg(unix)]
+        relay::allow_descriptors()?;
         let snapshot = self.subject.find(kubectl).await?;
         let first = Tunnel::open(kubectl, running(&snapshot, None)?);
         let (first, (password, database), listener) =
@@ -106,7 +112,11 @@ impl Connect {
     }
 
     async fn listen(&self) -> Result<TcpListener> {
-        let bind = |port| TcpListener::bind((HOST, port));
+        let bind = async |port| {
+            // macOS and Windows would let it take this address from a server that listens on all.
+            let is_served = port != 0 && matches!(timeout(KNOCK, TcpStream::connect((HOST, port))).await, Ok(Ok(_)));
+            if is_served { Err(ErrorKind::AddrInUse.into()) } else { TcpListener::bind((HOST, port)).await }
+        };
         match self.port {
             Some(port) => bind(port).await.with_context(|| format!("cannot take --port {port}. Choose another")),
             None if !self.command.is_empty() => Ok(bind(0).await?),
@@ -125,14 +135,16 @@ async fn run_tool(
     port: u16,
     uri: &str,
 ) -> Result<ExitCode> {
-    let mut tool = tokio::process::Command::new(program);
+    let cannot_run = || format!("cannot run {}", program.display());
+    // On Windows, `Command` alone finds no `npm.cmd`.
+    let mut tool = tokio::process::Command::new(which::which(program).with_context(cannot_run)?);
     tool.args(arguments).kill_on_drop(true).env("PGHOST", HOST.to_string()).env("PGPORT", port.to_string());
     tool.envs([("DATABASE_URL", uri), ("PGUSER", login.role), ("PGDATABASE", login.database)]);
     tool.envs(login.password.map(|password| ("PGPASSWORD", password)));
     for name in OVERRIDES {
         tool.env_remove(name);
     }
-    let mut tool = tool.spawn().with_context(|| format!("cannot run {}", program.display()))?;
+    let mut tool = tool.spawn().with_context(cannot_run)?;
     loop {
         tokio::select! {
             status = tool.wait() => return Ok(exit_code(status?)),
@@ -140,21 +152,4 @@ async fn run_tool(
             signal = tokio::signal::ctrl_c() => signal?,
         }
     }
-}
-
-/// The tunnels are out of the terminal's reach, so the plugin must end them.
-#[cfg(unix)]
-async fn told_to_end() -> std::io::Result<()> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
-    tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = hang_up.recv() => Ok(()),
-    }
-}
-
-#[cfg(windows)]
-async fn told_to_end() -> std::io::Result<()> {
-    tokio::signal::windows::ctrl_close()?.recv().await;
-    Ok(())
 }

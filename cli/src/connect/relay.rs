@@ -31,6 +31,15 @@ struct Relay<'a> {
     spare: std::sync::Mutex<mpsc::Receiver<Tunnel>>,
 }
 
+/// A connection takes up to five, and macOS begins by allowing 256.
+#[cfg(unix)]
+pub fn allow_descriptors() -> Result<()> {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(u64::MAX).min(8 * MOST_CONNECTIONS as u64);
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: current.map(|it| it.max(wanted)), maximum })?)
+}
+
 /// `first` leads to the primary.
 pub async fn serve(kubectl: &Kubectl, service: &str, listener: TcpListener, first: Tunnel) -> Infallible {
     let ((route, primary), (spares, spare)) = (watch::channel(first.instance.clone()), mpsc::channel(1));

@@ -1,7 +1,10 @@
 //! `dump`, and `load` as its mirror.
 
+use std::io::Write;
+use std::process::Stdio;
+
 use crate::laptop::Laptop;
-use crate::load::{SHOP, USE, USED};
+use crate::load::{SHOP, USE, USED, until};
 use crate::server::Version::Newest;
 
 #[test]
@@ -32,6 +35,27 @@ fn each_format_is_read_by_postgresqls_own_tools_and_by_load() {
     laptop.fails("howdah dump shop -f all.sql --overwrite -d nowhere", &["\"nowhere\" does not exist"]);
     laptop.fails("howdah dump shop -f other/ -- --table nothing", &["no matching tables"]);
     laptop.fails("howdah dump shop -f - >/dev/full", &["No space left"]);
+    laptop.fails("mkdir empty; cd empty; trap 'rmdir ../empty' EXIT; howdah dump shop -f ./", &["a new folder"]);
     laptop.fails("howdah dump shop -f nowhere/a.sql", &["--file nowhere/a.sql"]);
     assert_eq!((laptop.run("ls -A; md5sum all.sql"), laptop.inventory()), (files, inventory));
+}
+
+#[test]
+fn a_dump_that_is_ended_gives_up_its_locks_and_leaves_no_file() {
+    let laptop = Laptop::new(Newest, Newest);
+    laptop.ask("app", "app", "CREATE TABLE t ()");
+    let mut locker = laptop.shell("exec psql -q app").stdin(Stdio::piped()).spawn().unwrap();
+    locker.stdin.as_mut().unwrap().write_all(b"BEGIN; LOCK t;\n").unwrap();
+    let locks = || laptop.ask("app", "app", "SELECT count(*) FROM pg_locks WHERE relation = 't'::regclass");
+    until(|| locks() == "1");
+    let files = laptop.run("ls -A");
+    for file in ["a.dump", "folder/"] {
+        let mut dump = laptop.shell(&format!("exec howdah dump shop -f {file}")).spawn().unwrap();
+        until(|| locks() == "2");
+        laptop.run(&format!("kill {}", dump.id()));
+        assert!(!dump.wait().unwrap().success());
+        until(|| locks() == "1" && !laptop.inventory().contains("howdah_dump"));
+        assert_eq!(laptop.run("ls -A"), files);
+    }
+    locker.wait().unwrap();
 }

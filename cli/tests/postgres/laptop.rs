@@ -11,6 +11,7 @@ use crate::server::{Postgres, Version, open_folder};
 
 const KUBECTL: &str = r#"#!/bin/sh
 case "$*" in
+    config*) exit 1 ;;
     exec*) while [ "$1" != -- ]; do shift; done; shift; exec "$@" ;;
     *--selector*) cat "${0%/*}/objects.json" ;;
     *) cat "${0%/*}/cluster.json" ;;

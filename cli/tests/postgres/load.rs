@@ -303,7 +303,7 @@ fn a_script_that_a_person_wrote_does_what_it_would_under_psql() {
 }
 
 #[track_caller]
-fn until(what: impl Fn() -> bool) {
+pub fn until(what: impl Fn() -> bool) {
     let began = Instant::now();
     while !what() {
         assert!(began.elapsed() < Duration::from_mins(2));

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Options;
 use crate::api::Object;
-use crate::process::{Run, which};
+use crate::process::Run;
 
 const READ_DEADLINE: Duration = Duration::from_secs(30);
 
@@ -25,7 +25,7 @@ pub struct Kubectl {
 impl Kubectl {
     /// Reads the kubeconfig, and contacts nobody.
     pub async fn resolve(options: &Options) -> Result<Self> {
-        ensure!(which("kubectl").is_some(), "a rehearsal needs kubectl on PATH");
+        ensure!(which::which("kubectl").is_ok(), "a rehearsal needs kubectl on PATH");
         // A shell leaves the tilde of `--kubeconfig=~/file` alone.
         let at_home = |path: &PathBuf| Some(std::env::home_dir()?.join(path.strip_prefix("~").ok()?));
         let kubeconfig =
