@@ -7,7 +7,7 @@ use howdah_crds::pod::Tuning;
 use howdah_crds::tuning::Allowance;
 use howdah_proto::{Loaded, Phase, Problem, ProblemKind};
 
-use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin};
+use crate::harness::{Cluster, eventually, major, old_postgres_bin, postgres_bin};
 
 const STARTED: &str = "SELECT pg_postmaster_start_time()";
 
@@ -165,7 +165,7 @@ async fn an_image_that_sorts_otherwise_or_is_of_another_kind_is_refused_with_the
     cluster[2].terminate().await;
     cluster[2].bin = old_postgres_bin();
     cluster[2].start();
-    cluster.problem(2, "the data is of PostgreSQL 18, and the image has 14").await;
+    cluster.problem(2, &format!("the data is of PostgreSQL {}, and the image has 14", major(&postgres_bin()))).await;
     cluster[2].terminate().await;
     cluster[2].bin = postgres_bin();
     cluster[2].start();

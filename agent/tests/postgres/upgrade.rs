@@ -2,7 +2,7 @@
 //! any other pair too.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use howdah_crds::pod::AgentConfig;
@@ -10,7 +10,7 @@ use howdah_proto::UpgradeChoreStage;
 use howdah_quorum::{Upgrade, UpgradeStage};
 use serde_json::json;
 
-use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin, provision};
+use crate::harness::{Cluster, eventually, major, old_postgres_bin, postgres_bin, provision};
 
 const VERSION: &str = "SELECT current_setting('server_version_num')::int / 10000";
 const FIXTURES: &str = "
@@ -30,11 +30,6 @@ const EVENT_TRIGGER: &str = "
     CREATE FUNCTION log_ddl() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO ddl_log VALUES (tg_tag); END';
     CREATE EVENT TRIGGER \"Log DDL\" ON ddl_command_end EXECUTE FUNCTION log_ddl();
     ALTER EVENT TRIGGER \"Log DDL\" ENABLE ALWAYS";
-
-fn major(bin: &Path) -> u32 {
-    let output = std::process::Command::new(bin.join("postgres")).arg("--version").output().unwrap();
-    String::from_utf8(output.stdout).unwrap().split([' ', '.']).nth(2).unwrap().parse().unwrap()
-}
 
 /// A cluster that serves from the old version, in pods that have the new one too.
 async fn prepared(size: usize, adjust: impl FnOnce(&mut AgentConfig), wal_volumes: bool) -> Cluster {

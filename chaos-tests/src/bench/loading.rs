@@ -96,7 +96,12 @@ async fn measure(namespace: &Namespace, plan: &Plan, size: u64, findings: &mut F
         let shares = ours.iter().zip(&theirs).map(|(ours, theirs)| 100.0 * ours / theirs).collect();
         findings.add(format!("{size} MiB: {}", case.name), Unit::Seconds, ours, None);
         findings.add("  in the pod", Unit::Seconds, theirs, None);
-        findings.add("  of that", Unit::Percent, shares, case.target.filter(|_| size >= 1024));
+        findings.add(
+            format!("  {} against that", case.name),
+            Unit::Percent,
+            shares,
+            case.target.filter(|_| size >= 1024),
+        );
     }
     Ok(())
 }

@@ -64,6 +64,11 @@ pub fn old_postgres_bin() -> PathBuf {
     folder_in("HOWDAH_TEST_OLD_PG_BIN")
 }
 
+pub fn major(bin: &Path) -> u32 {
+    let output = Command::new(bin.join("postgres")).arg("--version").output().unwrap();
+    String::from_utf8(output.stdout).unwrap().split([' ', '.']).nth(2).unwrap().parse().unwrap()
+}
+
 pub struct Instance {
     pub layout: Layout,
     pub ip: IpAddr,

@@ -24,7 +24,7 @@ use tempfile::TempDir;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-pub use self::instance::{Instance, old_postgres_bin, postgres_bin};
+pub use self::instance::{Instance, major, old_postgres_bin, postgres_bin};
 use self::register::{Access, Register};
 pub use self::register::{DRILLS, PASSWORDS};
 

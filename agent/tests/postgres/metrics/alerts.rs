@@ -15,7 +15,7 @@ use super::prometheus::Prometheus;
 use super::shipped::{self, text};
 use super::{make_restorable, pages, record_drill, record_good_drill};
 use crate::harness::backups::archived;
-use crate::harness::{Cluster, DRILLS, eventually};
+use crate::harness::{Cluster, DRILLS, eventually, major, postgres_bin};
 
 /// The thresholds that a test cannot wait for, and those that take their place.
 const LOWERED: [(&str, &str, &str); 8] = [
@@ -106,7 +106,7 @@ async fn prometheus_fills_the_dashboard_and_fires_each_alert_for_its_cause() {
     watch.only("shipped", &[]).await;
     watch.only("lowered", &["HowdahBackupTooOld", "HowdahDrillTooOld"]).await;
     every_panel_has_data(&watch.prometheus).await;
-    pages::have_the_listed_series(&cluster, 18).await;
+    pages::have_the_listed_series(&cluster, major(&postgres_bin())).await;
 
     trouble_that_leaves_it_serving(&cluster, &mut watch).await;
     let ((), as_replica) = tokio::join!(instances_are_lost_one_by_one(&mut cluster, &mut watch), a_source_is_missing());
