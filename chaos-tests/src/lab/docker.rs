@@ -23,5 +23,7 @@ pub async fn inspect_image(image: &str, template: &str) -> Option<String> {
 }
 
 pub fn build(image: &str, dockerfile: &str, context: &Path) -> Run {
-    Run::line("docker build --force-rm --file - --tag").arg(image).arg(context).input(dockerfile).deadline(PATIENCE)
+    let build = Run::line("docker build --force-rm --file - --tag").arg(image).arg(context).input(dockerfile);
+    // An attestation would make the image an index, with another id at every build.
+    build.env("BUILDX_NO_DEFAULT_ATTESTATIONS", "1").deadline(PATIENCE)
 }

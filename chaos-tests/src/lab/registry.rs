@@ -54,7 +54,9 @@ impl Registry {
         let index = format!("{}/{name}", registry::NAME);
         let (own, other) = (format!("{index}-amd64"), format!("{index}-arm64"));
         self.docker(&format!("tag {image} {own}")).done().await?;
-        self.docker(&format!("import --platform linux/arm64 - {other}")).input([0; 1024]).done().await?;
+        // Docker 20.10 gives an import, and a build that copies nothing, the machine's own platform.
+        let empty = tempfile::tempdir()?;
+        docker::build(&other, "FROM scratch\nCOPY . /\n", empty.path()).arg("--platform=linux/arm64").done().await?;
         for line in [
             format!("push {own}"),
             format!("push {other}"),
