@@ -1,7 +1,7 @@
 //! The backup repository: its format, transfers, catalogue and retention.
 //!
 //! A [`Repository`] holds one [`Line`] for each incarnation of a cluster. A line holds WAL and backups, and its
-//! [`Catalog`] says, without I/O, what can be restored from them. `docs/repository.md` describes what is stored.
+//! [`Catalog`] says, without I/O, what can be restored from them. `docs/reference/repository.md` describes what is stored.
 
 mod access;
 mod backup;

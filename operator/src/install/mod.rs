@@ -63,7 +63,7 @@ pub fn files(values: &Values) -> Result<Files> {
         ("crds/definitions.yaml".to_owned(), marked(&crd()?)),
         ("deploy/howdah.yaml".to_owned(), marked(&manifest(NAMESPACE, values)?)),
         ("deploy/argocd/argocd-cm.yaml".to_owned(), marked(&yaml::text(&argocd::patch())?)),
-        ("docs/api.md".to_owned(), reference::page(&objects::definitions())),
+        ("docs/reference/api.md".to_owned(), reference::page(&objects::definitions())),
     ]);
     for (folder, contents) in [("deploy/chart", chart::files(values)?), ("deploy/olm", olm::files(values)?)] {
         files.extend(contents.into_iter().map(|(path, text)| (format!("{folder}/{path}"), text)));

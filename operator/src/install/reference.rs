@@ -7,7 +7,7 @@ use super::GENERATED;
 const INTRODUCTION: &str = "\
 Every field of the three resources, which are all namespaced and in `howdah.dev/v1`. `kubectl explain` prints the same.
 A field in bold is required where its parent is given. `[]` stands for an entry of a list, and `*` for a key of a map.
-[The PostgresCluster resource](cluster.md) and [Backups and restores](backups.md) explain how they work together.
+[The PostgresCluster resource](cluster.md) and [Backups and restores](../tasks/backups.md) explain how they work together.
 ";
 
 pub fn page(definitions: &[Value]) -> String {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-pub const MANUAL: &str = include_str!("../../../../docs/monitoring.md");
+pub const MANUAL: &str = include_str!("../../../../docs/tasks/monitoring.md");
 
 fn parse(text: &str) -> Value {
     serde_yaml_ng::from_str(text).unwrap()
@@ -55,7 +55,7 @@ fn every_alert_has_its_entry_in_the_runbook_and_every_entry_its_alert() {
     let names: Vec<_> = alerts.iter().map(|alert| text(alert, "alert")).collect();
     assert_eq!(entries.iter().map(|(name, _)| *name).collect::<Vec<_>>(), names);
     for (alert, (name, entry)) in alerts.iter().zip(entries) {
-        assert_eq!(alert["annotations"]["runbook"], format!("docs/monitoring.md#{}", name.to_lowercase()));
+        assert_eq!(alert["annotations"]["runbook"], format!("docs/tasks/monitoring.md#{}", name.to_lowercase()));
         let wait = alert["for"].as_str().map_or("at once".to_owned(), |wait| format!("after {wait}"));
         let opening = format!("`{}`, {wait}.", text(&alert["labels"], "severity"));
         assert!(entry.starts_with(&opening), "the entry of {name} should begin with {opening}");

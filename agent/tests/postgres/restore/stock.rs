@@ -6,7 +6,7 @@ use std::process::Command;
 use super::copies::{KEY_SECRET, ROWS, tools_bin};
 use crate::harness::Cluster;
 
-const PAGE: &str = include_str!("../../../../docs/restore-by-hand.md");
+const PAGE: &str = include_str!("../../../../docs/tasks/restore-by-hand.md");
 
 /// Runs the page's blocks, with other values in the first, and a look at the data before the last.
 pub fn assert_restores(source: &Cluster, target: &str, expected: &str) {

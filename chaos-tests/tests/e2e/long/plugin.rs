@@ -193,7 +193,7 @@ fn without_the_operator_a_switchover_and_a_restart_work_and_status_outlasts_a_de
 
 /// The commands of the manual's section with this heading.
 fn manuals_commands(heading: &str) -> Result<String> {
-    let page = std::fs::read_to_string(howdah_chaos::lab::checkout().join("docs/backups.md"))?;
+    let page = std::fs::read_to_string(howdah_chaos::lab::checkout().join("docs/tasks/backups.md"))?;
     let block = page.split_once(heading).and_then(|(_, rest)| rest.split_once("```sh\n")?.1.split_once("```"));
     Ok(block.with_context(|| format!("the manual has no commands under {heading}"))?.0.to_owned())
 }
