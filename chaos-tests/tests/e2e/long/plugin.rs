@@ -193,7 +193,7 @@ fn without_the_operator_a_switchover_and_a_restart_work_and_status_outlasts_a_de
 
 /// The commands of the manual's section with this heading.
 fn manuals_commands(heading: &str) -> Result<String> {
-    let page = std::fs::read_to_string(howdah_chaos::lab::checkout().join("docs/tasks/backups.md"))?;
+    let page = std::fs::read_to_string(howdah_chaos::lab::checkout().join("docs/tasks/restoring.md"))?;
     let block = page.split_once(heading).and_then(|(_, rest)| rest.split_once("```sh\n")?.1.split_once("```"));
     Ok(block.with_context(|| format!("the manual has no commands under {heading}"))?.0.to_owned())
 }
@@ -215,7 +215,7 @@ fn deleted_rows_come_back_as_the_manual_says_and_so_does_a_deleted_cluster() {
             "DELETE FROM orders WHERE id < 3; UPDATE orders SET note = 'C'; INSERT INTO orders (note) VALUES ('d')",
         )
         .await?;
-        let commands = manuals_commands("### Getting rows back")?.replace("10 minutes ago", &before);
+        let commands = manuals_commands("## Get deleted rows back")?.replace("10 minutes ago", &before);
         laptop.run(&format!("set -e; {commands}")).await?;
         let rows = "INSERT INTO orders (note) VALUES ('e'); SELECT string_agg(id || note, ' ' ORDER BY id) FROM orders";
         assert_eq!(shop.app_psql(rows).await?, "1a 2b\n 3C 4d 5e");
