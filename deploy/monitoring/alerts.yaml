@@ -1,4 +1,4 @@
-# Each alert has an entry under its name in docs/tasks/monitoring.md, which says what to do.
+# Each alert has an entry under its name in docs/tasks/alerts.md, which says what to do.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -16,21 +16,21 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.namespace }}/{{ $labels.pg_cluster }} has no primary that admits clients."
-            runbook: docs/tasks/monitoring.md#howdahnoprimary
+            runbook: docs/tasks/alerts.md#howdahnoprimary
         - alert: HowdahWritesBlocked
           expr: howdah_phase{phase="Blocked"}
           for: 1m
           labels: {severity: critical}
           annotations:
             summary: "Commits wait on {{ $labels.instance }}, because too few standbys answer."
-            runbook: docs/tasks/monitoring.md#howdahwritesblocked
+            runbook: docs/tasks/alerts.md#howdahwritesblocked
         - alert: HowdahInstanceUnreachable
           expr: up{job="howdah"} == 0
           for: 5m
           labels: {severity: warning}
           annotations:
             summary: "The agent of {{ $labels.instance }} cannot be scraped."
-            runbook: docs/tasks/monitoring.md#howdahinstanceunreachable
+            runbook: docs/tasks/alerts.md#howdahinstanceunreachable
         - alert: HowdahPostgresDown
           expr: |
             pg_up{job="howdah"} == 0
@@ -40,34 +40,34 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "PostgreSQL does not answer on {{ $labels.instance }}."
-            runbook: docs/tasks/monitoring.md#howdahpostgresdown
+            runbook: docs/tasks/alerts.md#howdahpostgresdown
         - alert: HowdahTooFewVoters
           expr: max by (namespace, pg_cluster) (howdah_instances - howdah_voters and howdah_primary == 1) > 0
           for: 15m
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.namespace }}/{{ $labels.pg_cluster }} is short of {{ $value }} of its voters."
-            runbook: docs/tasks/monitoring.md#howdahtoofewvoters
+            runbook: docs/tasks/alerts.md#howdahtoofewvoters
         - alert: HowdahStandbyLagging
           expr: howdah_standby_lag_seconds > 60
           for: 5m
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.namespace }}/{{ $labels.standby }} is {{ $value | humanizeDuration }} behind its primary."
-            runbook: docs/tasks/monitoring.md#howdahstandbylagging
+            runbook: docs/tasks/alerts.md#howdahstandbylagging
         - alert: HowdahSourceFailing
           expr: max by (namespace, pg_cluster) (howdah_source_failing) == 1
           for: 5m
           labels: {severity: warning}
           annotations:
             summary: "The replica {{ $labels.namespace }}/{{ $labels.pg_cluster }} does not follow its source."
-            runbook: docs/tasks/monitoring.md#howdahsourcefailing
+            runbook: docs/tasks/alerts.md#howdahsourcefailing
         - alert: HowdahFrequentElections
           expr: max by (namespace, pg_cluster) (howdah_elections_total - min_over_time(howdah_elections_total[1h])) > 3
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.namespace }}/{{ $labels.pg_cluster }} has had {{ $value }} elections within an hour."
-            runbook: docs/tasks/monitoring.md#howdahfrequentelections
+            runbook: docs/tasks/alerts.md#howdahfrequentelections
     - name: howdah.storage
       rules:
         - alert: HowdahVolumeFillingUp
@@ -76,14 +76,14 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "The {{ $labels.volume }} volume of {{ $labels.instance }} is {{ $value | humanizePercentage }} full."
-            runbook: docs/tasks/monitoring.md#howdahvolumefillingup
+            runbook: docs/tasks/alerts.md#howdahvolumefillingup
         - alert: HowdahVolumeFull
           expr: howdah_volume_full == 1
           for: 1m
           labels: {severity: critical}
           annotations:
             summary: "The {{ $labels.volume }} volume of {{ $labels.instance }} is full."
-            runbook: docs/tasks/monitoring.md#howdahvolumefull
+            runbook: docs/tasks/alerts.md#howdahvolumefull
         - alert: HowdahSlotHoldsWal
           expr: |
             pg_replication_slots_pg_wal_lsn_diff{job="howdah", slot_name!~"howdah_.*"}
@@ -92,13 +92,13 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "The slot {{ $labels.slot_name }} on {{ $labels.instance }} holds {{ $value | humanizePercentage }} of the WAL that it may."
-            runbook: docs/tasks/monitoring.md#howdahslotholdswal
+            runbook: docs/tasks/alerts.md#howdahslotholdswal
         - alert: HowdahChecksumFailures
           expr: howdah_checksum_failures_total > 0
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.instance }} has read damaged pages."
-            runbook: docs/tasks/monitoring.md#howdahchecksumfailures
+            runbook: docs/tasks/alerts.md#howdahchecksumfailures
     - name: howdah.backups
       rules:
         - alert: HowdahArchivingFails
@@ -107,35 +107,35 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.namespace }}/{{ $labels.pg_cluster }} cannot use its repository."
-            runbook: docs/tasks/monitoring.md#howdaharchivingfails
+            runbook: docs/tasks/alerts.md#howdaharchivingfails
         - alert: HowdahArchiveLate
           expr: howdah_archive_delay_seconds > 900
           for: 1m
           labels: {severity: critical}
           annotations:
             summary: "WAL of {{ $labels.namespace }}/{{ $labels.pg_cluster }} has waited {{ $value | humanizeDuration }} to be archived."
-            runbook: docs/tasks/monitoring.md#howdaharchivelate
+            runbook: docs/tasks/alerts.md#howdaharchivelate
         - alert: HowdahNotRestorable
           expr: max by (namespace, pg_cluster) (howdah_restorable) == 0
           for: 3h
           labels: {severity: critical}
           annotations:
             summary: "No backup of {{ $labels.namespace }}/{{ $labels.pg_cluster }} reaches the end of its archive."
-            runbook: docs/tasks/monitoring.md#howdahnotrestorable
+            runbook: docs/tasks/alerts.md#howdahnotrestorable
         - alert: HowdahBackupTooOld
           expr: time() - howdah_last_backup_timestamp_seconds > 50 * 3600
           for: 15m
           labels: {severity: warning}
           annotations:
             summary: "The newest backup of {{ $labels.namespace }}/{{ $labels.pg_cluster }} is {{ $value | humanizeDuration }} old."
-            runbook: docs/tasks/monitoring.md#howdahbackuptooold
+            runbook: docs/tasks/alerts.md#howdahbackuptooold
         - alert: HowdahDrillFailed
           expr: howdah_last_drill_failed == 1
           for: 5m
           labels: {severity: warning}
           annotations:
             summary: "The last drill could not restore {{ $labels.namespace }}/{{ $labels.pg_cluster }}."
-            runbook: docs/tasks/monitoring.md#howdahdrillfailed
+            runbook: docs/tasks/alerts.md#howdahdrillfailed
         - alert: HowdahDrillTooOld
           expr: |
             time() - (
@@ -146,7 +146,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "No drill of {{ $labels.namespace }}/{{ $labels.pg_cluster }} has passed for {{ $value | humanizeDuration }}."
-            runbook: docs/tasks/monitoring.md#howdahdrilltooold
+            runbook: docs/tasks/alerts.md#howdahdrilltooold
     - name: howdah.workload
       rules:
         - alert: HowdahConnectionsRunningOut
@@ -158,7 +158,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of max_connections."
-            runbook: docs/tasks/monitoring.md#howdahconnectionsrunningout
+            runbook: docs/tasks/alerts.md#howdahconnectionsrunningout
         - alert: HowdahLongTransaction
           expr: |
             max by (namespace, pg_cluster, instance, pod, datname)
@@ -167,7 +167,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "A transaction in {{ $labels.datname }} on {{ $labels.instance }} has been open for {{ $value | humanizeDuration }}."
-            runbook: docs/tasks/monitoring.md#howdahlongtransaction
+            runbook: docs/tasks/alerts.md#howdahlongtransaction
         - alert: HowdahWraparound
           expr: |
             max by (namespace, pg_cluster, datname)
@@ -176,4 +176,4 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.datname }} in {{ $labels.namespace }}/{{ $labels.pg_cluster }} has rows that are {{ $value | humanize }} transactions old and not frozen."
-            runbook: docs/tasks/monitoring.md#howdahwraparound
+            runbook: docs/tasks/alerts.md#howdahwraparound

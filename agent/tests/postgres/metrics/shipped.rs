@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-pub const MANUAL: &str = include_str!("../../../../docs/tasks/monitoring.md");
+pub const MANUAL: &str = include_str!("../../../../docs/reference/metrics.md");
+const RUNBOOK: &str = include_str!("../../../../docs/tasks/alerts.md");
 
 fn parse(text: &str) -> Value {
     serde_yaml_ng::from_str(text).unwrap()
@@ -50,12 +51,12 @@ pub fn targets() -> Vec<Value> {
 #[test]
 fn every_alert_has_its_entry_in_the_runbook_and_every_entry_its_alert() {
     let alerts = alerts();
-    let entries = MANUAL.split_once("\n## Runbook\n").unwrap().1.split("\n### ").skip(1);
+    let entries = RUNBOOK.split("\n## ").skip(1);
     let entries: Vec<_> = entries.map(|entry| entry.split_once("\n\n").unwrap()).collect();
     let names: Vec<_> = alerts.iter().map(|alert| text(alert, "alert")).collect();
     assert_eq!(entries.iter().map(|(name, _)| *name).collect::<Vec<_>>(), names);
     for (alert, (name, entry)) in alerts.iter().zip(entries) {
-        assert_eq!(alert["annotations"]["runbook"], format!("docs/tasks/monitoring.md#{}", name.to_lowercase()));
+        assert_eq!(alert["annotations"]["runbook"], format!("docs/tasks/alerts.md#{}", name.to_lowercase()));
         let wait = alert["for"].as_str().map_or("at once".to_owned(), |wait| format!("after {wait}"));
         let opening = format!("`{}`, {wait}.", text(&alert["labels"], "severity"));
         assert!(entry.starts_with(&opening), "the entry of {name} should begin with {opening}");
