@@ -46,6 +46,7 @@ async fn all_hold_wal(cluster: &Cluster, expected: &str) {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_failover_while_the_repository_is_away_leaves_no_gap() {
     let mut cluster = Cluster::running(3, archived).await;
     all_hold_wal(&cluster, "1").await;
@@ -108,6 +109,7 @@ async fn assert_no_gap(cluster: &Cluster, last: Segment) {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_standby_that_was_cloned_while_the_repository_was_away_leaves_no_gap() {
     let mut cluster = Cluster::running(2, archived).await;
     cluster.flush().await;
@@ -152,6 +154,7 @@ async fn damaged_bookkeeping_is_written_anew(cluster: &mut Cluster) {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn wal_that_no_standby_has_is_never_archived_and_a_standby_that_is_far_behind_is_fed_from_the_archive() {
     let mut cluster = Cluster::running(3, archived).await;
     cluster.flush().await;
@@ -190,6 +193,7 @@ async fn wal_that_no_standby_has_is_never_archived_and_a_standby_that_is_far_beh
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn archiving_starts_and_stops_with_no_restart_and_a_gap_calls_for_a_full_backup() {
     let cluster = Cluster::running(1, |_| {}).await;
     let started = cluster[0].sql("SELECT pg_postmaster_start_time()").await.unwrap();
@@ -232,6 +236,7 @@ async fn archiving_starts_and_stops_with_no_restart_and_a_gap_calls_for_a_full_b
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_commit_is_archived_unasked_even_while_the_backups_cannot_be_read() {
     let mut cluster = Cluster::running(1, archived).await;
     let id = cluster.backup(BackupType::Full).await.id.unwrap();
@@ -258,6 +263,7 @@ async fn a_commit_is_archived_unasked_even_while_the_backups_cannot_be_read() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_final_flush_ends_the_clients_and_is_done_only_once_their_last_commit_can_be_restored() {
     let cluster = Cluster::running(1, archived).await;
     let ask = |id: Option<&str>| cluster.register.config.send_modify(|config| config.final_flush = id.map(Into::into));
@@ -287,6 +293,7 @@ async fn a_final_flush_ends_the_clients_and_is_done_only_once_their_last_commit_
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_last_commits_are_archived_when_all_pods_stop_at_once() {
     let mut cluster = Cluster::running(3, archived).await;
     cluster.flush().await;

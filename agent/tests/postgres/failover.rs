@@ -10,6 +10,7 @@ use rustix::process::Signal;
 use crate::harness::{Cluster, eventually};
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn postgres_killed_again_and_again_loses_nothing() {
     let cluster = Cluster::running(3, |_| {}).await;
     let mut primary = 0;
@@ -33,6 +34,7 @@ async fn postgres_killed_again_and_again_loses_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn five_instances_survive_the_loss_of_the_primary_and_a_standby() {
     let mut cluster = Cluster::running(5, |_| {}).await;
     cluster[0].crash();
@@ -44,6 +46,7 @@ async fn five_instances_survive_the_loss_of_the_primary_and_a_standby() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_frozen_primary_is_replaced() {
     let cluster = Cluster::running(3, |_| {}).await;
     cluster[0].signal_postgres(Signal::STOP);
@@ -52,6 +55,7 @@ async fn a_frozen_primary_is_replaced() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_primary_that_is_too_busy_to_answer_is_kept() {
     let cluster = Cluster::running(3, |_| {}).await;
     let client = cluster[0].connect("postgres").await.unwrap();
@@ -73,6 +77,7 @@ async fn a_primary_that_is_too_busy_to_answer_is_kept() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_primary_whose_volume_takes_no_writes_is_replaced() {
     let replaced = async |durability| {
         let cluster = Cluster::running(3, |config| config.durability = durability).await;
@@ -89,6 +94,7 @@ async fn a_primary_whose_volume_takes_no_writes_is_replaced() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_stopping_primary_hands_over_and_returns_without_a_rewind() {
     for size in [2, 3] {
         let mut cluster = Cluster::running(size, |_| {}).await;
@@ -103,6 +109,7 @@ async fn a_stopping_primary_hands_over_and_returns_without_a_rewind() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_requested_switchover_goes_to_the_named_standby_once() {
     let cluster = Cluster::running(3, |_| {}).await;
     for (epoch, heir) in [(2, 2), (3, 1), (4, 0)] {
@@ -114,6 +121,7 @@ async fn a_requested_switchover_goes_to_the_named_standby_once() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_stale_standby_is_never_promoted() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     // With the API down, the primary cannot take the absent standby out of the claim.
@@ -138,6 +146,7 @@ async fn a_stale_standby_is_never_promoted() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_standby_whose_replay_is_paused_still_answers_for_all_that_it_received() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     cluster[1].sql("SELECT pg_wal_replay_pause()").await.unwrap();
@@ -153,6 +162,7 @@ async fn a_standby_whose_replay_is_paused_still_answers_for_all_that_it_received
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_winner_takes_exactly_the_reserved_timeline_and_the_others_follow_across_the_gap() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     cluster[0].crash();
@@ -170,6 +180,7 @@ async fn a_winner_takes_exactly_the_reserved_timeline_and_the_others_follow_acro
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn dead_agents_and_a_dead_api_disturb_nothing() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let (record, session) = (cluster.record(), cluster[0].connect("app").await.unwrap());
@@ -190,6 +201,7 @@ async fn dead_agents_and_a_dead_api_disturb_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_primary_that_reaches_nobody_ends_its_sessions_and_resumes_later() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     cluster[1].crash();
@@ -210,6 +222,7 @@ async fn a_primary_that_reaches_nobody_ends_its_sessions_and_resumes_later() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn available_goes_on_with_one_copy_and_takes_the_second_back() {
     let mut cluster = Cluster::running(2, |_| {}).await;
     cluster[1].crash();
@@ -225,6 +238,7 @@ async fn available_goes_on_with_one_copy_and_takes_the_second_back() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_single_instance_resumes_without_an_election() {
     let mut cluster = Cluster::running(1, |_| {}).await;
     cluster[0].signal_postgres(Signal::KILL);
@@ -237,6 +251,7 @@ async fn a_single_instance_resumes_without_an_election() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_switchover_whose_primary_hangs_still_goes_to_the_named_standby() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let end = cluster[0].sql("SELECT pg_current_wal_lsn()").await.unwrap();

@@ -10,6 +10,7 @@ use howdah_quorum::{Epoch, Verb};
 use crate::harness::{Cluster, eventually, postgres_bin};
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_live_primary_refuses_to_be_forced_out_or_to_hand_over_to_nobody() {
     let cluster = Cluster::running(2, |_| {}).await;
     cluster.ask(Verb::Promote, 1);
@@ -23,6 +24,7 @@ async fn a_live_primary_refuses_to_be_forced_out_or_to_hand_over_to_nobody() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_forced_promotion_takes_the_furthest_survivor_and_the_old_primary_follows() {
     let mut cluster = Cluster::running(3, |config| config.durability = Durability::Available).await;
     cluster[1].terminate().await;
@@ -51,6 +53,7 @@ async fn a_forced_promotion_takes_the_furthest_survivor_and_the_old_primary_foll
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_last_of_three_under_strict_serves_once_another_has_copied_it() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     cluster.assert_nothing_lost().await;
@@ -67,6 +70,7 @@ async fn the_last_of_three_under_strict_serves_once_another_has_copied_it() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn async_fails_over_by_itself_and_switches_over_without_force() {
     let mut cluster = Cluster::running(3, |config| config.durability = Durability::Async).await;
     assert_eq!(cluster[0].sql("SHOW synchronous_standby_names").await.unwrap(), "");

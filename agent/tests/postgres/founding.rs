@@ -11,6 +11,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin, secrets};
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn strict_admits_no_client_until_a_standby_has_the_data_and_initdb_runs_once() {
     let mut cluster = Cluster::new(3, |_| {});
     cluster[0].start();
@@ -27,6 +28,7 @@ async fn strict_admits_no_client_until_a_standby_has_the_data_and_initdb_runs_on
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_network_admits_the_application_over_tls_and_nobody_else() {
     let cluster = Cluster::running(1, |_| {}).await;
     let logs_in = |user: &str, password: &str, sslmode: &str| {
@@ -43,6 +45,7 @@ async fn the_network_admits_the_application_over_tls_and_nobody_else() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn an_agent_answers_only_to_its_own_clusters_peer_certificate_and_follows_a_renewal() {
     let cluster = Cluster::running(2, |_| {}).await;
     let (own, other) = (&cluster[0].layout.secrets, &cluster.dir.path().join("other"));
@@ -60,6 +63,7 @@ async fn an_agent_answers_only_to_its_own_clusters_peer_certificate_and_follows_
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_standby_takes_no_other_certificate_under_the_users_root_for_its_primarys() {
     let mut cluster = Cluster::new(2, |_| {});
     let mut root = CertificateParams::default();
@@ -95,6 +99,7 @@ async fn a_standby_takes_no_other_certificate_under_the_users_root_for_its_prima
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn each_kind_of_bad_spec_is_named_and_correcting_it_is_enough() {
     let mut cluster = Cluster::new(1, |config| {
         config.tuning.parameters.insert("wrok_mem".to_owned(), "1MB".to_owned());
@@ -122,6 +127,7 @@ async fn each_kind_of_bad_spec_is_named_and_correcting_it_is_enough() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_twin_pod_waits_for_the_volume() {
     let cluster = Cluster::running(1, |_| {}).await;
     let run = cluster.dir.path().join("twin");
@@ -135,6 +141,7 @@ async fn a_twin_pod_waits_for_the_volume() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn initdb_runs_without_huge_pages_and_keeps_its_usual_choices() {
     for bin in [postgres_bin(), old_postgres_bin()] {
         let cluster = Cluster::running_from(&bin, 1, |_| {}).await;

@@ -67,6 +67,7 @@ async fn cluster_with_a_slot() -> (Cluster, Consumer) {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_consumer_sees_every_acknowledged_commit_and_none_that_a_failover_discards() {
     let (mut cluster, consumer) = cluster_with_a_slot().await;
     // These are still unread when the primary dies.
@@ -91,6 +92,7 @@ async fn a_consumer_sees_every_acknowledged_commit_and_none_that_a_failover_disc
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_slot_goes_there_and_back_and_a_stuck_consumer_holds_up_no_switchover() {
     let (cluster, consumer) = cluster_with_a_slot().await;
     let mut stuck = Command::new(postgres_bin().join("pg_recvlogical"));
@@ -129,6 +131,7 @@ async fn a_slot_goes_there_and_back_and_a_stuck_consumer_holds_up_no_switchover(
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn among_equals_the_standby_with_a_copy_of_the_slot_wins() {
     let (mut cluster, consumer) = cluster_with_a_slot().await;
     // The consumer rests, so the first primary gets no usable copy. By its name it would win a tie.
@@ -142,6 +145,7 @@ async fn among_equals_the_standby_with_a_copy_of_the_slot_wins() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_new_slot_is_copied_although_its_consumer_rests() {
     let mut cluster =
         Cluster::running(3, |config| drop(config.tuning.parameters.insert("wal_level".into(), "logical".into()))).await;

@@ -14,6 +14,7 @@ async fn assert_undisturbed(cluster: &Cluster) {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_lock_on_a_catalog_causes_no_failover_and_holds_up_none() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let holder = cluster[0].connect("postgres").await.unwrap();
@@ -40,6 +41,7 @@ async fn a_lock_on_a_catalog_causes_no_failover_and_holds_up_none() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_tablespace_and_an_endless_spill_are_refused_and_a_full_connection_table_is_reported() {
     let cluster =
         Cluster::running(1, |it| drop(it.tuning.parameters.insert("max_connections".into(), "20".into()))).await;
@@ -66,6 +68,7 @@ async fn a_tablespace_and_an_endless_spill_are_refused_and_a_full_connection_tab
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn what_howdah_logs_in_with_is_put_back() {
     let cluster = Cluster::running(3, |_| {}).await;
     assert_eq!(apply(&cluster, json!({})).await, []);
@@ -107,6 +110,7 @@ async fn what_howdah_logs_in_with_is_put_back() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn an_election_ends_the_queries_that_hold_replay_up_and_no_others() {
     let elects = async |bin: std::path::PathBuf, conflict: &'static str| {
         let mut cluster = Cluster::running_from(&bin, 3, |config| {

@@ -104,6 +104,7 @@ async fn cluster(bin: PathBuf, size: usize, hba: &[&str]) -> Cluster {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn each_client_has_its_startup_options_and_nothing_of_anothers() {
     let cluster = cluster(old_postgres_bin(), 1, &["hostnossl all all 127.0.0.2/32 scram-sha-256"]).await;
     cluster[0].sql("REVOKE CONNECT ON DATABASE postgres FROM PUBLIC").await.unwrap();
@@ -196,6 +197,7 @@ async fn each_client_has_its_startup_options_and_nothing_of_anothers() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_rules_meet_the_clients_own_address_through_a_switchover_and_a_failover() {
     let rules = [
         "host all +barred all reject",

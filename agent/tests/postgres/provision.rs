@@ -48,6 +48,7 @@ fn ask(cluster: &Cluster, [role, password, database]: [&str; 3], sql: &str) -> S
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn any_name_and_password_works_readers_see_future_tables_and_drift_is_repaired() {
     for bin in [postgres_bin(), old_postgres_bin()] {
         let cluster = Cluster::running_from(&bin, 1, |_| {}).await;
@@ -108,6 +109,7 @@ async fn any_name_and_password_works_readers_see_future_tables_and_drift_is_repa
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn only_what_is_marked_absent_is_dropped_and_a_failure_holds_up_nothing_else() {
     let cluster = Cluster::running(1, |_| {}).await;
     let exist = "SELECT concat_ws(' ', to_regrole('a'), to_regrole('howdah_readers_a'), (SELECT 'base' FROM pg_database WHERE datname = 'a'))";
@@ -149,6 +151,7 @@ async fn only_what_is_marked_absent_is_dropped_and_a_failure_holds_up_nothing_el
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_script_runs_once_as_the_owner_whole_or_not_at_all_and_keeps_its_secrets() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let (plain, secret) = (
@@ -188,6 +191,7 @@ async fn a_script_runs_once_as_the_owner_whole_or_not_at_all_and_keeps_its_secre
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_new_password_does_not_wait_for_a_slow_script() {
     let cluster = Cluster::running(1, |_| {}).await;
     store(&cluster, "seed", "1", "SELECT pg_sleep(600)");
@@ -209,6 +213,7 @@ async fn a_new_password_does_not_wait_for_a_slow_script() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn publications_wait_for_their_tables_and_slots_come_through_a_switchover() {
     let mut cluster =
         Cluster::running(3, |config| _ = config.tuning.parameters.insert("wal_level".into(), "logical".into())).await;
@@ -250,6 +255,7 @@ async fn publications_wait_for_their_tables_and_slots_come_through_a_switchover(
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_script_that_would_leave_its_transaction_is_refused_and_no_rule_or_timeout_fails_a_sound_one() {
     let mut cluster = Cluster::new(1, |config| {
         config.tuning.hba = vec!["local all all scram-sha-256".to_owned()];
@@ -296,6 +302,7 @@ async fn a_script_that_would_leave_its_transaction_is_refused_and_no_rule_or_tim
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_careless_extension_runs_none_of_the_owners_code() {
     let mut cluster = Cluster::new(1, |_| {});
     let folder = cluster.dir.path().join("extension");
@@ -339,6 +346,7 @@ async fn a_careless_extension_runs_none_of_the_owners_code() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn only_what_an_entry_declares_changes_and_any_password_works() {
     let cluster = Cluster::running(1, |_| {}).await;
     let given =
@@ -366,6 +374,7 @@ async fn only_what_an_entry_declares_changes_and_any_password_works() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_slot_may_have_any_output_plugin_that_the_spec_names() {
     let cluster =
         Cluster::running(1, |config| _ = config.tuning.parameters.insert("wal_level".into(), "logical".into())).await;
@@ -378,6 +387,7 @@ async fn a_slot_may_have_any_output_plugin_that_the_spec_names() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_clone_runs_scripts_only_in_the_databases_that_did_not_come_with_it() {
     let source = Cluster::running(1, |_| {}).await;
     let scripts = json!([{"configMapKeyRef": {"name": "seed", "key": "1"}}]);

@@ -11,6 +11,7 @@ use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin};
 
 /// Before version 16, `pg_rewind` does nothing if the new primary has not finished a checkpoint.
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_diverged_primary_is_rewound_under_a_new_identity() {
     for bin in [postgres_bin(), old_postgres_bin()] {
         let mut cluster = Cluster::running_from(&bin, 3, |_| {}).await;
@@ -28,6 +29,7 @@ async fn a_diverged_primary_is_rewound_under_a_new_identity() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn half_a_rewind_is_never_started_and_is_cloned_from_the_next_primary() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let source = cluster.strand_a_commit().await;
@@ -56,6 +58,7 @@ async fn half_a_rewind_is_never_started_and_is_cloned_from_the_next_primary() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn strict_with_two_instances_releases_its_diverged_voter_and_never_commits_alone() {
     let mut cluster = Cluster::running(2, |config| config.durability = Durability::Strict).await;
     cluster[1].crash();
@@ -69,6 +72,7 @@ async fn strict_with_two_instances_releases_its_diverged_voter_and_never_commits
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn an_emptied_data_directory_is_cloned_under_a_new_identity() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let id = cluster.id(0).await;
@@ -81,6 +85,7 @@ async fn an_emptied_data_directory_is_cloned_under_a_new_identity() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_standby_whose_wal_is_gone_climbs_to_a_clone() {
     let mut cluster = Cluster::running(2, |_| {}).await;
     cluster[1].terminate().await;
@@ -95,6 +100,7 @@ async fn a_standby_whose_wal_is_gone_climbs_to_a_clone() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_standby_with_no_room_for_two_copies_keeps_its_own_while_the_primary_has_a_bad_page() {
     for bin in [postgres_bin(), old_postgres_bin()] {
         let mut cluster = Cluster::running_from(&bin, 2, |config| config.volume_bytes = 64 << 20).await;
@@ -122,6 +128,7 @@ async fn a_standby_with_no_room_for_two_copies_keeps_its_own_while_the_primary_h
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_primary_slows_its_wal_while_a_standby_that_streams_is_far_behind() {
     let cluster = Cluster::running(3, |_| {}).await;
     let receiver = cluster[1].sql("SELECT pid FROM pg_stat_wal_receiver").await.unwrap();
@@ -143,6 +150,7 @@ async fn the_primary_slows_its_wal_while_a_standby_that_streams_is_far_behind() 
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_start_mends_the_mode_the_lock_file_and_overrides() {
     let mut cluster = Cluster::running(1, |_| {}).await;
     cluster[0].crash();
@@ -155,6 +163,7 @@ async fn a_start_mends_the_mode_the_lock_file_and_overrides() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn data_that_the_spec_cannot_run_is_blamed_on_the_field() {
     let mut cluster = Cluster::running(1, |_| {}).await;
     cluster[0].terminate().await;
@@ -177,6 +186,7 @@ async fn data_that_the_spec_cannot_run_is_blamed_on_the_field() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn another_clusters_data_is_neither_started_nor_erased() {
     let mut other = Cluster::running(1, |_| {}).await;
     let mut cluster = Cluster::running(2, |_| {}).await;

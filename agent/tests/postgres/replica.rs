@@ -98,6 +98,7 @@ fn repairs(cluster: &Cluster, size: usize) -> usize {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn two_clusters_swap_roles_with_no_loss_and_no_copy_and_a_fork_takes_consent() {
     let one = Cluster::running(2, admits_replicas).await;
     one[0].sql(ROLE).await.unwrap();
@@ -140,6 +141,7 @@ async fn two_clusters_swap_roles_with_no_loss_and_no_copy_and_a_fork_takes_conse
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_replica_gives_up_what_its_sources_failover_discarded() {
     let mut source = Cluster::running(3, admits_replicas).await;
     source[0].sql(ROLE).await.unwrap();
@@ -163,6 +165,7 @@ async fn a_replica_gives_up_what_its_sources_failover_discarded() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_replica_follows_an_archive_across_a_failover_and_drains_it_to_be_promoted() {
     let mut source = Cluster::running_from(&old_postgres_bin(), 2, archived).await;
     source.backup(BackupType::Full).await;
@@ -202,6 +205,7 @@ async fn a_replica_follows_an_archive_across_a_failover_and_drains_it_to_be_prom
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_replica_keeps_the_commits_that_its_restored_source_lacks_until_it_is_told_otherwise() {
     let both = |config: &mut AgentConfig| {
         admits_replicas(config);
@@ -249,6 +253,7 @@ async fn a_replica_keeps_the_commits_that_its_restored_source_lacks_until_it_is_
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn two_replicas_that_are_promoted_onto_one_timeline_id_never_mix() {
     let mut source = Cluster::running(1, admits_replicas).await;
     source[0].sql(ROLE).await.unwrap();
@@ -296,6 +301,7 @@ impl Drop for Stranger {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_server_that_howdah_did_not_make_is_taken_over() {
     // Only its address and its folders are used.
     let place = Cluster::new(1, |_| {});

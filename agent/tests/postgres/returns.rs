@@ -50,6 +50,7 @@ async fn mend_record(cluster: &Cluster) {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn snapshots_of_different_instants_start_with_every_commit_and_a_stale_one_rejoins_a_running_cluster() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let stale = cluster.record();
@@ -82,6 +83,7 @@ async fn snapshots_of_different_instants_start_with_every_commit_and_a_stale_one
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_force_among_rebound_volumes_elects_the_furthest_whichever_it_names() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     cluster[1].crash();
@@ -100,6 +102,7 @@ async fn a_force_among_rebound_volumes_elects_the_furthest_whichever_it_names() 
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_primary_that_is_reverted_in_place_does_not_resume_and_one_that_has_only_stopped_does() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let earlier = cluster.dir.path().join("snapshot");

@@ -41,6 +41,7 @@ async fn loads(cluster: &Cluster, n: usize, revision: &str, pending: &[&str], pr
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_lowered_limit_reaches_the_primary_first_and_a_raised_one_restarts_a_standby_that_it_outruns() {
     for bin in [postgres_bin(), old_postgres_bin()] {
         let cluster = Cluster::running_from(&bin, 2, |_| {}).await;
@@ -70,6 +71,7 @@ async fn a_lowered_limit_reaches_the_primary_first_and_a_raised_one_restarts_a_s
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn what_postgres_refuses_is_reported_and_the_earlier_settings_serve_on() {
     let mut cluster = Cluster::running(1, |_| {}).await;
     let (started, client) = (cluster[0].sql(STARTED).await.unwrap(), cluster[0].connect("app").await.unwrap());
@@ -114,6 +116,7 @@ async fn what_postgres_refuses_is_reported_and_the_earlier_settings_serve_on() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn an_instance_that_is_leaving_stops_voting_and_no_commit_waits_for_it() {
     let mut cluster = Cluster::running(2, |_| {}).await;
     cluster
@@ -127,6 +130,7 @@ async fn an_instance_that_is_leaving_stops_voting_and_no_commit_waits_for_it() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_stopping_primary_hands_over_to_a_node_that_is_not_cordoned() {
     let mut cluster = Cluster::running(3, |config| config.cordoned = ["db-1".to_owned()].into()).await;
     cluster[0].terminate().await;
@@ -134,6 +138,7 @@ async fn a_stopping_primary_hands_over_to_a_node_that_is_not_cordoned() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn an_image_that_sorts_otherwise_or_is_of_another_kind_is_refused_with_the_data_untouched() {
     let mut cluster = Cluster::running(3, |_| {}).await;
     let (file, id) = (cluster[2].layout.data().join("howdah-libraries.json"), cluster.id(2).await);
@@ -174,6 +179,7 @@ async fn an_image_that_sorts_otherwise_or_is_of_another_kind_is_refused_with_the
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn an_instance_is_tuned_for_its_pod_and_the_spec_wins() {
     for bin in [postgres_bin(), old_postgres_bin()] {
         let mut cluster = Cluster::new(1, |config| {
@@ -201,6 +207,7 @@ async fn an_instance_is_tuned_for_its_pod_and_the_spec_wins() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_query_that_would_pass_the_memory_limit_fails_alone() {
     let mut cluster = Cluster::new(1, |_| {});
     cluster[0].allowance =

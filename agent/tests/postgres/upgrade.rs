@@ -89,6 +89,7 @@ async fn inode_of_wide(cluster: &Cluster, n: usize) -> u64 {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     let mut cluster = prepared(3, |_| {}, true).await;
     for statement in FIXTURES.split(';').chain([EVENT_TRIGGER]) {
@@ -141,6 +142,7 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn what_the_new_version_cannot_take_is_named_while_the_old_one_serves() {
     let cluster = prepared(
         1,
@@ -192,6 +194,7 @@ async fn what_the_new_version_cannot_take_is_named_while_the_old_one_serves() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_failure_after_the_files_are_linked_goes_back_and_so_does_a_lost_primary() {
     let mut cluster = prepared(2, |_| {}, false).await;
     let is_linking = |cluster: &Cluster| cluster[0].layout.data().join("global/pg_control.old").exists();
@@ -232,6 +235,7 @@ async fn a_failure_after_the_files_are_linked_goes_back_and_so_does_a_lost_prima
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_schema_that_has_gone_bad_since_the_check_leaves_a_single_instance_as_it_was() {
     let cluster = prepared(1, |_| {}, false).await;
     cluster[0].sql("CREATE VIEW v AS SELECT pg_is_in_backup()").await.unwrap();
@@ -244,6 +248,7 @@ async fn a_schema_that_has_gone_bad_since_the_check_leaves_a_single_instance_as_
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn data_without_checksums_stays_without() {
     let mut cluster = prepared(1, |_| {}, false).await;
     cluster.terminate().await;

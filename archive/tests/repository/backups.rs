@@ -27,6 +27,7 @@ fn awkward() -> Vec<(String, Vec<u8>)> {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn a_backup_comes_back_as_it_went_in() {
     let (contents, (_root, folder)) = (awkward(), folder());
     let stream = tar(&contents);

@@ -45,6 +45,7 @@ impl Filled {
 }
 
 #[tokio::test]
+#[ignore = "needs MinIO: run ./dev test unit"]
 async fn a_self_signed_certificate_is_trusted_once_it_is_supplied() {
     let minio = minio().await;
     minio.mc("mb minio/plain");
@@ -57,6 +58,7 @@ async fn a_self_signed_certificate_is_trusted_once_it_is_supplied() {
 }
 
 #[tokio::test]
+#[ignore = "needs MinIO: run ./dev test unit"]
 async fn retention_frees_a_versioned_bucket_and_spares_what_someone_else_deleted() {
     let minio = minio().await;
     minio.mc("mb --with-versioning minio/versioned");
@@ -86,6 +88,7 @@ async fn retention_frees_a_versioned_bucket_and_spares_what_someone_else_deleted
 }
 
 #[tokio::test]
+#[ignore = "needs MinIO: run ./dev test unit"]
 async fn what_object_lock_protects_is_removed_once_it_no_longer_does() {
     let minio = minio().await;
     minio.mc("mb --with-lock minio/locked");
@@ -105,6 +108,7 @@ async fn what_object_lock_protects_is_removed_once_it_no_longer_does() {
 }
 
 #[tokio::test]
+#[ignore = "needs MinIO: run ./dev test unit"]
 async fn a_key_that_cannot_delete_archives_and_retention_says_what_it_lacks() {
     let minio = minio().await;
     minio.mc("mb --with-versioning minio/limited");

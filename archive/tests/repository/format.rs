@@ -30,6 +30,7 @@ async fn the_layout_stays_as_it_is() {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn stock_tools_read_it_with_any_one_key() {
     let ((root, access), keys) = (folder(), [new_key(), new_key()]);
     let line =

@@ -154,6 +154,7 @@ async fn the_incarnation_is_the_one_that_was_live_and_a_fork_must_be_named() {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn a_wrong_key_is_found_by_planning() {
     let ((_root, access), old, new) = (folder(), new_key(), new_key());
     let with = |keys| open(&Access { keys, ..access.clone() });
@@ -174,6 +175,7 @@ async fn a_wrong_key_is_found_by_planning() {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn a_key_that_came_and_went_ends_the_window_of_earlier_backups() {
     let (_root, access) = folder();
     let (plain, keyed) = (open(&access), open(&Access { keys: entries(&[("key", new_key())]), ..access.clone() }));

@@ -175,11 +175,13 @@ async fn exercise(variable: &'static str) {
 
 // As tasks, which shows that callers can spawn what the repository does.
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_newest_postgres() {
     tokio::spawn(exercise("HOWDAH_TEST_PG_BIN")).await.unwrap();
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_oldest_postgres() {
     tokio::spawn(exercise("HOWDAH_TEST_OLD_PG_BIN")).await.unwrap();
 }

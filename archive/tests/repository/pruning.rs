@@ -36,6 +36,7 @@ async fn populate(repository: &Repository) {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn retention_and_purge_keep_to_the_line_of_descent() {
     let (root, folder) = folder();
     for access in [folder, weed().await.access("pruning")] {

@@ -10,6 +10,7 @@ use crate::harness::weed::{KEY_ID, weed};
 use crate::harness::{entries, fails, files, folder, open};
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn s3_works_over_tls_and_plain_http_with_each_checksum() {
     let weed = weed().await;
     for checksum in [Checksum::None, Checksum::Sha256, Checksum::Crc64Nvme] {
@@ -21,6 +22,7 @@ async fn s3_works_over_tls_and_plain_http_with_each_checksum() {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn a_wrong_setting_is_named_in_words_that_do_not_vary() {
     let weed = weed().await;
     let good = weed.access("wrong");

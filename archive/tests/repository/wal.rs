@@ -42,6 +42,7 @@ async fn nothing_is_overwritten(repository: &Repository) {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn the_same_twice_is_success_and_something_else_is_an_error() {
     let (_root, folder) = folder();
     for access in [folder, Access { keys: entries(&[("key", new_key())]), ..weed().await.access("wal") }] {
@@ -89,6 +90,7 @@ async fn a_file_that_is_not_the_segment_is_never_stored() {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn every_kind_of_damage_is_an_error_and_a_good_copy_mends_it() {
     for keys in [None, entries(&[("key", new_key())])] {
         let (root, access) = folder();
@@ -116,6 +118,7 @@ async fn every_kind_of_damage_is_an_error_and_a_good_copy_mends_it() {
 }
 
 #[tokio::test]
+#[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
 async fn keys_rotate() {
     let (_root, access) = folder();
     let (old, new, quantum) = (new_key(), new_key(), output(tool("age-keygen").arg("-pq")));

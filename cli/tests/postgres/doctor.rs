@@ -112,6 +112,7 @@ fn says(finding: &Finding, severity: Severity, words: &str) {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn sessions_that_linger_block_or_crowd() {
     let postgres = Postgres::new();
     postgres.sql("CREATE TABLE orders (id int)");
@@ -158,6 +159,7 @@ async fn sessions_that_linger_block_or_crowd() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn tables_that_bloat_and_indexes_that_are_of_no_use() {
     let postgres = Postgres::new();
     postgres
@@ -194,6 +196,7 @@ async fn tables_that_bloat_and_indexes_that_are_of_no_use() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_slot_that_nobody_reads_and_the_wraparound_that_it_brings() {
     let postgres = Postgres::new();
     postgres.sql("SELECT pg_create_physical_replication_slot('howdah_00000000000000a1', true)");
@@ -219,6 +222,7 @@ async fn a_slot_that_nobody_reads_and_the_wraparound_that_it_brings() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_slot_that_is_lost_and_multixacts_that_age() {
     let postgres = Postgres::new();
     postgres.sql("SELECT pg_create_physical_replication_slot('feed', true)");

@@ -8,6 +8,7 @@ use crate::load::{SHOP, USE, USED, until};
 use crate::server::Version::Newest;
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn each_format_is_read_by_postgresqls_own_tools_and_by_load() {
     let laptop = Laptop::new(Newest, Newest);
     laptop.on_old(SHOP);
@@ -41,6 +42,7 @@ fn each_format_is_read_by_postgresqls_own_tools_and_by_load() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn a_dump_that_is_ended_gives_up_its_locks_and_leaves_no_file() {
     let laptop = Laptop::new(Newest, Newest);
     laptop.ask("app", "app", "CREATE TABLE t ()");

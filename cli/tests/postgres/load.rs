@@ -24,6 +24,7 @@ fn with_shop() -> Laptop {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn every_format_and_packing_gives_the_same_database_to_app() {
     let laptop = with_shop();
     laptop.run(
@@ -60,6 +61,7 @@ fn every_format_and_packing_gives_the_same_database_to_app() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn a_managed_services_roles_and_objects_are_left_behind_and_missing_owners_are_made() {
     let laptop = Laptop::new(Oldest, Newest);
     laptop.on_old(
@@ -98,6 +100,7 @@ fn a_managed_services_roles_and_objects_are_left_behind_and_missing_owners_are_m
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn a_role_that_the_dump_restricts_gains_no_right() {
     let laptop = Laptop::new(Newest, Newest);
     laptop.on_old(
@@ -114,6 +117,7 @@ fn a_role_that_the_dump_restricts_gains_no_right() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn a_whole_server_comes_with_its_roles_and_leaves_ours_alone() {
     let laptop = Laptop::new(Oldest, Newest);
     laptop.on_old(
@@ -145,6 +149,7 @@ fn a_whole_server_comes_with_its_roles_and_leaves_ours_alone() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn a_newer_servers_script_loads_and_its_archive_is_refused_with_the_remedy() {
     let laptop = Laptop::new(Newest, Oldest);
     laptop.on_old("CREATE TABLE t AS SELECT 1");
@@ -154,6 +159,7 @@ fn a_newer_servers_script_loads_and_its_archive_is_refused_with_the_remedy() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn a_failure_leaves_everything_as_it_was() {
     let laptop = with_shop();
     laptop.on_old("CREATE DATABASE second; CREATE ROLE ann LOGIN IN ROLE pg_monitor; CREATE ROLE app IN ROLE pg_monitor;\n\\connect store\nALTER TABLE items OWNER TO ann");
@@ -207,6 +213,7 @@ fn a_failure_leaves_everything_as_it_was() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn what_is_added_comes_in_one_transaction_and_the_rest_keeps_its_owner() {
     let laptop = with_shop();
     laptop.ask("postgres", "app", "CREATE TABLE audit ()");
@@ -229,6 +236,7 @@ fn what_is_added_comes_in_one_transaction_and_the_rest_keeps_its_owner() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn nobody_comes_to_read_what_they_could_not() {
     let laptop = Laptop::new(Oldest, Newest);
     laptop.on_old(
@@ -253,6 +261,7 @@ fn nobody_comes_to_read_what_they_could_not() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn bytes_of_no_known_encoding_are_checked() {
     let laptop = Laptop::new(Oldest, Newest);
     laptop.on_old("CREATE DATABASE raw ENCODING SQL_ASCII TEMPLATE template0;\n\\connect raw\nCREATE TABLE t AS SELECT E'caf\\xe9'");
@@ -264,6 +273,7 @@ fn bytes_of_no_known_encoding_are_checked() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn a_script_that_a_person_wrote_does_what_it_would_under_psql() {
     let laptop = Laptop::new(Oldest, Newest);
     let setup =
@@ -311,6 +321,7 @@ pub fn until(what: impl Fn() -> bool) {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 fn a_load_under_way_keeps_others_out_loses_no_write_and_is_undone_if_it_is_killed() {
     let laptop = Laptop::new(Oldest, Newest);
     let setup = "CREATE EXTENSION citext; ALTER DATABASE app SET howdah.seeds = 'done'; REVOKE TEMP ON DATABASE app FROM PUBLIC";

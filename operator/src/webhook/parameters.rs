@@ -59,6 +59,7 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs PostgreSQL: run ./dev test unit"]
     fn the_oldest_and_the_newest_server_have_no_parameter_that_the_list_lacks() {
         for (variable, major) in [("HOWDAH_TEST_OLD_PG_BIN", MAJORS.start()), ("HOWDAH_TEST_PG_BIN", MAJORS.end())] {
             let bin = std::env::var_os(variable).expect("run ./dev test unit, which installs PostgreSQL");

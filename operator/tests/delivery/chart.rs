@@ -19,6 +19,7 @@ fn render(desk: &Desk, namespace: &str, values: &Value) -> Result<Vec<Value>, St
 }
 
 #[test]
+#[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn the_packaged_chart_renders_the_plain_manifests_of_every_mode() {
     let desk = packaged();
     let printed = |flags: &str| objects_in(&desk.operator(&format!("manifest {flags}")).unwrap());
@@ -90,6 +91,7 @@ fn with_defaults(given: &Value) -> Values {
 }
 
 #[test]
+#[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn every_value_has_an_effect_and_the_same_one_in_helm() {
     let (desk, mut given) = (packaged(), json!({}));
     let mut before = install::objects("ops", &Values::default());
@@ -109,6 +111,7 @@ fn every_value_has_an_effect_and_the_same_one_in_helm() {
 }
 
 #[test]
+#[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn a_value_that_can_be_empty_can_be_null() {
     let mut given = json!({"image": {"tag": null}, "podMonitor": {"enabled": true, "labels": null}});
     for name in ["namespaces", "resources", "podSecurityContext", "podLabels", "tolerations", "env"] {
@@ -118,6 +121,7 @@ fn a_value_that_can_be_empty_can_be_null() {
 }
 
 #[test]
+#[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn a_bad_value_is_refused_by_name() {
     let desk = packaged();
     let too_many: Vec<String> = (0..51).map(|number| format!("n{number}")).collect();
@@ -144,6 +148,7 @@ fn a_bad_value_is_refused_by_name() {
 }
 
 #[test]
+#[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn it_works_as_a_subchart() {
     let desk = Desk::new();
     let dependency = json!({"name": "howdah", "version": VERSION, "condition": "howdah.enabled"});

@@ -47,6 +47,7 @@ fn expect(health: &str, status: &str, words: &str) {
 }
 
 #[test]
+#[ignore = "needs Lua: run ./dev test unit"]
 fn a_cluster_progresses_until_it_is_healthy_and_again_from_the_instant_of_an_edit() {
     expect(&judge("PostgresCluster", &json!({"metadata": {"generation": 1}})), "Progressing", "operator");
     let mut world = World::started(3);
@@ -61,6 +62,7 @@ fn a_cluster_progresses_until_it_is_healthy_and_again_from_the_instant_of_an_edi
 }
 
 #[test]
+#[ignore = "needs Lua: run ./dev test unit"]
 fn no_good_edit_is_ever_degraded_or_healthy_too_early() {
     let mut live = Live::new(3);
     let edits = [
@@ -84,6 +86,7 @@ fn no_good_edit_is_ever_degraded_or_healthy_too_early() {
 }
 
 #[test]
+#[ignore = "needs Lua: run ./dev test unit"]
 fn an_edit_that_waits_for_the_window_holds_up_no_sync() {
     let mut live = Live::new(3);
     live.edit(json!({"maintenanceWindow": {"cron": "0 3 * * *", "duration": "1h"}, "image": "postgres:18.7"}));
@@ -91,6 +94,7 @@ fn an_edit_that_waits_for_the_window_holds_up_no_sync() {
 }
 
 #[test]
+#[ignore = "needs Lua: run ./dev test unit"]
 fn a_failover_progresses_and_an_outage_is_degraded() {
     let mut world = World::healthy(3);
     world.silence(1);
@@ -109,6 +113,7 @@ fn a_failover_progresses_and_an_outage_is_degraded() {
 }
 
 #[test]
+#[ignore = "needs Lua: run ./dev test unit"]
 fn backups_and_restores_follow_their_phase() {
     let mut world = World::backed_up();
     let requests = [

@@ -90,6 +90,7 @@ fn no_tool_and_no_deletion_by_label_removes_the_definitions() {
 }
 
 #[test]
+#[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn an_overlay_moves_the_operator_and_renames_the_images_that_it_hands_out() {
     let desk = Desk::new();
     for name in ["kustomization.yaml", "kustomize-images.yaml", "howdah.yaml"] {

@@ -88,6 +88,7 @@ impl Watch {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn prometheus_fills_the_dashboard_and_fires_each_alert_for_its_cause() {
     let mut cluster = Cluster::new(3, |config| {
         archived(config);

@@ -89,6 +89,7 @@ fn the_manual_has_each_of_howdahs_own_metrics() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_oldest_version_has_the_same_series_and_scrapes_share_one_session() {
     let cluster = Cluster::running_from(&old_postgres_bin(), 2, |config| {
         archived(config);

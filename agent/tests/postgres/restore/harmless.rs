@@ -116,6 +116,7 @@ fn logs_in(cluster: &Cluster, user: &str, password: &str) -> bool {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_restore_or_a_clone_is_detached_from_a_live_source_and_a_successor_carries_on() {
     let (publisher, mut source, backup) = production().await;
     let from = CloneConfig { host: source[0].ip.to_string(), certificate_secret: "theirs".to_owned() };
@@ -206,6 +207,7 @@ fn stored(source: &Cluster) -> BTreeMap<PathBuf, u64> {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn copied_volumes_touch_nothing_of_a_live_original_and_carry_on_for_a_dead_one() {
     let (publisher, mut source, _) = production().await;
     let (snapshot, record) = (source.dir.path().join("snapshot"), source.record());
@@ -265,6 +267,7 @@ async fn copied_volumes_touch_nothing_of_a_live_original_and_carry_on_for_a_dead
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn with_no_repository_the_publisher_says_whether_the_original_of_copied_volumes_lives() {
     let (publisher, mut source, _) = production().await;
     source.register.config.send_modify(|config| config.archive = None);
@@ -292,6 +295,7 @@ async fn with_no_repository_the_publisher_says_whether_the_original_of_copied_vo
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn neither_a_promoted_replica_nor_a_restore_in_place_takes_the_slot_of_a_source_that_its_repository_shows_alive()
 {
     let (publisher, mut source, backup) = production().await;

@@ -41,6 +41,7 @@ fn import(databases: &[&str]) -> Bootstrap {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn roles_and_databases_come_whole_and_each_mistake_is_named() {
     let source = Cluster::running_from(&old_postgres_bin(), 1, |_| {}).await;
     source[0].sql(ROLES).await.unwrap();

@@ -57,6 +57,7 @@ async fn plan(source: &Cluster, goal: Goal) -> PostgresRestoreStatus {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn every_kind_of_target_is_reached_across_failovers() {
     let mut source = Cluster::new(3, |config| {
         archived(config);
@@ -197,6 +198,7 @@ async fn a_cluster_of_the_same_name_takes_the_sources_place(source: &Cluster, ti
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn the_oldest_major_version_restores_and_a_drill_passes_only_sound_data() {
     let source = Cluster::running_from(&old_postgres_bin(), 1, archived).await;
     drills::fails(&source, "there is no backup").await;
@@ -233,6 +235,7 @@ async fn an_empty_repository_elsewhere_is_no_reason_to_start_empty(source: &Clus
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn no_empty_database_is_made_until_the_repository_is_known_to_be_empty() {
     let mut cluster = Cluster::new(1, archived);
     let (claims, away) = (cluster[0].layout.claims.clone(), cluster.dir.path().join("away"));

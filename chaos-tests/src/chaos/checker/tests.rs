@@ -163,6 +163,7 @@ fn moment(micros: u64) -> Moment {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn every_check_finds_its_violation() {
     let pair = Pair::new();
     prepare(&pair, "postgres").await.unwrap();
