@@ -20,7 +20,6 @@ env:
   OPM_IMAGE: ${{ vars.OPM_IMAGE }}
   SOURCE_URL: ${{ github.server_url }}/${{ github.repository }}
   DOWNLOAD_URL: ${{ github.server_url }}/${{ github.repository }}/releases/download/${{ github.ref_name }}
-  RUSTUP_TOOLCHAIN: "1.95"
 
 jobs:
   check:
@@ -49,7 +48,7 @@ jobs:
       - uses: actions/checkout@v4
         with: {persist-credentials: false}
       - run: |
-          rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+          rustup toolchain install
           deploy/release build "$PLATFORM"
       - uses: actions/upload-artifact@v4
         with:

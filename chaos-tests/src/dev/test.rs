@@ -20,7 +20,6 @@ const SHELL_SCRIPTS: [&str; 7] = [
     "chaos-tests/guest/inside",
     "chaos-tests/arm64/run",
 ];
-const RELEASE_WORKFLOW: &str = ".github/workflows/release.yaml";
 /// A thread for every test. Their harness decides which run when, and a thread that waits its turn must hold up no other.
 const E2E_THREADS: usize = 200;
 /// The tests against PostgreSQL mostly wait, so more run at once than a small machine has cores.
@@ -32,7 +31,7 @@ const COMPILING: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Subcommand)]
 pub enum Suite {
-    /// rustfmt, clippy, shellcheck, actionlint, helm lint and the Lua language server
+    /// rustfmt, clippy, cargo-deny, shellcheck, actionlint, helm lint, the Lua language server, and the manual's links
     Lint,
     /// Every test that needs no lab, among them the agent against real PostgreSQL
     Unit,
@@ -109,15 +108,17 @@ async fn lint(cache: &Cache, run: fn(&str) -> Run) -> Result<()> {
     }
     packages::TOOLS.provide(cache).await?;
     Run::new(cache.tool("shellcheck")).args(SHELL_SCRIPTS).in_view().await?;
-    lint_distribution(cache).await?;
+    lint_with_deploy_tools(cache).await?;
     note("lint: nothing was found");
     Ok(())
 }
 
-async fn lint_distribution(cache: &Cache) -> Result<()> {
+async fn lint_with_deploy_tools(cache: &Cache) -> Result<()> {
     let (tools, scratch) = (packages::DEPLOY_TOOLS.provide(cache).await?.join("bin"), cache.scratch()?);
     let tool = |name| Run::new(tools.join(name));
-    tool("actionlint").arg("-shellcheck").arg(cache.tool("shellcheck")).arg(RELEASE_WORKFLOW).in_view().await?;
+    tool("cargo-deny").words("--locked check --hide-inclusion-graph bans licenses sources").in_view().await?;
+    tool("lychee").words("--offline --include-fragments --no-progress *.md docs").in_view().await?;
+    tool("actionlint").arg("-shellcheck").arg(cache.tool("shellcheck")).in_view().await?;
     tool("helm").words("lint --strict --quiet --kube-version 1.33.0 deploy/chart").in_view().await?;
     let lua = tool("lua-language-server").words("--check deploy/argocd --checklevel Hint --configpath");
     let lua = lua.arg(checkout().join("deploy/argocd/lint/luarc.json"));
@@ -126,7 +127,7 @@ async fn lint_distribution(cache: &Cache) -> Result<()> {
 
 async fn unit(cache: &Cache) -> Result<()> {
     note("==== unit tests");
-    Run::line("cargo test --locked --workspace --no-fail-fast")
+    Run::line("cargo test --locked --workspace --no-fail-fast -- --include-ignored")
         .env("RUST_TEST_THREADS", UNIT_THREADS.to_string())
         .env("HOWDAH_TEST_PG_BIN", packages::POSTGRES.provide(cache).await?.join("bin"))
         .env("HOWDAH_TEST_OLD_PG_BIN", packages::OLD_POSTGRES.provide(cache).await?.join("bin"))

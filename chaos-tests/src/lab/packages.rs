@@ -42,11 +42,11 @@ pub static BACKUP_TOOLS: Packages =
 /// An S3 server that has versions, Object Lock and policies.
 pub static MINIO: Packages = Packages::new("minio", "MinIO", "minio-server minio-client");
 
-/// What reads the chart, the health checks and the release workflow. Argo CD's Lua is 5.1.
+/// What reads the chart, the health checks, the workflows, the licences and the manual's links. Argo CD's Lua is 5.1.
 pub static DEPLOY_TOOLS: Packages = Packages::new(
     "deploy-tools",
-    "Helm, Kustomize, Lua and their linters",
-    "kubernetes-helm kustomize lua=5.1 lua-language-server actionlint",
+    "Helm, Kustomize, Lua and linters",
+    "kubernetes-helm kustomize lua=5.1 lua-language-server actionlint cargo-deny=0.19 lychee=0.23",
 );
 
 /// The one program is the controller and the repository server too.
