@@ -1,4 +1,4 @@
-# Every field of a cluster but those in backups/cluster.yaml. docs/reference/cluster.md describes them.
+# Every field of a cluster but those in backups/cluster.yaml. docs/reference/api.md describes them.
 apiVersion: howdah.dev/v1
 kind: PostgresCluster
 metadata:

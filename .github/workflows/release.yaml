@@ -1,4 +1,4 @@
-# Publishes the version that a tag such as v0.1.0 names. docs/tasks/install.md lists the variables and secrets that it needs.
+# Publishes the version that a tag such as v0.1.0 names. docs/releasing.md lists the variables and secrets that it needs.
 name: Release
 
 on:

@@ -1,4 +1,4 @@
-# Every field that concerns backups. docs/tasks/backups.md describes them. Only backup.repository.url is required.
+# Every field that concerns backups. docs/reference/api.md describes them. Only backup.repository.url is required.
 apiVersion: howdah.dev/v1
 kind: PostgresCluster
 metadata:
