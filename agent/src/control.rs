@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use futures::stream::BoxStream;
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
 use howdah_crds::status::Role;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 

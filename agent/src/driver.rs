@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
-use howdah_proto::{Detached, Problem, StatusResponse};
+use howdah_contract::report::Problem;
+use howdah_proto::{Detached, StatusResponse};
 use howdah_quorum::{Action, Address, Answer, Call, Condition, Effect, Event, Node, Outcome, Report};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::task::JoinSet;

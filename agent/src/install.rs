@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use howdah_crds::{job, pod};
+use howdah_contract::{job, pod};
 use rustix::process::{getgid, getuid};
 
 use crate::files;

@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 
-use howdah_crds::tuning::Allowance;
-use howdah_crds::{pod, repository};
+use howdah_contract::tuning::Allowance;
+use howdah_contract::{pod, repository};
 use howdah_quorum::Instance;
 
 #[derive(Clone, Debug)]

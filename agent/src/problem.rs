@@ -1,6 +1,6 @@
 //! What the agent tells the operator is wrong.
 
-use howdah_proto::{Problem, ProblemKind};
+use howdah_contract::report::{Problem, ProblemKind};
 use tokio_postgres::error::Severity;
 
 pub const FULL: &str = "No space left on device";

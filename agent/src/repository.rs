@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_archive::{Access, Checksum, Location, Repository};
-use howdah_crds::repository::{self as config, RepositoryConfig};
+use howdah_contract::repository::{self as config, RepositoryConfig};
+use howdah_crds::backup_spec;
 use tokio::time::timeout;
 
 use crate::Layout;
@@ -33,9 +34,9 @@ pub async fn access(config: &RepositoryConfig, layout: &Layout, secrets: &dyn Se
         region: config.region.clone(),
         path_style: config.path_style,
         checksum: match config.checksum {
-            config::Checksum::None => Checksum::None,
-            config::Checksum::Sha256 => Checksum::Sha256,
-            config::Checksum::Crc64Nvme => Checksum::Crc64Nvme,
+            backup_spec::Checksum::None => Checksum::None,
+            backup_spec::Checksum::Sha256 => Checksum::Sha256,
+            backup_spec::Checksum::Crc64Nvme => Checksum::Crc64Nvme,
         },
         credentials,
         ca: ca.map(|entries| entries.into_values().collect::<Vec<_>>().join(&b'\n')),

@@ -1,9 +1,9 @@
 //! `create`.
 
 use anyhow::{Result, anyhow, ensure};
+use howdah_contract::settings::Settings;
 use howdah_crds::cluster::PostgresClusterSpec;
 use howdah_crds::names::{self, MAX_CLUSTER_NAME};
-use howdah_crds::settings::Settings;
 use howdah_crds::status::ConditionType;
 use serde_json::{Value, json};
 
@@ -153,7 +153,7 @@ pub fn welcome(cluster: &str) -> String {
     format!(
         "{cluster} is ready. Applications find a uri in the Secret {}. For a prompt:\n  \
          kubectl howdah psql {cluster}",
-        names::role_secret(cluster, howdah_crds::pod::APP)
+        names::role_secret(cluster, howdah_contract::pod::APP)
     )
 }
 

@@ -9,10 +9,9 @@ use serde_json::Value;
 use crate::consent::Consent;
 use crate::kubectl::{Kubectl, Object};
 use crate::output::{Format, listed};
-use crate::slots;
 use crate::snapshot::Snapshot;
-use crate::subject;
 use crate::wait::{A_DAY, AN_HOUR, Look, MINUTES, Outcome, Waiting};
+use crate::{slots, subject};
 
 /// The arguments of a verb that stops an instance.
 #[derive(clap::Args)]

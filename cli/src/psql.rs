@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use howdah_crds::pod::APP;
+use howdah_contract::pod::APP;
 use howdah_crds::status::ConditionType;
 
 use crate::kubectl::Kubectl;

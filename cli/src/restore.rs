@@ -120,7 +120,7 @@ impl Restore {
         if let Some(target) = spec.get_mut("target").filter(|_| self.inclusive) {
             target["inclusive"] = true.into();
         }
-        let checked = serde_json::from_value::<PostgresRestoreSpec>(spec.clone())?.check();
+        let checked = howdah_contract::restore::check(&serde_json::from_value::<PostgresRestoreSpec>(spec.clone())?);
         checked.map_err(|flaws| about_flags(&fields, flaws.to_string().replace("use inPlace", "use --in-place")))?;
         Ok(spec)
     }

@@ -3,9 +3,10 @@
 //! Who leads and who works is read from the record and the pods, which stay true while the operator is not running.
 
 use anyhow::{Context, Result, anyhow};
+use howdah_contract::pod;
 use howdah_crds::network_spec::Route;
 use howdah_crds::status::{ConditionType, InstanceStatus, PostgresClusterStatus};
-use howdah_crds::{PostgresCluster, PostgresClusterSpec, names, pod};
+use howdah_crds::{PostgresCluster, PostgresClusterSpec, names};
 use howdah_quorum::{Member, Record};
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -1,7 +1,7 @@
 //! Read-only queries, through the `psql` beside a PostgreSQL.
 
 use anyhow::{Context, Result};
-use howdah_crds::provision::MAX_NAME_BYTES;
+use howdah_contract::provision::MAX_NAME_BYTES;
 use serde::de::DeserializeOwned;
 
 use crate::kubectl::Kubectl;

@@ -3,7 +3,7 @@
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::CustomResource;
+use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,7 @@ use crate::schema;
 /// Which cluster to back up, and how.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
+    crates(kube_core = "::kube_core"),
     group = "howdah.dev",
     version = "v1",
     kind = "PostgresBackup",

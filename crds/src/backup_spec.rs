@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::backup::BackupType;
-use crate::repository::Checksum;
 use crate::restore::RestoreTarget;
 use crate::schema;
 
@@ -218,4 +217,15 @@ pub enum Fate {
     #[default]
     Retain,
     Delete,
+}
+
+/// The checksum that is sent to S3 with each object. Howdah's own digests do not depend on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Checksum {
+    #[default]
+    None,
+    #[serde(rename = "SHA256")]
+    Sha256,
+    #[serde(rename = "CRC64NVME")]
+    Crc64Nvme,
 }

@@ -1,13 +1,13 @@
 //! The `PostgresCluster` resource, as people write it. Doc comments here are what `kubectl explain` prints.
 //!
 //! Whatever the schema admits must deserialize, or one odd resource would break the watch of all. So values that the
-//! schema cannot type stay JSON here, and [`crate::settings`] judges them.
+//! schema cannot type stay JSON here, and the crate `howdah-contract` judges them.
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
 
 use std::collections::BTreeMap;
 
-use kube::CustomResource;
+use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -16,7 +16,7 @@ use crate::backup_spec::{Backup, Bootstrap, OnDelete, ServiceAccount};
 use crate::network_spec::{NetworkPolicy, Pooler, Services, Tls};
 use crate::provision_spec::{Database, Role};
 use crate::replica::ReplicaOf;
-use crate::schema;
+use crate::schema::{self, is_default};
 use crate::status::PostgresClusterStatus;
 
 pub const MAX_INSTANCES: usize = 9;
@@ -24,6 +24,7 @@ pub const MAX_INSTANCES: usize = 9;
 /// What the cluster should be. An edit is carried out in a safe order, and the condition Reconciling says how far it is.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
+    crates(kube_core = "::kube_core"),
     group = "howdah.dev",
     version = "v1",
     kind = "PostgresCluster",
@@ -142,10 +143,6 @@ pub struct PostgresClusterSpec {
 
 fn default_instances() -> i32 {
     3
-}
-
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -321,7 +318,7 @@ pub struct Postgres {
 impl Postgres {
     /// None also for one that is not valid.
     pub fn major_version(&self) -> Option<u32> {
-        crate::postgres::version(self.version.as_ref()).ok().flatten()
+        crate::image::parse_major(self.version.as_ref()).ok().flatten()
     }
 }
 

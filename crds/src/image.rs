@@ -2,10 +2,15 @@
 
 use std::ops::RangeInclusive;
 
+use serde_json::Value;
+
+use crate::advice::VERSION_ADVICE;
+use crate::units::text_of;
+
 /// The major versions of PostgreSQL that Howdah runs.
 pub const MAJORS: RangeInclusive<u32> = 14..=18;
 
-pub(crate) fn is_name(image: &str) -> bool {
+pub fn is_name(image: &str) -> bool {
     image.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c))
 }
 
@@ -18,6 +23,12 @@ pub fn major_version(image: &str) -> Option<u32> {
         "postgres" | "postgresql" | "postgis" => number(tag),
         _ => tag.split('-').find_map(|word| number(word.strip_prefix("pg")?)),
     }
+}
+
+/// Templating tools write a number as text, and an empty text for one that was not given.
+pub fn parse_major(given: Option<&Value>) -> Result<Option<u32>, &'static str> {
+    let Some(text) = given.and_then(text_of).filter(|text| !text.trim().is_empty()) else { return Ok(None) };
+    text.trim().parse().ok().filter(|major| MAJORS.contains(major)).map(Some).ok_or(VERSION_ADVICE)
 }
 
 #[cfg(test)]

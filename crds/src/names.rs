@@ -136,12 +136,12 @@ pub fn drill_cron_job(cluster: &str) -> String {
     format!("{cluster}-verify")
 }
 
-pub(crate) fn is_label(name: &str) -> bool {
+pub fn is_label(name: &str) -> bool {
     let is_plain = name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
     is_plain && !name.is_empty() && !name.starts_with('-') && !name.ends_with('-')
 }
 
-pub(crate) fn is_object_name(name: &str) -> bool {
+pub fn is_object_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_label)
 }
 
@@ -153,12 +153,12 @@ pub fn is_cluster_name(name: &str) -> bool {
     is_service_name(name) && name.len() <= MAX_CLUSTER_NAME
 }
 
-pub(crate) fn is_service_name(name: &str) -> bool {
+pub fn is_service_name(name: &str) -> bool {
     is_label(name) && name.len() <= 63 && name.starts_with(|c: char| c.is_ascii_lowercase())
 }
 
 /// Of a Secret or a ConfigMap.
-pub(crate) fn is_key(key: &str) -> bool {
+pub fn is_key(key: &str) -> bool {
     let is_plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
     is_plain && (1..=253).contains(&key.len()) && key != "." && !key.starts_with("..")
 }

@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::cluster::is_default;
-use crate::settings::given;
-use crate::{names, schema};
+use crate::names;
+use crate::schema::{self, is_default};
+use crate::text::given;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

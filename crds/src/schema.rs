@@ -1,85 +1,20 @@
 //! The parts of the CRD that its Rust types cannot express: CEL rules, and values of more than one type.
 
-use kube::CustomResourceExt;
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use crate::PostgresCluster;
-use crate::backup::PostgresBackup;
-use crate::backup_settings::{
-    BOOTSTRAP_ADVICE, CLUSTER_NAME_ADVICE, ENDPOINT_ADVICE, LOCATION_ADVICE, RETENTION_ADVICE, SCHEDULE_NAME_ADVICE,
-    URL_ADVICE,
+use crate::advice::{
+    AFTER_ADVICE, BOOTSTRAP_ADVICE, CLUSTER_NAME_ADVICE, DESTINATION_ADVICE, ENDPOINT_ADVICE, LAG_ADVICE,
+    LOCATION_ADVICE, LSN_ADVICE, MAX_LAG_BYTES, MAX_VOLUME_BYTES, MIN_VOLUME_BYTES, NO_TARGET_ADVICE,
+    ONE_TARGET_ADVICE, OVERRIDES_ADVICE, REPLACE_ADVICE, RETENTION_ADVICE, SAME_NAME_ADVICE, SCHEDULE_NAME_ADVICE,
+    SIZE_ADVICE, SOURCE_ADVICE, STRICT_ADVICE, URL_ADVICE, VERSION_ADVICE,
 };
 use crate::instant::NO_ZONE_ADVICE;
 use crate::names::MAX_CLUSTER_NAME;
-use crate::restore::{
-    DESTINATION_ADVICE, LSN_ADVICE, ONE_TARGET_ADVICE, OVERRIDES_ADVICE, PostgresRestore, SAME_NAME_ADVICE,
-};
 use crate::schedule::CRON_ADVICE;
-use crate::settings::{
-    AFTER_ADVICE, LAG_ADVICE, MAX_LAG_BYTES, MAX_VOLUME_BYTES, MIN_VOLUME_BYTES, REPLACE_ADVICE, SIZE_ADVICE,
-    STRICT_ADVICE,
-};
 
-/// The CustomResourceDefinition of [`PostgresCluster`].
-pub fn cluster_crd() -> Value {
-    let mut crd = json!(PostgresCluster::crd());
-    let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
-    root["x-kubernetes-validations"] = json!([{
-        "rule": is_cluster_name("self.metadata.name"),
-        "message": format!(
-            "metadata.name must start with a letter and have at most {MAX_CLUSTER_NAME} lower-case letters, digits \
-             and hyphens, because Services and labels are named after it"
-        ),
-    }]);
-    unwrap_descriptions(root);
-    crd
-}
-
-pub fn backup_crd() -> Value {
-    finished(json!(PostgresBackup::crd()))
-}
-
-pub fn restore_crd() -> Value {
-    finished(json!(PostgresRestore::crd()))
-}
-
-fn finished(mut crd: Value) -> Value {
-    unwrap_descriptions(&mut crd["spec"]["versions"][0]["schema"]);
-    crd
-}
-
-/// The paths, such as `.storage.sise`, that the API server would drop from a cluster's spec in silence.
-pub fn unknown_spec_fields(spec: &Value) -> Vec<String> {
-    fn walk(value: &Value, schema: &Value, path: &str, unknown: &mut Vec<String>) {
-        for (index, entry) in value.as_array().into_iter().flatten().enumerate() {
-            walk(entry, &schema["items"], &format!("{path}[{index}]"), unknown);
-        }
-        let Some((fields, known)) = value.as_object().zip(schema["properties"].as_object()) else { return };
-        for (field, value) in fields {
-            match known.get(field) {
-                Some(schema) => walk(value, schema, &format!("{path}.{field}"), unknown),
-                None => unknown.push(format!("{path}.{}", crate::settings::excerpt(field))),
-            }
-        }
-    }
-    let (crd, mut unknown) = (cluster_crd(), Vec::new());
-    walk(spec, &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"], "", &mut unknown);
-    unknown
-}
-
-fn is_cluster_name(field: &str) -> String {
+pub fn is_cluster_name(field: &str) -> String {
     format!("{field}.matches('^[a-z]([-a-z0-9]{{0,{}}}[a-z0-9])?$')", MAX_CLUSTER_NAME - 2)
-}
-
-/// Doc comments are wrapped for the source, and `kubectl explain` wraps them again.
-fn unwrap_descriptions(schema: &mut Value) {
-    for (key, value) in schema.as_object_mut().into_iter().flatten() {
-        match value {
-            Value::String(text) if key == "description" => *text = text.replace('\n', " "),
-            _ => unwrap_descriptions(value),
-        }
-    }
 }
 
 pub fn spec_rules() -> Value {
@@ -111,7 +46,7 @@ fn bytes(least: u64, most: u64, advice: &str) -> Schema {
 pub fn major_version(_: &mut SchemaGenerator) -> Schema {
     let all: Vec<u32> = crate::image::MAJORS.collect();
     let texts: Vec<String> = all.iter().map(ToString::to_string).chain([String::new()]).collect();
-    int_or_string(&format!("type(self) == int ? self in {all:?} : self in {texts:?}"), crate::postgres::VERSION_ADVICE)
+    int_or_string(&format!("type(self) == int ? self in {all:?} : self in {texts:?}"), VERSION_ADVICE)
 }
 
 pub fn failover_after(_: &mut SchemaGenerator) -> Schema {
@@ -227,7 +162,7 @@ pub fn bootstrap_rules() -> Value {
 
 pub fn replica_rules() -> Value {
     let test = "has(self.connectionSecret) || has(self.repository) || has(self.promote) && self.promote";
-    json!([rule(test, crate::replica::SOURCE_ADVICE)])
+    json!([rule(test, SOURCE_ADVICE)])
 }
 
 pub fn target_rules() -> Value {
@@ -236,7 +171,7 @@ pub fn target_rules() -> Value {
         // kubectl drops a field with no value, such as a time that a template has lost.
         rule(
             "has(self.time) || has(self.lsn) || has(self.xid) || has(self.restorePoint) || has(self.backup)",
-            crate::restore::NO_TARGET_ADVICE
+            NO_TARGET_ADVICE
         ),
         field_rule("time", "!self.time.matches('^ *[0-9]{4}-[0-9]+-[0-9]+([Tt ][0-9:., ]*)?$')", NO_ZONE_ADVICE),
         field_rule("lsn", "self.lsn.matches('^ *[0-9a-fA-F]{1,8}/[0-9a-fA-F]{1,8} *$')", LSN_ADVICE),
@@ -254,4 +189,8 @@ pub fn restore_rules() -> Value {
         field_rule("into", "self.into != self.cluster", SAME_NAME_ADVICE),
         field_rule("overrides", "has(self.into)", OVERRIDES_ADVICE),
     ])
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -1,4 +1,4 @@
-//! Amounts as a status shows them to people.
+//! Text that people give, and amounts and lists as they are shown to them.
 
 use std::time::Duration;
 
@@ -19,6 +19,25 @@ pub fn duration(duration: Duration) -> String {
         seconds @ 10..60 => format!("{seconds}s"),
         seconds @ 60..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
         seconds => format!("{}h {}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+/// Templating tools write an empty string for a value that was not given.
+pub fn given(text: &Option<String>) -> Option<&str> {
+    text.as_deref().map(str::trim).filter(|text| !text.is_empty())
+}
+
+/// Enough of a user's text to recognise it in a message.
+pub fn excerpt(text: &str) -> String {
+    text.chars().take(64).flat_map(char::escape_debug).collect()
+}
+
+/// Such as "shop-1, shop-2 and shop-3".
+pub fn in_words<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    match items.pop() {
+        Some(last) if !items.is_empty() => format!("{} and {last}", items.join(", ")),
+        last => last.unwrap_or_default(),
     }
 }
 

@@ -77,7 +77,7 @@ pub fn parse_period(text: &str) -> Option<Duration> {
 }
 
 /// A string or a number, as text.
-pub(crate) fn text_of(value: &Value) -> Option<String> {
+pub fn text_of(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
         Value::Number(number) => Some(number.to_string()),

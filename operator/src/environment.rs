@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use howdah_contract::pod::env;
 use howdah_crds::image::{self, MAJORS};
-use howdah_crds::pod::env;
 
 pub const AGENT_IMAGE: &str = "HOWDAH_AGENT_IMAGE";
 pub const POSTGRES_IMAGE: &str = "HOWDAH_POSTGRES_IMAGE";

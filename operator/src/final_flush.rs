@@ -3,9 +3,9 @@
 //! Only the agents can show that: `NAME-config` asks them to keep clients out and to archive the rest. The request has
 //! the UID of the restore or of the cluster as its id, and stands until that has ended, so an answer is never outdated.
 
+use howdah_contract::report::FinalFlush;
 use howdah_crds::backup_status::{InPlaceStatus, LastCommits, Stage};
 use howdah_crds::status::{ConditionType, Phase};
-use howdah_proto::FinalFlush;
 
 use crate::plan::departure::{deletes, keeps_backups};
 use crate::snapshot::{Deletion, Instance};

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::pod;
+use howdah_contract::report::{
+    Archive, FinalFlush, Loaded, LogicalSlot, Problem, Provisioned, UpgradeChore, VolumeUse,
+};
 use howdah_crds::status::{InstanceStatus, Phase, PostgresClusterStatus};
-
-use howdah_crds::{PostgresClusterSpec, names, pod};
-use howdah_proto::{Archive, FinalFlush, Loaded, LogicalSlot, Problem, Provisioned, UpgradeChore, VolumeUse};
+use howdah_crds::{PostgresClusterSpec, names};
 use howdah_quorum::{MemberId, Record, RecordError, Returned};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;

@@ -1,7 +1,7 @@
 //! How full the volumes are, and the size that `storage.growTo` gives them.
 
-use howdah_crds::settings::Settings;
-use howdah_proto::VolumeUse;
+use howdah_contract::report::VolumeUse;
+use howdah_contract::settings::Settings;
 
 use crate::claim::Claim;
 use crate::snapshot::{Instance, Snapshot};

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use howdah_crds::backup_settings::Source;
+use howdah_contract::backup_settings::Source;
+use howdah_contract::flaws::Flaws;
+use howdah_contract::job::Task;
+use howdah_contract::report::{Archive, ProblemKind};
+use howdah_contract::repository::{Bootstrap, CloneConfig, RestoreConfig};
+use howdah_contract::settings::Settings;
 use howdah_crds::backup_status::{InPlaceStatus, Stage};
 use howdah_crds::cluster::{Durability, Updates};
-use howdah_crds::job::Task;
 use howdah_crds::network_spec::{Route, Services};
-use howdah_crds::repository::{Bootstrap, CloneConfig, RestoreConfig};
-use howdah_crds::settings::{Flaws, Settings};
 use howdah_crds::status::{Phase, Role};
 use howdah_crds::{PostgresClusterSpec, names};
-use howdah_proto::{Archive, ProblemKind};
 use howdah_quorum::{Member, Record, quorum_copies};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
@@ -380,14 +381,5 @@ impl<'a> View<'a> {
 
     pub fn read_write_key(&self) -> Key {
         Kind::Service.named(self.service(Route::ReadWrite))
-    }
-}
-
-/// Such as "shop-1, shop-2 and shop-3".
-pub fn in_words<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    let mut items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
-    match items.pop() {
-        Some(last) if !items.is_empty() => format!("{} and {last}", items.join(", ")),
-        last => last.unwrap_or_default(),
     }
 }

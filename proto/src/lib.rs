@@ -5,13 +5,6 @@ use rustls::crypto::CryptoProvider;
 
 tonic::include_proto!("howdah.v1");
 
-impl LogicalSlot {
-    /// On a standby: a consumer could resume from this slot after a failover.
-    pub fn is_usable_copy(&self) -> bool {
-        self.failover && self.state() != SlotState::Lost
-    }
-}
-
 /// Call this first in `main`, before any thread starts, in every binary that resolves names.
 ///
 /// A static glibc has the `files` and `dns` resolvers built in. It would load any other that the image's

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use howdah_proto::Archive;
+use howdah_contract::report::Archive;
 use howdah_quorum::Lsn;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 

@@ -6,8 +6,8 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use howdah_crds::pod::AgentConfig;
-use howdah_proto::FinalFlush;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::report::FinalFlush;
 use howdah_quorum::Duty;
 use tokio::time::{sleep, timeout};
 

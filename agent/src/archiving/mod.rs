@@ -21,15 +21,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use howdah_archive::{Segment, Timeline};
-use howdah_crds::repository::ArchiveConfig;
+use howdah_contract::repository::ArchiveConfig;
 use howdah_proto::Phase;
 use howdah_quorum::Record;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-pub use self::desk::Desk;
 use self::desk::Flush;
-pub use self::fetch::spool;
 use self::peers::Peers;
 use self::ship::Shipper;
 use crate::Layout;
@@ -38,6 +36,9 @@ use crate::control::SecretSource;
 use crate::net::server::{Outlook, Outlooks};
 use crate::postgres::AFTERMATH;
 use crate::volume::Volume;
+
+pub use self::desk::Desk;
+pub use self::fetch::spool;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_archive::{Access, Line, Lsn, Repository, Segment};
-use howdah_crds::repository::ArchiveConfig;
+use howdah_contract::repository::ArchiveConfig;
 use howdah_quorum::Record;
 use jiff::Timestamp;
 use tokio::sync::mpsc;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_archive::{Incarnation, Line, Lineage, Origin, Progress, Repository, Summary, Timeline};
-use howdah_crds::repository::ArchiveConfig;
-use howdah_proto::{Backups, Want, Window};
+use howdah_contract::report::{Backups, Want, Window};
+use howdah_contract::repository::ArchiveConfig;
 use howdah_quorum::Record;
 use jiff::Timestamp;
 use tokio::task::spawn_blocking;
@@ -146,20 +146,20 @@ fn backups(summary: Summary, before: Option<&Backups>) -> Backups {
     }
 }
 
-fn holdings(found: howdah_archive::Holdings) -> howdah_proto::Holdings {
-    let earlier = found.earlier.into_iter().map(|(id, from, until)| howdah_proto::EarlierWindow {
+fn holdings(found: howdah_archive::Holdings) -> howdah_contract::report::Holdings {
+    let earlier = found.earlier.into_iter().map(|(id, from, until)| howdah_contract::report::EarlierWindow {
         incarnation: id.to_string(),
         from_micros: from.as_microsecond(),
         until_micros: until.as_microsecond(),
     });
-    let backups = found.backups.into_iter().map(|manifest| howdah_proto::StoredBackup {
+    let backups = found.backups.into_iter().map(|manifest| howdah_contract::report::StoredBackup {
         id: manifest.id.to_string(),
         name: manifest.name,
         incremental: manifest.parent.is_some(),
         finished_micros: manifest.finished.as_microsecond(),
         stored_bytes: manifest.stored_bytes,
     });
-    howdah_proto::Holdings { earlier: earlier.collect(), backups: backups.collect() }
+    howdah_contract::report::Holdings { earlier: earlier.collect(), backups: backups.collect() }
 }
 
 type Past = (Origin, Lineage, Vec<(Timeline, Vec<u8>)>);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use howdah_archive::{Line, Origin, Repository, Writer, WriterState};
-use howdah_crds::pod::Identity;
+use howdah_contract::config::Identity;
 use howdah_quorum::Record;
 use jiff::Timestamp;
 use tokio::time::timeout;

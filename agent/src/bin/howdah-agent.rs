@@ -8,8 +8,8 @@ use clap::{Args, Parser};
 use howdah_agent::job::{self, Job};
 use howdah_agent::kubernetes::Kubernetes;
 use howdah_agent::{Layout, Pod, install, pool};
-use howdah_crds::job::JobConfig;
-use howdah_crds::pod::{self, env};
+use howdah_contract::job::JobConfig;
+use howdah_contract::pod::{self, env};
 
 /// The sidecar of a Howdah instance. The operator sets its arguments and environment.
 #[derive(Parser)]
@@ -43,9 +43,9 @@ struct JobArgs {
     namespace: String,
     #[arg(long, env = env::CLUSTER)]
     cluster: String,
-    #[arg(long, env = howdah_crds::job::env::NAME)]
+    #[arg(long, env = howdah_contract::job::env::NAME)]
     name: String,
-    #[arg(long, env = howdah_crds::job::env::CONFIG)]
+    #[arg(long, env = howdah_contract::job::env::CONFIG)]
     config: String,
 }
 

@@ -5,7 +5,7 @@ use clap::{Parser, Subcommand};
 use howdah_agent::Layout;
 use howdah_agent::runner::forward::Forward;
 use howdah_agent::runner::{Post, fetch};
-use howdah_crds::pod;
+use howdah_contract::pod;
 
 /// The first process of a Howdah instance's PostgreSQL container. It starts and stops postgres for the agent.
 #[derive(Parser)]

@@ -4,7 +4,7 @@
 //! no event trigger. Each step can be repeated.
 
 use anyhow::{Context, Result};
-use howdah_crds::provision::{OWN_PREFIX, Provision};
+use howdah_contract::provision::{OWN_PREFIX, Provision};
 use howdah_quorum::Incarnation;
 use postgres_protocol::escape::escape_literal as literal;
 use serde::{Deserialize, Serialize};

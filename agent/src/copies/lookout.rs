@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, anyhow, bail};
 use howdah_archive::{Line, Repository};
-use howdah_crds::pod::Identity;
+use howdah_contract::config::Identity;
 use jiff::Timestamp;
 
 use super::presence::{Presence, Sightings, concerning};

@@ -5,8 +5,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use howdah_crds::pod::AgentConfig;
-use howdah_crds::repository::RepositoryConfig;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::repository::RepositoryConfig;
 use howdah_quorum::{Incarnation, Record};
 use serde::{Deserialize, Serialize};
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use howdah_archive::{Writer, WriterState};
-use howdah_crds::pod::Identity;
+use howdah_contract::config::Identity;
 use jiff::{SignedDuration, Timestamp};
 
 /// How often a primary says that it runs.

@@ -6,8 +6,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use howdah_crds::pod::{AgentConfig, POSTGRES_PORT};
-use howdah_crds::repository::Location;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::pod::POSTGRES_PORT;
+use howdah_contract::repository::Location;
 use howdah_quorum::{Address, Fork, Record};
 use postgres_protocol::escape::escape_literal as literal;
 use tokio::time::{Instant, timeout};

@@ -10,16 +10,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use howdah_proto::VolumeUse;
+use howdah_contract::report::VolumeUse;
 use howdah_quorum::Disk;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use self::space::Space;
-pub use self::space::{Squeeze, free_last_reserve};
 use crate::Layout;
 use crate::config::Configuration;
+
+pub use self::space::{Squeeze, free_last_reserve};
 
 const PROBE_PERIOD: Duration = Duration::from_secs(3);
 /// A busy disk must never be mistaken for a dead one.

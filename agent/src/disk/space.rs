@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use howdah_archive::SEGMENT_BYTES;
-use howdah_proto::VolumeUse;
+use howdah_contract::report::VolumeUse;
 use rustix::fs::FallocateFlags;
 
 use crate::{Layout, files};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
-use howdah_crds::pod::AGENT_PORT;
+use howdah_contract::pod::AGENT_PORT;
 use howdah_proto::agent_client::AgentClient;
 use howdah_proto::{CheckpointRequest, FlushRequest, Phase, StatusRequest, StatusResponse, SurveyRequest};
 use howdah_quorum::{Incarnation, Lsn, Record};

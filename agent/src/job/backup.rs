@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use howdah_archive::{BackupId, Draft, Facts, Line, Manifest, Repository};
+use howdah_contract::job::{Drill, DrillOutcome, Origin, RETENTION_FAILED, SCHEDULE_LABEL};
 use howdah_crds::backup::{BackupPhase, BackupType, PostgresBackup, PostgresBackupSpec, PostgresBackupStatus};
-use howdah_crds::job::{Drill, DrillOutcome, Origin, RETENTION_FAILED, SCHEDULE_LABEL};
 use howdah_crds::names::CLUSTER_LABEL;
 use howdah_crds::text;
 use howdah_quorum::Address;

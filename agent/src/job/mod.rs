@@ -17,13 +17,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use howdah_archive::Repository;
-use howdah_crds::job::{GAVE_UP, JobConfig, Task};
+use howdah_contract::job::{GAVE_UP, JobConfig, Task};
 use tokio::time::{Instant, sleep};
 
 use self::agents::Agents;
-pub use self::plane::{JobPlane, Kubernetes};
 use crate::secrets::Secrets;
 use crate::{Layout, repository, runner};
+
+pub use self::plane::{JobPlane, Kubernetes};
 
 pub struct Job {
     pub name: String,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use howdah_archive::IncarnationId;
-use howdah_crds::repository::Goal;
+use howdah_contract::repository::Goal;
 use howdah_crds::restore::{PostgresRestoreStatus, RestorePhase, RestorePlan};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 

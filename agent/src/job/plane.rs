@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use howdah_contract::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, SCHEDULE_LABEL};
 use howdah_crds::backup::{PostgresBackup, PostgresBackupStatus};
-use howdah_crds::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, SCHEDULE_LABEL};
 use howdah_crds::names::{self, CLUSTER_LABEL};
 use howdah_crds::restore::{PostgresRestoreStatus, RestorePhase};
 use k8s_openapi::api::core::v1::ConfigMap;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use howdah_archive::{Goal, IncarnationId, Plan, Repository};
-use howdah_crds::job::{DRILL_FORMAT, Drill, DrillOutcome};
-use howdah_crds::pod;
+use howdah_contract::job::{DRILL_FORMAT, Drill, DrillOutcome};
+use howdah_contract::pod;
 use jiff::Timestamp;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, timeout};

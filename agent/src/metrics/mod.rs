@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use howdah_crds::pod::METRICS_PORT;
+use howdah_contract::pod::METRICS_PORT;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{Instant, timeout};

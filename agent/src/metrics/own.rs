@@ -1,7 +1,7 @@
 //! The metrics that come from the agent itself.
 
-use howdah_crds::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY};
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY};
 use howdah_proto::Phase;
 
 use super::text::{Kind, Page};

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use futures::future::join_all;
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
 use tokio_postgres::{Client, SimpleQueryMessage, SimpleQueryRow};
 
 use super::text::{Kind, Page};

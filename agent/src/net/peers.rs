@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use howdah_crds::pod::AGENT_PORT;
+use howdah_contract::pod::AGENT_PORT;
 use howdah_proto::ReportsRequest;
 use howdah_proto::agent_client::AgentClient;
 use howdah_quorum::{Instance, Lsn, Record, Report};

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use axum::http::StatusCode;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use howdah_crds::pod;
+use howdah_contract::pod;
 use howdah_proto::agent_server::{Agent, AgentServer};
 use howdah_proto::{
     BundleRequest, BundleResponse, CheckpointRequest, CheckpointResponse, FlushRequest, FlushResponse, ListWalRequest,

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use howdah_crds::network::PoolConfig;
-use howdah_crds::pod::{POOLER_ROLE, POSTGRES_PORT};
+use howdah_contract::network::PoolConfig;
+use howdah_contract::pod::{POOLER_ROLE, POSTGRES_PORT};
 use postgres_protocol::escape::escape_identifier;
 use rand::distr::{Alphanumeric, SampleString};
 use rustix::process::{Pid, Signal, kill_process};

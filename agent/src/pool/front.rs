@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use howdah_crds::pod::POSTGRES_PORT;
-use howdah_crds::provision::MAX_NAME_BYTES;
+use howdah_contract::pod::POSTGRES_PORT;
+use howdah_contract::provision::MAX_NAME_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::task::JoinSet;

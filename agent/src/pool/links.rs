@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use howdah_crds::pod::AGENT_PORT;
+use howdah_contract::pod::AGENT_PORT;
 use howdah_proto::agent_client::AgentClient;
 use howdah_proto::{SteerRequest, SteerResponse};
 use tokio::sync::watch;

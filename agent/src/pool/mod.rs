@@ -19,8 +19,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use howdah_crds::network::PoolConfig;
-use howdah_crds::pod::{POOL_KEY, POSTGRES_PORT, RETIRED_FILE, secret};
+use howdah_contract::network::PoolConfig;
+use howdah_contract::pod::{POOL_KEY, POSTGRES_PORT, RETIRED_FILE, secret};
 use howdah_proto::{SteerRequest, SteerResponse};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::ServerConfig;

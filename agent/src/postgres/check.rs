@@ -1,8 +1,8 @@
 //! Has the image's own postgres judge the spec before anything depends on it.
 
 use anyhow::{Result, bail};
+use howdah_contract::config::Tuning;
 use howdah_crds::image::MAJORS;
-use howdah_crds::pod::Tuning;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 

@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
-use howdah_crds::pod::{self, AgentConfig, Tuning, secret};
-use howdah_crds::tuning::{self, Tuned};
+use howdah_contract::config::{AgentConfig, Tuning};
+use howdah_contract::pod::{self, secret};
+use howdah_contract::tuning::{self, Tuned};
 use howdah_quorum::{Address, Door, Duty, Settings};
 
 use super::check::STATEMENTS;

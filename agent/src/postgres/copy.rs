@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use howdah_crds::pod::{APP, PEER_ROLE};
+use howdah_contract::pod::{APP, PEER_ROLE};
 use howdah_quorum::{StartAs, Upstream};
 use tokio::time::timeout;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use howdah_crds::pod::Tuning;
+use howdah_contract::config::Tuning;
 use serde::{Deserialize, Serialize};
 
 use super::matched::Levels;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use howdah_crds::pod::AgentConfig;
-use howdah_proto::{LogicalSlot, Phase, SlotState};
+use howdah_contract::config::AgentConfig;
+use howdah_contract::report::{LogicalSlot, SlotState};
+use howdah_proto::Phase;
 use howdah_quorum::Duty;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;

@@ -4,7 +4,8 @@
 //! on the standbys first, and fall there only after they have fallen on the primary.
 
 use anyhow::Result;
-use howdah_crds::pod::{MATCHED_PARAMETERS, Tuning};
+use howdah_contract::config::Tuning;
+use howdah_contract::pod::MATCHED_PARAMETERS;
 use serde::{Deserialize, Serialize};
 
 use super::{args, conf};

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use howdah_crds::tuning::{Allowance, tuned};
+use howdah_contract::tuning::{Allowance, tuned};
 
 const MIB: u64 = 1 << 20;
 /// For what a process has besides its work: its caches, and its libraries' data.

@@ -31,8 +31,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use howdah_crds::pod::AgentConfig;
-use howdah_proto::{Loaded, LogicalSlot, Provisioned, UpgradeChore};
+use howdah_contract::config::AgentConfig;
+use howdah_contract::report::{Loaded, LogicalSlot, Provisioned, UpgradeChore};
 use howdah_quorum::{Action, Duty, Settings};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;

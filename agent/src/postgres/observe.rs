@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use howdah_proto::Problem;
+use howdah_contract::report::Problem;
 use howdah_quorum::{
     Data, Duty, Feed, Lsn, Observation, Position, Primary, Sender, Server, Settings, Standby, Timeline,
 };

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use howdah_crds::pod::Tuning;
-use howdah_proto::{Loaded, Phase};
+use howdah_contract::config::Tuning;
+use howdah_contract::report::Loaded;
+use howdah_proto::Phase;
 use howdah_quorum::{Epoch, Request, StartAs};
 use tokio::time::{sleep, timeout};
 

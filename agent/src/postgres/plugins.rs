@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
 
 use super::conf;
 

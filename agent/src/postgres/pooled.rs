@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
 use howdah_quorum::Door;
 use rustix::process::Signal;
 use tokio::time::{Instant, timeout};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::BytesMut;
-use howdah_crds::pod::{PEER_ROLE, POSTGRES_PORT, secret};
+use howdah_contract::pod::{PEER_ROLE, POSTGRES_PORT, secret};
 use howdah_quorum::{Address, Lsn};
 use postgres_protocol::message::frontend;
 use rustls::client::WebPkiServerVerifier;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
 use howdah_quorum::{Door, Duty, MemberId, Settings, Shutdown, StartAs, Timeline};
 use rustix::process::Signal;
 use tokio::time::timeout;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
-use howdah_crds::pod::{PEER_ROLE, POSTGRES_PORT};
+use howdah_contract::pod::{PEER_ROLE, POSTGRES_PORT};
 use howdah_quorum::{Lsn, MemberId};
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::types::Type;

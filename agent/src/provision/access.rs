@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use anyhow::Result;
-use howdah_crds::pod::PEER_ROLE;
+use howdah_contract::pod::PEER_ROLE;
 use howdah_proto::Phase;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::Client;

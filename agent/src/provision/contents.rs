@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use howdah_crds::provision::{Database, Slot, entry};
+use howdah_contract::flaws::entry;
+use howdah_contract::provision::{Database, Slot};
 use howdah_crds::provision_spec::{Extension, Publication};
 
 use super::databases::{path, readers_group};

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use howdah_contract::flaws::entry;
+use howdah_contract::provision::{Database, MAX_NAME_BYTES, OWN_PREFIX, Provision};
 use howdah_crds::names;
-use howdah_crds::provision::{Database, MAX_NAME_BYTES, OWN_PREFIX, Provision, entry};
 
 use super::{Problems, Session, ident, roles};
 

@@ -2,7 +2,7 @@
 //! and the language is made the default of every session.
 
 use anyhow::Result;
-use howdah_crds::pod::Tuning;
+use howdah_contract::config::Tuning;
 
 use super::{Problems, Session, literal};
 use crate::postgres::conf::LANGUAGE;

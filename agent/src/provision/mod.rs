@@ -16,9 +16,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use howdah_crds::pod::POOLER_ROLE;
-use howdah_crds::provision::Provision;
-use howdah_proto::{Phase, Problem, ProblemKind, Provisioned};
+use howdah_contract::pod::POOLER_ROLE;
+use howdah_contract::provision::Provision;
+use howdah_contract::report::{Problem, ProblemKind, Provisioned};
+use howdah_proto::Phase;
 use postgres_protocol::escape::{escape_identifier as ident, escape_literal as literal};
 use tokio::time::{sleep, timeout};
 use tokio_postgres::Client;

@@ -1,8 +1,8 @@
 //! What Howdah itself keeps in the database `postgres`.
 
 use anyhow::Result;
-use howdah_crds::pod::POOLER_ROLE;
-use howdah_crds::provision::OWN_PREFIX;
+use howdah_contract::pod::POOLER_ROLE;
+use howdah_contract::provision::OWN_PREFIX;
 
 use super::{Problems, Session};
 use crate::postgres::check::{STATEMENTS, Version};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use howdah_crds::provision::Provision;
+use howdah_contract::provision::Provision;
 use tokio::task::spawn_blocking;
 
 use crate::{ControlPlane, SecretData, scram};

@@ -5,7 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use howdah_crds::pod::POSTGRES_PORT;
+use howdah_contract::pod::POSTGRES_PORT;
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::files;

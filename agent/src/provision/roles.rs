@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use howdah_crds::provision::{Attribute, Field, OWN_PREFIX, Provision, Rights, Role, entry};
+use howdah_contract::flaws::entry;
+use howdah_contract::provision::{Attribute, Field, OWN_PREFIX, Provision, Rights, Role};
 use tokio_postgres::error::SqlState;
 
 use super::passwords::Passwords;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
+use howdah_contract::provision::{Database, OWN_PREFIX, Seed};
 use howdah_crds::names;
-use howdah_crds::provision::{Database, OWN_PREFIX, Seed};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 

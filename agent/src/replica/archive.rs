@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use howdah_archive::{Goal, Line, Lineage, Plan, Repository, Segment, Timeline};
-use howdah_crds::repository::RepositoryConfig;
+use howdah_contract::repository::RepositoryConfig;
 use howdah_quorum::{Lsn, SystemId};
 use tokio::time::Instant;
 

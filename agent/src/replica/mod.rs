@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use howdah_archive::{Lineage, Timeline};
-use howdah_crds::replica::ReplicaConfig;
+use howdah_contract::replica::ReplicaConfig;
 use howdah_proto::Phase;
 use howdah_quorum::{Epoch, Feed, Lsn, Record};
 use tokio::sync::watch::Sender;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use howdah_archive::Segment;
-use howdah_crds::replica::ReplicaConfig;
-use howdah_crds::repository::RepositoryConfig;
+use howdah_contract::replica::ReplicaConfig;
+use howdah_contract::repository::RepositoryConfig;
 use howdah_quorum::{Feed, Lsn, Position, Repair, SystemId, Timeline};
 use tokio::sync::watch::Sender;
 use tokio::time::{Instant, sleep, timeout};

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use howdah_crds::pod::secret;
-use howdah_crds::provision::Provision;
-use howdah_crds::repository::CloneConfig;
+use howdah_contract::pod::secret;
+use howdah_contract::provision::Provision;
+use howdah_contract::repository::CloneConfig;
 use howdah_quorum::Address;
 use tokio::time::{sleep, timeout};
 

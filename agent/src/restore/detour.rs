@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use howdah_archive::{Damage, Error, Goal, Lsn, Plan, Repository};
-use howdah_crds::provision::Provision;
+use howdah_contract::provision::Provision;
 use tokio::time::timeout;
 
 use super::{Lasting, Site, fitting};

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use howdah_archive::{IncarnationId, Origin, RestoredFrom};
-use howdah_crds::pod::AgentConfig;
-use howdah_crds::repository::{Bootstrap, RestoreConfig};
-use howdah_proto::ProblemKind;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::report::ProblemKind;
+use howdah_contract::repository::{Bootstrap, RestoreConfig};
 use tokio::time::sleep;
 
 use super::progress::{Progress, Stage};
@@ -94,7 +94,7 @@ impl Postgres {
             volume: self.volume.clone(),
             runner: self.runner.clone(),
             major,
-            libraries: howdah_crds::job::library_parameters(&config.tuning.parameters),
+            libraries: howdah_contract::job::library_parameters(&config.tuning.parameters),
             progress: self.progress.clone(),
         }
     }

@@ -22,12 +22,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use howdah_archive::{Goal, Line, Lsn, Plan, SEGMENT_BYTES, Stop, Target, Timeline};
-use howdah_crds::provision::Provision;
-use howdah_crds::repository;
+use howdah_contract::provision::Provision;
+use howdah_contract::repository;
 
-pub use self::progress::Progress;
 use self::progress::Stage;
-pub use self::server::Server;
 use self::settings::Settings;
 use self::wal::Supply;
 use crate::postgres::datadir;
@@ -35,6 +33,9 @@ use crate::problem::{self, BadSpec};
 use crate::runner::client::Runner;
 use crate::volume::Volume;
 use crate::{Layout, files};
+
+pub use self::progress::Progress;
+pub use self::server::Server;
 
 /// The least WAL that replay and promotion have on the volume at once.
 const WAL_BYTES: u64 = 4 * SEGMENT_BYTES;
@@ -95,7 +96,7 @@ pub struct Site {
     pub volume: Volume,
     pub runner: Runner,
     pub major: u32,
-    /// The spec's [`howdah_crds::job::library_parameters`].
+    /// The spec's [`howdah_contract::job::library_parameters`].
     pub libraries: BTreeMap<String, String>,
     pub progress: Progress,
 }

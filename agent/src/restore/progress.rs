@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use howdah_proto::Problem;
+use howdah_contract::report::Problem;
 use tokio::sync::watch;
 
 /// In the order in which they come. Each number is a percentage.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use howdah_archive::SEGMENT_BYTES;
-use howdah_crds::pod::PEER_ROLE;
+use howdah_contract::pod::PEER_ROLE;
 use howdah_quorum::{Repair, SystemId};
 use serde::Deserialize;
 

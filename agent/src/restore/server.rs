@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use howdah_crds::provision::Provision;
+use howdah_contract::provision::Provision;
 use howdah_proto::RunResponse;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};

@@ -65,7 +65,7 @@ impl Settings {
         let Limits { prepared, connections, locks } = self.limits;
         let mut lines = vec![
             line("listen_addresses", ""),
-            line("port", howdah_crds::pod::POSTGRES_PORT),
+            line("port", howdah_contract::pod::POSTGRES_PORT),
             line("unix_socket_directories", folder.display()),
             line("unix_socket_permissions", "0700"),
             line("hba_file", folder.join("pg_hba.conf").display()),

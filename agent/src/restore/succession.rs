@@ -5,8 +5,8 @@ use std::future::pending;
 
 use anyhow::Result;
 use howdah_archive::{Incarnation, IncarnationId, Origin, Repository, WriterState};
-use howdah_crds::pod::AgentConfig;
-use howdah_crds::repository::RestoreConfig;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::repository::RestoreConfig;
 use tokio::time::sleep;
 
 use crate::archiving::tenancy;

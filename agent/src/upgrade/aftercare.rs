@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use howdah_crds::pod::PEER_ROLE;
-use howdah_crds::provision::Provision;
-use howdah_proto::UpgradeChoreStage::Finishing;
+use howdah_contract::pod::PEER_ROLE;
+use howdah_contract::provision::Provision;
+use howdah_contract::report::UpgradeChoreStage::Finishing;
 use howdah_quorum::Incarnation;
 use tokio::time::{sleep, timeout};
 use tracing::warn;

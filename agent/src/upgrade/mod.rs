@@ -21,16 +21,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
-use howdah_proto::{Phase, UpgradeChore, UpgradeChoreStage};
+use howdah_contract::report::{UpgradeChore, UpgradeChoreStage};
+use howdah_proto::Phase;
 use howdah_quorum::{Door, Incarnation, Lsn, Record};
 use rustix::process::Signal;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-pub use self::relay::Relay;
-pub use self::runners::Runners;
 use self::settle::Journal;
-pub use self::settle::settle;
 use self::workshop::Workshop;
 use crate::archiving::Desk;
 use crate::driver::within_deadline;
@@ -40,6 +38,10 @@ use crate::postgres::{AFTERMATH, DEADLINE, Postgres, args, conf, datadir, sql};
 use crate::problem::{self, BadSpec};
 use crate::runner::client::Runner;
 use crate::{ControlPlane, files};
+
+pub use self::relay::Relay;
+pub use self::runners::Runners;
+pub use self::settle::settle;
 
 /// The longest that clients are kept out before the old version comes back.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(3600);

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use howdah_crds::pod::{AgentConfig, POSTGRES_PORT};
+use howdah_contract::config::AgentConfig;
+use howdah_contract::pod::POSTGRES_PORT;
 use howdah_proto::RunRequest;
 use howdah_quorum::{Door, Duty, Epoch, Settings, Shutdown, SyncSetting};
 use tokio::task::spawn_blocking;

@@ -5,9 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, ensure};
 use howdah_archive::{Lsn, Segment};
+use howdah_contract::job::{Drill, DrillOutcome};
+use howdah_contract::report::Archive;
 use howdah_crds::backup::{BackupPhase, BackupType};
-use howdah_crds::job::{Drill, DrillOutcome};
-use howdah_proto::Archive;
 use howdah_quorum::Verb;
 
 use crate::harness::backups::archived;

@@ -4,8 +4,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Context;
-use howdah_crds::pod::secret;
-use howdah_proto::{Phase, ProblemKind};
+use howdah_contract::pod::secret;
+use howdah_contract::report::ProblemKind;
+use howdah_proto::Phase;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin, secrets};

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
-use howdah_proto::SlotState;
+use howdah_contract::report::SlotState;
 use howdah_quorum::{Epoch, Verb};
 use rustix::process::{Pid, Signal, kill_process};
 

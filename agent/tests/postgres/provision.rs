@@ -3,11 +3,11 @@
 use std::process::Command;
 
 use anyhow::{Context, ensure};
+use howdah_contract::pod::secret;
+use howdah_contract::report::Problem;
+use howdah_contract::report::ProblemKind::{self, BadSpec, Retrying};
+use howdah_contract::repository::{Bootstrap, CloneConfig};
 use howdah_crds::names::password_key;
-use howdah_crds::pod::secret;
-use howdah_crds::repository::{Bootstrap, CloneConfig};
-use howdah_proto::ProblemKind::{BadSpec, Retrying};
-use howdah_proto::{Problem, ProblemKind};
 use serde_json::{Value, json};
 
 use crate::harness::{Cluster, PASSWORDS, eventually, old_postgres_bin, postgres_bin, provision};

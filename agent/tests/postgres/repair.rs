@@ -3,8 +3,8 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
+use howdah_contract::report::ProblemKind;
 use howdah_crds::cluster::Durability;
-use howdah_proto::ProblemKind;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin};

@@ -3,10 +3,10 @@
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, ensure};
+use howdah_contract::config::AgentConfig;
+use howdah_contract::replica::ReplicaConfig;
+use howdah_contract::repository::{Bootstrap, Goal, Location, RepositoryConfig, RestoreConfig, Target};
 use howdah_crds::backup::BackupType;
-use howdah_crds::pod::AgentConfig;
-use howdah_crds::replica::ReplicaConfig;
-use howdah_crds::repository::{Bootstrap, Goal, Location, RepositoryConfig, RestoreConfig, Target};
 use howdah_quorum::{Record, Timeline};
 use rustix::process::{Pid, Signal, kill_process};
 

@@ -3,9 +3,10 @@
 use std::fs;
 
 use anyhow::{Context, ensure};
-use howdah_crds::pod::Tuning;
-use howdah_crds::tuning::Allowance;
-use howdah_proto::{Loaded, Phase, Problem, ProblemKind};
+use howdah_contract::config::Tuning;
+use howdah_contract::report::{Loaded, Problem, ProblemKind};
+use howdah_contract::tuning::Allowance;
+use howdah_proto::Phase;
 
 use crate::harness::{Cluster, eventually, major, old_postgres_bin, postgres_bin};
 

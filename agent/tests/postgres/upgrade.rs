@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use howdah_crds::pod::AgentConfig;
-use howdah_proto::UpgradeChoreStage;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::report::UpgradeChoreStage;
 use howdah_quorum::{Upgrade, UpgradeStage};
 use serde_json::json;
 

@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use clap::builder::PossibleValuesParser;
-use howdah_crds::pod::APP;
-use howdah_crds::provision::Provision;
-use howdah_crds::settings::Flaws;
-use howdah_crds::uri::{self, Credentials};
+use howdah_contract::flaws::Flaws;
+use howdah_contract::pod::APP;
+use howdah_contract::provision::Provision;
+use howdah_contract::uri::{self, Credentials};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};

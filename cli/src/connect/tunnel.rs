@@ -7,8 +7,8 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use howdah_contract::pod::POSTGRES_PORT;
 use howdah_crds::names;
-use howdah_crds::pod::POSTGRES_PORT;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::process::Child;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use howdah_crds::settings::given;
 use howdah_crds::status::ConditionType;
+use howdah_crds::text::given;
 use serde_json::Value;
 
 use super::{Check, Finding, Severity};

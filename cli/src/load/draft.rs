@@ -1,7 +1,7 @@
 //! A database that is loaded under a name of Howdah's, and gets its own once all has succeeded.
 
 use anyhow::{Result, bail};
-use howdah_crds::pod::APP;
+use howdah_contract::pod::APP;
 
 use super::roles::Tenancy;
 use super::survey::{Contents, Survey};

@@ -1,6 +1,6 @@
 //! What a dump has from the service or the operator that it was taken under.
 
-use howdah_crds::provision::{CLOUDS_DATABASES, OWN_PREFIX, TEMPLATES};
+use howdah_contract::provision::{CLOUDS_DATABASES, OWN_PREFIX, TEMPLATES};
 
 const ROLES: &[&str] = &[
     "azure_pg_admin",

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use howdah_crds::pod::PEER_ROLE;
+use howdah_contract::pod::PEER_ROLE;
 use serde_json::Value;
 
 const WITHHELD: &str = "[withheld]";

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-use howdah_crds::pod::{VOLUME_DIR, WAL_DIR};
+use howdah_contract::pod::{VOLUME_DIR, WAL_DIR};
 use serde::{Deserialize, Serialize};
 
 use crate::kubectl::Kubectl;

@@ -4,7 +4,7 @@
 //! what is shown is what is in force, whichever release of Howdah tuned it.
 
 use anyhow::Result;
-use howdah_crds::pod::RUN_DIR;
+use howdah_contract::pod::RUN_DIR;
 use serde::{Deserialize, Serialize};
 
 use crate::output::table;

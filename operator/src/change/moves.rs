@@ -3,8 +3,8 @@
 //! A **successor** is built beside the instance that it replaces, and votes before that one goes. So a move never
 //! leaves fewer copies, and needs no downtime even for a single instance.
 
+use howdah_contract::settings::Volume;
 use howdah_crds::cluster::Durability;
-use howdah_crds::settings::Volume;
 
 use crate::claim::Claim;
 use crate::seat::Seat;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use howdah_contract::report::ProblemKind;
 use howdah_crds::status::{Phase, Role};
-use howdah_proto::ProblemKind;
 use jiff::SignedDuration;
 
 use super::tuning;

@@ -1,7 +1,7 @@
 //! The parameters and hba rules that agents are given, and those that they can go back to.
 
-use howdah_crds::pod::Tuning;
-use howdah_proto::Loaded;
+use howdah_contract::config::Tuning;
+use howdah_contract::report::Loaded;
 use serde_json::json;
 
 use crate::objects::fingerprint;

@@ -1,7 +1,7 @@
 //! When a major upgrade may begin. By then each pod has both versions, and from then on it is the agents' work.
 
+use howdah_contract::report::{ProblemKind, UpgradeChore, UpgradeChoreStage};
 use howdah_crds::status::ConditionType;
-use howdah_proto::{ProblemKind, UpgradeChore, UpgradeChoreStage};
 use howdah_quorum::UpgradeStage;
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! The objects of an installation.
 
+use howdah_contract::pod::AGENT_PORT;
 use howdah_crds::image::MAJORS;
-use howdah_crds::pod::AGENT_PORT;
 use serde_json::{Value, json};
 
 use super::hole::{Hole, each, entries, merged, optional, setting, unless, when};

@@ -1,11 +1,11 @@
 //! What the operator's objects and the webhook's have in common.
 
+use howdah_contract::pod::env;
 use serde_json::{Value, json};
 
 use super::NAME;
 use super::hole::{Hole, entries, merged, optional, setting};
 use crate::objects::pod::restricted;
-use howdah_crds::pod::env;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 const RBAC_V1: &str = "rbac.authorization.k8s.io/v1";

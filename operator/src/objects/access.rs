@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use howdah_crds::backup_settings::BackupSettings;
+use howdah_contract::backup_settings::BackupSettings;
+use howdah_contract::provision::Seed;
+use howdah_contract::repository::Bootstrap;
 use howdah_crds::names;
 use howdah_crds::network_spec::Route;
-use howdah_crds::provision::Seed;
-use howdah_crds::repository::Bootstrap;
 use serde_json::{Value, json};
 
 use super::Object;

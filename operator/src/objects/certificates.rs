@@ -1,11 +1,10 @@
 //! A cluster's CA, and the certificates that it signs.
 
-use howdah_crds::pod::{PEER_NAME, PEER_ROLE, POOLER_ROLE};
+use howdah_contract::pod::{PEER_NAME, PEER_ROLE, POOLER_ROLE};
 use jiff::{SignedDuration, Timestamp};
-use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+use rcgen::ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, Error, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, Error, IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;

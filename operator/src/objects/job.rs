@@ -1,10 +1,11 @@
 //! The Jobs that back up, verify, plan a restore and purge.
 
-use howdah_crds::backup_settings::BackupSettings;
-use howdah_crds::job::{self, GAVE_UP, JobConfig, Origin, PROGRAM_FILE, ROOTS_FILE, SCHEDULE_LABEL, Task};
+use howdah_contract::backup_settings::BackupSettings;
+use howdah_contract::flaws::Flaws;
+use howdah_contract::job::{self, GAVE_UP, JobConfig, Origin, PROGRAM_FILE, ROOTS_FILE, SCHEDULE_LABEL, Task};
+use howdah_contract::pod::{INSTALL_DIR, RUN_DIR, VOLUME_DIR, env};
+use howdah_contract::settings::Settings;
 use howdah_crds::names::{self, CLUSTER_LABEL};
-use howdah_crds::pod::{INSTALL_DIR, RUN_DIR, VOLUME_DIR, env};
-use howdah_crds::settings::{Flaws, Settings};
 use howdah_crds::units::Amount;
 use serde_json::{Value, json};
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use howdah_contract::pod::secret::CA_CERT;
+use howdah_contract::pod::{APP, POSTGRES_PORT};
+use howdah_contract::provision::{Login, Provision, Role};
+use howdah_contract::uri::{self, Credentials};
 use howdah_crds::names;
 use howdah_crds::network_spec::Route;
-use howdah_crds::pod::secret::CA_CERT;
-use howdah_crds::pod::{APP, POSTGRES_PORT};
-use howdah_crds::provision::{Login, Provision, Role};
-use howdah_crds::uri::{self, Credentials};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Value, json};
 

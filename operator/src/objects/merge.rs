@@ -1,6 +1,6 @@
 //! Merges one partial pod template into another, much as `kubectl patch` would.
 
-use howdah_crds::settings::Flaws;
+use howdah_contract::flaws::Flaws;
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};
 

@@ -1,8 +1,8 @@
 //! The volumes and variables that instances' pods and Jobs' pods have in common.
 
+use howdah_contract::pod::{APP, INSTALL_DIR, PASSWD_FILE, SECRETS_DIR, secret};
+use howdah_contract::repository::CLAIMS_DIR;
 use howdah_crds::names;
-use howdah_crds::pod::{APP, INSTALL_DIR, PASSWD_FILE, SECRETS_DIR, secret};
-use howdah_crds::repository::CLAIMS_DIR;
 use serde_json::{Value, json};
 
 const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use howdah_contract::flaws::Flaws;
+use howdah_contract::pod::*;
+use howdah_contract::settings::{Resource, Settings};
 use howdah_crds::cluster::Spread;
 use howdah_crds::names::{self, CLUSTER_LABEL, INSTANCE_LABEL};
-use howdah_crds::pod::*;
-use howdah_crds::settings::{Flaws, Resource, Settings};
 use serde_json::{Value, json};
 
 use super::mounts::{self, field, mount, value};

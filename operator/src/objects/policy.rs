@@ -1,7 +1,7 @@
 //! The NetworkPolicy: who may connect to a cluster's pods. It leaves their own connections alone.
 
+use howdah_contract::pod::{AGENT_PORT, METRICS_PORT, POSTGRES_PORT};
 use howdah_crds::names::CLUSTER_LABEL;
-use howdah_crds::pod::{AGENT_PORT, METRICS_PORT, POSTGRES_PORT};
 use serde_json::{Value, json};
 
 use super::{COMPONENT, COMPONENT_LABEL, MANAGER_LABEL, Object};

@@ -1,10 +1,10 @@
 //! PgBouncer's Deployment.
 
-use howdah_crds::job::PROGRAM_FILE;
+use howdah_contract::flaws::Flaws;
+use howdah_contract::job::PROGRAM_FILE;
+use howdah_contract::network::PoolerSettings;
+use howdah_contract::pod::{INSTALL_DIR, POOL_KEY, POSTGRES_PORT, RETIRED_FILE, RUN_DIR, SECRETS_DIR, env, secret};
 use howdah_crds::names::{self, CLUSTER_LABEL};
-use howdah_crds::network::PoolerSettings;
-use howdah_crds::pod::{INSTALL_DIR, POOL_KEY, POSTGRES_PORT, RETIRED_FILE, RUN_DIR, SECRETS_DIR, env, secret};
-use howdah_crds::settings::Flaws;
 use serde_json::{Value, json};
 
 use super::mounts::{self, item, mount};

@@ -1,7 +1,7 @@
 //! The Job that brings new images to an instance's node. The kubelet stops a container before it pulls its successor.
 
+use howdah_contract::pod::{INSTALL_DIR, RUNNER_FILE};
 use howdah_crds::names::CLUSTER_LABEL;
-use howdah_crds::pod::{INSTALL_DIR, RUNNER_FILE};
 use serde_json::{Value, json};
 
 use super::job::{PULL, TASK_LABEL};

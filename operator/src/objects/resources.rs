@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use howdah_crds::settings::{Resource, Settings};
-use howdah_crds::tuning::Allowance;
+use howdah_contract::settings::{Resource, Settings};
+use howdah_contract::tuning::Allowance;
 use howdah_crds::units::Amount;
 use k8s_openapi::api::core::v1::LimitRangeItem;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;

@@ -1,8 +1,8 @@
 //! The CronJobs that take backups and run drills, with or without the operator.
 
+use howdah_contract::backup_settings::{BackupSchedule, BackupSettings};
+use howdah_contract::job::{Origin, Task};
 use howdah_crds::backup::BackupType;
-use howdah_crds::backup_settings::{BackupSchedule, BackupSettings};
-use howdah_crds::job::{Origin, Task};
 use howdah_crds::names;
 use howdah_crds::schedule::{Cron, Zone};
 use serde_json::json;

@@ -1,7 +1,7 @@
 //! The Secrets: the passwords and the CA, which are kept with the volumes, and those that are derived from them.
 
+use howdah_contract::pod::secret::{CA_CERT, USER_CA};
 use howdah_crds::names;
-use howdah_crds::pod::secret::{CA_CERT, USER_CA};
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
+use howdah_contract::pod::secret::{self, CA_CERT, NAME_PREFIX, SERVER_CERT, SERVER_KEY, USER_CA, USER_CERT, USER_KEY};
 use howdah_crds::names;
-use howdah_crds::pod::secret::{self, CA_CERT, NAME_PREFIX, SERVER_CERT, SERVER_KEY, USER_CA, USER_CERT, USER_KEY};
 use jiff::Timestamp;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;

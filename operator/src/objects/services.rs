@@ -1,8 +1,8 @@
 //! The Services.
 
+use howdah_contract::pod::POSTGRES_PORT;
 use howdah_crds::names::{self, ROLE_LABEL};
 use howdah_crds::network_spec::{Route, Service};
-use howdah_crds::pod::POSTGRES_PORT;
 use howdah_crds::status::Role;
 use serde_json::{Value, json};
 

@@ -1,11 +1,12 @@
 //! What the instances of a cluster share: their Services, the agents' account and configuration, and the disruption budget.
 
+use howdah_contract::config::{AgentConfig, CONFIG_FORMAT, Identity};
+use howdah_contract::network::DEFAULT_MAX_LAG;
+use howdah_contract::pod::{CONFIG_KEY, POOL_KEY, RECORD_KEY};
+use howdah_contract::repository::ArchiveConfig;
 use howdah_crds::cluster::Durability;
 use howdah_crds::names;
-use howdah_crds::network::DEFAULT_MAX_LAG;
 use howdah_crds::network_spec::Route;
-use howdah_crds::pod::{AgentConfig, CONFIG_FORMAT, CONFIG_KEY, Identity, POOL_KEY, RECORD_KEY};
-use howdah_crds::repository::ArchiveConfig;
 use howdah_quorum::{Record, Request};
 use serde_json::json;
 

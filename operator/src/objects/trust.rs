@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use howdah_contract::pod::secret::{CA_CERT, PEER_CERT, PEER_KEY, POOLER_CERT, POOLER_KEY, SERVER_CERT, SERVER_KEY};
 use howdah_crds::names;
 use howdah_crds::network_spec::Route;
-use howdah_crds::pod::secret::{CA_CERT, PEER_CERT, PEER_KEY, POOLER_CERT, POOLER_KEY, SERVER_CERT, SERVER_KEY};
 use jiff::Timestamp;
 use serde_json::json;
 

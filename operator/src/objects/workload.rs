@@ -1,7 +1,7 @@
 //! An instance's StatefulSet and PersistentVolumeClaim.
 
+use howdah_contract::settings::{Settings, Volume};
 use howdah_crds::names;
-use howdah_crds::settings::{Settings, Volume};
 use serde_json::{Value, json};
 
 use super::{Object, labels, one_instance};

@@ -1,10 +1,12 @@
 //! Chooses the spec in force: the one written, or the last one that was accepted.
 
-use howdah_crds::backup_settings::Source;
-
-use howdah_crds::settings::{Flaws, Settings, given};
+use howdah_contract::backup_settings::Source;
+use howdah_contract::flaws::Flaws;
+use howdah_contract::network;
+use howdah_contract::settings::Settings;
 use howdah_crds::status::ConditionType;
-use howdah_crds::{PostgresClusterSpec, image, names, network};
+use howdah_crds::text::given;
+use howdah_crds::{PostgresClusterSpec, image, names};
 use howdah_quorum::Record;
 use serde::Deserialize;
 use serde_json::{Value, json};

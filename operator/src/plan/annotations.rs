@@ -3,12 +3,13 @@
 use std::cmp::Ordering;
 
 use howdah_crds::names;
+use howdah_crds::text::in_words;
 use howdah_quorum::{REFUSAL_ANNOTATION, Record, Refusal, Request, Verb};
 use serde_json::json;
 
 use super::{Event, Step, drift};
 use crate::objects::Object;
-use crate::view::{View, in_words};
+use crate::view::View;
 
 /// Of a user's text in an event.
 const MOST_CHARACTERS: usize = 300;

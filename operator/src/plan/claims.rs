@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use howdah_contract::settings::Volume;
 use howdah_crds::names::CLUSTER_LABEL;
-use howdah_crds::settings::Volume;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::json;

@@ -1,12 +1,13 @@
 //! Carries out `spec.onDelete`. Only a cluster that asks for a Delete has the finalizer, and it is let go in time
 //! whatever fails. Where the backups stay, the volumes go only after their [final flush](crate::final_flush).
 
+use howdah_contract::job::Task;
 use howdah_crds::backup::BackupPhase;
 use howdah_crds::backup_spec::{Fate, OnDelete};
 use howdah_crds::backup_status::Stage;
-use howdah_crds::job::Task;
 use howdah_crds::names;
 use howdah_crds::status::Phase;
+use howdah_crds::text::in_words;
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 
@@ -19,7 +20,7 @@ use crate::kind::{Key, Kind};
 use crate::objects::job::{self, PURGE, TASK_LABEL};
 use crate::objects::{Object, access, fingerprint};
 use crate::snapshot::{Deletion, Snapshot};
-use crate::view::{View, in_words};
+use crate::view::View;
 
 pub const FINALIZER: &str = "howdah.dev/on-delete";
 const DEADLINE: SignedDuration = SignedDuration::from_mins(15);

@@ -23,8 +23,11 @@ pub mod workload;
 
 use std::collections::BTreeMap;
 
+use departure::Finalizer;
 use howdah_crds::backup_status::InPlaceStatus;
+use howdah_crds::text::in_words;
 use jiff::Timestamp;
+use request::Request;
 use serde_json::Value;
 
 use crate::change::needs::Need;
@@ -35,9 +38,7 @@ use crate::objects::pod::AGENT_TURN_LABEL;
 use crate::objects::workload::TURN_LABEL;
 use crate::objects::{self, Object, shared};
 use crate::snapshot::Snapshot;
-use crate::view::{View, in_words};
-use departure::Finalizer;
-use request::Request;
+use crate::view::View;
 
 #[derive(Clone, Default)]
 pub struct Plan {

@@ -1,7 +1,7 @@
 //! Writes the Secrets, and says what the roles, databases and certificates still wait for.
 
-use howdah_crds::provision::entry;
-use howdah_proto::ProblemKind;
+use howdah_contract::flaws::entry;
+use howdah_contract::report::ProblemKind;
 
 use super::{Event, Plan, StallReason, Step, drift};
 use crate::kind::{Key, Kind};

@@ -1,13 +1,14 @@
 //! Creates or rebuilds the leadership record, when [`mend`] says so.
 
+use howdah_contract::repository::Bootstrap;
 use howdah_crds::names;
-use howdah_crds::repository::Bootstrap;
+use howdah_crds::text::in_words;
 use howdah_quorum::{Incarnation, Mend, RecordError, Testimony, mend};
 
 use super::{Event, Plan, StallReason, drift};
 use crate::objects::shared::leadership;
 use crate::snapshot::Instance;
-use crate::view::{View, in_words};
+use crate::view::View;
 
 pub fn plan(view: &View, plan: &mut Plan) {
     let snapshot = view.snapshot;

@@ -1,6 +1,7 @@
 //! Turns the next step of a [change](crate::change) into writes, and into words for the status.
 
 use howdah_crds::names;
+use howdah_crds::text::in_words;
 use howdah_quorum::{Request, Verb};
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -17,7 +18,7 @@ use crate::objects::pod::{self, AGENT_TURN_LABEL, REPLACED_ANNOTATION, REVISION_
 use crate::objects::workload::size;
 use crate::plan::replace::TURNS;
 use crate::snapshot::Instance;
-use crate::view::{View, in_words};
+use crate::view::View;
 
 pub fn plan(view: &View, next: &Next, plan: &mut Plan) {
     for instance in view.everyone().filter(|it| it.is_updating_agent()) {

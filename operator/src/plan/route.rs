@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use howdah_contract::pod::EPOCH_ANNOTATION;
 use howdah_crds::names::{INSTANCE_LABEL, NO_INSTANCE};
-use howdah_crds::pod::EPOCH_ANNOTATION;
 use howdah_crds::status::ConditionType;
 use howdah_quorum::Epoch;
 use jiff::{SignedDuration, Timestamp};

@@ -1,6 +1,6 @@
 //! Turns a [step of a major upgrade](Step) into a write of the record, or into words for the status.
 
-use howdah_proto::{ProblemKind, UpgradeChoreStage};
+use howdah_contract::report::{ProblemKind, UpgradeChoreStage};
 use howdah_quorum::{Upgrade, UpgradeStage};
 
 use super::{Event, Plan, StallReason, drift, record};

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use howdah_contract::backup_settings::{BackupSchedule, BackupSettings};
+use howdah_contract::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, RETENTION_FAILED};
 use howdah_crds::backup::BackupPhase;
-use howdah_crds::backup_settings::{BackupSchedule, BackupSettings};
 use howdah_crds::backup_status::{BackupStatus, DrillResult, DrillStatus, ScheduleStatus};
-use howdah_crds::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, RETENTION_FAILED};
 use howdah_crds::status::ConditionType;
 use howdah_crds::text;
 use jiff::{SignedDuration, Timestamp};

@@ -1,7 +1,9 @@
 //! Whether an instance turns clients away for want of connections.
 
+use howdah_crds::text::in_words;
+
 use super::Finding;
-use crate::view::{View, in_words};
+use crate::view::View;
 
 pub(super) fn exhausted(view: Option<&View>) -> Finding {
     let all = view.into_iter().flat_map(View::everyone);

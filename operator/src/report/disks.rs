@@ -1,14 +1,15 @@
 //! The conditions about the volumes' size.
 
+use howdah_contract::report::VolumeUse;
 use howdah_crds::status::ConditionType;
-use howdah_proto::VolumeUse;
+use howdah_crds::text::in_words;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 
 use super::Finding;
 use crate::claim::Claim;
 use crate::objects::workload::size;
 use crate::space::{LOW_PERCENT, is_shared};
-use crate::view::{View, in_words};
+use crate::view::View;
 
 /// So that a volume at the line does not make the condition flap.
 const RELIEF_PERCENT: u32 = LOW_PERCENT - 5;

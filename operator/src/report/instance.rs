@@ -1,8 +1,8 @@
 //! What is wrong with one instance, in words that stay the same while the trouble does.
 
+use howdah_contract::report::ProblemKind;
 use howdah_crds::names;
 use howdah_crds::status::{Phase, Role};
-use howdah_proto::ProblemKind;
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;

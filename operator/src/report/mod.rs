@@ -14,14 +14,13 @@ mod slots;
 pub mod standing;
 mod tolerance;
 
+use howdah_contract::report::ProblemKind;
 use howdah_crds::backup_status::Stage;
 use howdah_crds::cluster::Durability;
 use howdah_crds::status::{ConditionType, InstanceStatus, PostgresClusterStatus};
-use howdah_proto::ProblemKind;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
-pub use self::pace::{next_look, patience};
 use crate::change::{needs, pull, spread, tuning};
 use crate::objects::{all_instances_as_text, identity};
 use crate::plan::accept::Verdict;
@@ -30,6 +29,8 @@ use crate::seat::Seat;
 use crate::snapshot::Snapshot;
 use crate::version;
 use crate::view::{Upgrade, View};
+
+pub use self::pace::{next_look, patience};
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 const MOST_FAILED_RESTORES: usize = 50;

@@ -4,13 +4,14 @@ use howdah_crds::backup_status::Stage;
 use howdah_crds::cluster::Durability;
 use howdah_crds::names;
 use howdah_crds::status::{ConditionType, Phase};
+use howdah_crds::text::in_words;
 use howdah_quorum::{Member, Record, Request, Verb};
 
 use super::{Finding, instance, returned, sentences};
 use crate::final_flush;
 use crate::plan::route;
 use crate::snapshot::Instance;
-use crate::view::{View, in_words};
+use crate::view::View;
 
 pub(super) fn ready(view: &View) -> Finding {
     // A restore may have to wait for the primary to archive, and clients are served meanwhile.

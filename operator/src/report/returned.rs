@@ -1,11 +1,12 @@
 //! Why there is no primary yet, when volumes have come back under new claims.
 
 use howdah_crds::status::Phase;
+use howdah_crds::text::in_words;
 use howdah_quorum::{Holder, Instance as Name, Record};
 
 use super::{Finding, instance, sentences};
 use crate::snapshot::Instance;
-use crate::view::{View, in_words};
+use crate::view::View;
 
 /// The reason of `Ready` while the agents can sort it out by themselves.
 pub(super) const RETURNED: &str = "VolumesReturned";

@@ -1,12 +1,13 @@
 //! Whether each logical replication slot would come through a failover whole.
 
+use howdah_contract::report::{LogicalSlot, SlotState};
 use howdah_crds::cluster::Durability;
 use howdah_crds::status::ConditionType;
-use howdah_proto::{LogicalSlot, SlotState};
+use howdah_crds::text::in_words;
 
 use super::{Finding, sentences};
 use crate::snapshot::{Answer, Instance};
-use crate::view::{View, in_words};
+use crate::view::View;
 
 /// The most pressing comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use howdah_crds::cluster::{Durability, Spread};
+use howdah_crds::text::in_words;
 
 use super::Finding;
 use crate::snapshot::Instance;
-use crate::view::{View, in_words};
+use crate::view::View;
 
 pub(super) fn fault_tolerant(view: &View, ready: &Finding) -> Finding {
     if view.instances.len() == 1 {

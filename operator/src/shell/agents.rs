@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use futures::future::join_all;
+use howdah_contract::pod::{AGENT_PORT, PEER_NAME, secret};
 use howdah_crds::names;
-use howdah_crds::pod::{AGENT_PORT, PEER_NAME, secret};
 use howdah_crds::status::Phase;
 use howdah_proto::agent_client::AgentClient;
 use howdah_proto::{self as proto, FlushRequest, StatusRequest, StatusResponse};

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use futures::StreamExt;
 use futures::stream::LocalBoxStream;
+use howdah_crds::text::in_words;
 use kube::Client;
 use kube::runtime::events::{Recorder, Reporter};
 use tokio::task::{self, JoinSet};
@@ -21,7 +22,6 @@ use super::{Context, Stop, pass, stopped};
 use crate::agenda::{Agenda, ClusterId, Outcome};
 use crate::environment::Environment;
 use crate::options::Options;
-use crate::view::in_words;
 
 /// How long the passes under way get to finish. Each write stands alone, so the next operator can carry on from any.
 const DRAINING: Duration = Duration::from_secs(5);

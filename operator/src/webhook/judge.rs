@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use howdah_contract::flaws::Flaws;
+use howdah_contract::settings::Settings;
 use howdah_crds::backup_spec::Fate;
 use howdah_crds::cluster::Durability;
 use howdah_crds::names::TRIAL_ANNOTATION;
 use howdah_crds::restore::PostgresRestoreSpec;
-use howdah_crds::settings::{Flaws, Settings, given};
+use howdah_crds::text::given;
 use howdah_crds::{PostgresClusterSpec, image};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -36,7 +38,8 @@ pub fn answer(review: &Value, classes: Option<&Classes>) -> Value {
     let examine = |object: &Value| match request["kind"]["kind"].as_str().filter(|_| !is_trial) {
         Some("PostgresCluster") => Some(cluster(&Deserialize::deserialize(&object["spec"]).ok()?, classes)),
         Some("PostgresRestore") => {
-            let flaws = PostgresRestoreSpec::deserialize(&object["spec"]).ok()?.check().err()?;
+            let flaws =
+                howdah_contract::restore::check(&PostgresRestoreSpec::deserialize(&object["spec"]).ok()?).err()?;
             Some(Findings { flaws, warnings: Vec::new() })
         }
         _ => None,

@@ -1,5 +1,5 @@
+use howdah_contract::job::{Origin, Task};
 use howdah_crds::backup::BackupType;
-use howdah_crds::job::{Origin, Task};
 use howdah_crds::status::ConditionType::{Archiving, BackedUp, Healthy, Stalled};
 use howdah_operator::kind::Kind::*;
 use howdah_operator::objects::merge::check_shape;
@@ -334,7 +334,7 @@ fn the_window_is_the_true_one_while_the_repository_is_too_slow() {
 
     let backups = world.answer(1).archive.as_mut().unwrap().backups.as_mut().unwrap();
     (backups.restorable_from_micros, backups.severed) =
-        (None, Some(howdah_proto::Window { from_micros, until_micros }));
+        (None, Some(howdah_contract::report::Window { from_micros, until_micros }));
     let window = "Only the instants from 2029-12-31T23:00:00Z until 2029-12-31T23:30:00Z";
     world.settle();
     world.expect(BackedUp, "False NoBackup", window);
@@ -347,7 +347,7 @@ fn the_window_is_the_true_one_while_the_repository_is_too_slow() {
 fn what_keeps_retention_from_freeing_space_shows_on_the_cluster() {
     let mut world = World::backed_up();
     ask(&mut world, "a");
-    let message = format!("{}: the credentials may not delete.", howdah_crds::job::RETENTION_FAILED);
+    let message = format!("{}: the credentials may not delete.", howdah_contract::job::RETENTION_FAILED);
     world.edit(PostgresBackup, "a", json!({"status": {"phase": "Succeeded", "message": message}}));
     world.settle();
     world.expect(BackedUp, "True Restorable", "restored. Retention frees no space: the credentials may not delete.");

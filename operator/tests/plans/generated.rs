@@ -46,6 +46,6 @@ fn the_examples_are_accepted() {
     }
     assert!(serde_json::from_value::<PostgresBackupSpec>(spec("examples/backups/backup.yaml")).is_ok());
     for path in ["examples/backups/restore-into.yaml", "examples/backups/restore-in-place.yaml"] {
-        serde_json::from_value::<PostgresRestoreSpec>(spec(path)).unwrap().check().unwrap();
+        howdah_contract::restore::check(&serde_json::from_value::<PostgresRestoreSpec>(spec(path)).unwrap()).unwrap();
     }
 }

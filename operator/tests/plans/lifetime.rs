@@ -1,7 +1,7 @@
 //! `serviceAccount`, `bootstrap` and `onDelete`.
 
-use howdah_crds::job::Task;
-use howdah_crds::repository::Bootstrap;
+use howdah_contract::job::Task;
+use howdah_contract::repository::Bootstrap;
 use howdah_crds::status::ConditionType::{Ready, Stalled};
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::*;

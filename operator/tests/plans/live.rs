@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use howdah_crds::pod::{AgentConfig, Tuning};
+use howdah_contract::config::{AgentConfig, Tuning};
+use howdah_contract::report::{Loaded, Problem, ProblemKind, UpgradeChore, UpgradeChoreStage};
 use howdah_crds::status::ConditionType::Reconciling;
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::*;
-use howdah_proto::{Loaded, Problem, ProblemKind, UpgradeChore, UpgradeChoreStage};
 use howdah_quorum::{Claim, MemberId, Record, quorum_copies};
 use serde_json::{Value, json};
 

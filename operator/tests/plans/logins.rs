@@ -1,6 +1,6 @@
+use howdah_contract::report::{Problem, ProblemKind, Provisioned};
 use howdah_crds::status::ConditionType::{Healthy, Ready, Stalled};
 use howdah_operator::kind::Kind::Secret;
-use howdah_proto::{Problem, ProblemKind, Provisioned};
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 

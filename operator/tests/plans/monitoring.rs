@@ -1,6 +1,6 @@
 //! The PodMonitor against the pods that the operator makes.
 
-use howdah_crds::pod::METRICS_PORT;
+use howdah_contract::pod::METRICS_PORT;
 use howdah_operator::kind::Kind::{CronJob, Deployment, StatefulSet};
 use serde_json::{Value, json};
 

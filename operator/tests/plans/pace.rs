@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use howdah_contract::report::VolumeUse;
 use howdah_crds::status::ConditionType::{Ready, Reconciling, Stalled};
 use howdah_operator::agenda::Outcome;
 use howdah_operator::agenda::look::{self, Look};
@@ -9,7 +10,6 @@ use howdah_operator::kind::Kind::{Secret, Service, ServiceAccount};
 use howdah_operator::plan::accept::accept;
 use howdah_operator::plan::plan;
 use howdah_operator::report::{self, events, standing};
-use howdah_proto::VolumeUse;
 use jiff::SignedDuration;
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! LimitRanges, OpenShift, Helm's labels, cloud identities, registries, autoscalers and the kernel.
 
+use howdah_contract::tuning::Allowance;
 use howdah_crds::status::ConditionType::{Healthy, Reconciling, Stalled};
-use howdah_crds::tuning::Allowance;
 use howdah_operator::kind::Kind::*;
 use howdah_operator::objects::identity::recreated_account;
 use howdah_operator::report;

@@ -1,3 +1,4 @@
+use howdah_contract::report::FinalFlush;
 use howdah_crds::status::ConditionType::{Healthy, Reconciling, Stalled};
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::*;
@@ -5,7 +6,6 @@ use howdah_operator::plan::accept::accept;
 use howdah_operator::plan::plan;
 use howdah_operator::report::events;
 use howdah_operator::snapshot::{Deletion, Loss};
-use howdah_proto::FinalFlush;
 use howdah_quorum::{Claim, MemberId};
 use jiff::SignedDuration;
 use serde_json::{Value, json};
@@ -130,7 +130,7 @@ fn a_new_claim_is_as_large_as_one_that_was_expanded() {
 #[test]
 fn a_clone_that_fails_gives_way_to_the_old_instance() {
     let mut world = cloning();
-    world.answer(12).problem = Some(howdah_proto::Problem::default());
+    world.answer(12).problem = Some(howdah_contract::report::Problem::default());
     world.settle();
     assert_eq!((peers(&world).as_str(), turns(&world)), ("1 3 12", 1));
     run(&mut world, 2, Phase::Detached);

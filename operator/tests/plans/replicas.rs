@@ -1,6 +1,6 @@
 //! `spec.replicaOf`.
 
-use howdah_crds::repository::Bootstrap;
+use howdah_contract::repository::Bootstrap;
 use howdah_crds::status::ConditionType::{BackedUp, Healthy, Ready, Replica, Stalled};
 use howdah_operator::kind::Kind::{ConfigMap, CronJob, PersistentVolumeClaim};
 use howdah_operator::snapshot::Deletion;

@@ -1,12 +1,12 @@
 //! Restores in place.
 
+use howdah_contract::job::Task;
+use howdah_contract::report::{Problem, ProblemKind};
+use howdah_contract::repository::{Bootstrap, Target};
 use howdah_crds::backup_status::Stage;
-use howdah_crds::job::Task;
-use howdah_crds::repository::{Bootstrap, Target};
 use howdah_crds::status::ConditionType::{Healthy, Ready, Stalled};
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::*;
-use howdah_proto::{Problem, ProblemKind};
 use howdah_quorum::{Claim, MemberId};
 use serde_json::{Value, json};
 

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
-use howdah_crds::pod::PEER_NAME;
-use howdah_crds::pod::secret::server_name;
+use howdah_contract::pod::PEER_NAME;
+use howdah_contract::pod::secret::server_name;
 use howdah_operator::kind::Kind::Secret;
 use howdah_operator::snapshot::SecretData;
 use jiff::SignedDuration;

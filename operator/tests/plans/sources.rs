@@ -1,7 +1,7 @@
 //! What the operator does so that a copy leaves its source alone, and no database is empty by accident.
 
-use howdah_crds::pod::is_in_namespace;
-use howdah_crds::repository::Bootstrap;
+use howdah_contract::pod::is_in_namespace;
+use howdah_contract::repository::Bootstrap;
 use howdah_crds::status::ConditionType::{Detached, Healthy};
 use howdah_operator::kind::Kind::PersistentVolumeClaim;
 use howdah_quorum::Fork;

@@ -1,6 +1,6 @@
+use howdah_contract::report::VolumeUse;
 use howdah_crds::status::ConditionType::{ConnectionsExhausted, DiskLow, Ready, SizeIgnored};
 use howdah_operator::kind::Kind::PersistentVolumeClaim;
-use howdah_proto::VolumeUse;
 use serde_json::json;
 
 use crate::world::{NOTHING, World};

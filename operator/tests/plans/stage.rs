@@ -1,10 +1,11 @@
 //! Lets a test play the people, Jobs and agents that backups and restores involve.
 
-use howdah_crds::job::{JobConfig, env};
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
+use howdah_contract::job::{JobConfig, env};
+use howdah_contract::report::{Archive, Backups, FinalFlush, Want};
 use howdah_crds::status::Phase;
-use howdah_operator::kind::Kind::{self, *};
-use howdah_proto::{Archive, Backups, FinalFlush, Want};
+use howdah_operator::kind::Kind::*;
+use howdah_operator::kind::Kind::{self};
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 

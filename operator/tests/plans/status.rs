@@ -1,8 +1,8 @@
+use howdah_contract::report::{LogicalSlot, Problem, ProblemKind, SlotState};
 use howdah_crds::status::ConditionType::{FaultTolerant, Healthy, Ready, SlotsAtRisk, Stalled};
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::Pod;
 use howdah_operator::report::{events, next_look, patience};
-use howdah_proto::{LogicalSlot, Problem, ProblemKind, SlotState};
 use jiff::SignedDuration;
 use serde_json::json;
 

@@ -1,8 +1,8 @@
 //! Major upgrades, and which version a cluster gets.
 
+use howdah_contract::report::{Problem, ProblemKind};
 use howdah_crds::status::ConditionType::{Reconciling, Stalled};
 use howdah_operator::kind::Kind::*;
-use howdah_proto::{Problem, ProblemKind};
 use serde_json::{Value, json};
 
 use crate::changes::assert_settled;

@@ -6,8 +6,8 @@ mod survey;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use howdah_crds::pod::APP;
-use howdah_crds::repository::ImportConfig;
+use howdah_contract::pod::APP;
+use howdah_contract::repository::ImportConfig;
 
 use self::survey::Survey;
 use super::progress::{Stage, percent};

@@ -3,7 +3,7 @@
 //! `pg_dumpall` would do only between like servers: it names grantors that have no right to grant here, and would alter
 //! Howdah's own roles.
 
-use howdah_crds::pod::{APP, PEER_ROLE, POOLER_ROLE};
+use howdah_contract::pod::{APP, PEER_ROLE, POOLER_ROLE};
 use postgres_protocol::escape::{escape_identifier as ident, escape_literal as literal};
 use serde::Deserialize;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use howdah_crds::provision::{CLOUDS_DATABASES, TEMPLATES};
+use howdah_contract::provision::{CLOUDS_DATABASES, TEMPLATES};
 use serde::Deserialize;
 
 use crate::problem::BadSpec;

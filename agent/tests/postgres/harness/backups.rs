@@ -10,12 +10,13 @@ use anyhow::{Context, Result};
 use howdah_agent::job::{Job, JobPlane, Programs};
 use howdah_agent::{Layout, SecretData, SecretSource};
 use howdah_archive::{Access, Catalog, Line, Repository};
+use howdah_contract::config::AgentConfig;
+use howdah_contract::job::{Drill, JobConfig, Origin, Task, library_parameters};
+use howdah_contract::report::Archive;
+use howdah_contract::repository::{ArchiveConfig, Location, RepositoryConfig};
 use howdah_crds::backup::{BackupType, PostgresBackup, PostgresBackupStatus};
-use howdah_crds::job::{Drill, JobConfig, Origin, Task, library_parameters};
-use howdah_crds::pod::AgentConfig;
-use howdah_crds::repository::{ArchiveConfig, Location, RepositoryConfig};
 use howdah_crds::restore::PostgresRestoreStatus;
-use howdah_proto::{Archive, FlushRequest};
+use howdah_proto::FlushRequest;
 
 use super::register::Register;
 use super::{Cluster, eventually, instance};

@@ -9,8 +9,8 @@ use std::thread::JoinHandle;
 
 use anyhow::Result;
 use howdah_agent::{Layout, Pod};
-use howdah_crds::pod::{AGENT_PORT, secret};
-use howdah_crds::tuning::Allowance;
+use howdah_contract::pod::{AGENT_PORT, secret};
+use howdah_contract::tuning::Allowance;
 use howdah_proto::agent_client::AgentClient;
 use howdah_proto::{StatusRequest, StatusResponse};
 use nix::unistd::{Gid, Uid};

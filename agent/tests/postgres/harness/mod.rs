@@ -14,18 +14,20 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use howdah_contract::config::{AgentConfig, Tuning};
+use howdah_contract::provision::Provision;
+use howdah_contract::report::Problem;
+use howdah_contract::settings::Settings;
 use howdah_crds::cluster::Durability;
-use howdah_crds::pod::{AgentConfig, Tuning};
-use howdah_crds::provision::Provision;
-use howdah_crds::settings::Settings;
-use howdah_proto::{Phase, Problem};
+use howdah_proto::Phase;
 use howdah_quorum::{Record, Request, Verb, quorum_copies};
 use tempfile::TempDir;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-pub use self::instance::{Instance, major, old_postgres_bin, postgres_bin};
 use self::register::{Access, Register};
+
+pub use self::instance::{Instance, major, old_postgres_bin, postgres_bin};
 pub use self::register::{DRILLS, PASSWORDS};
 
 /// Generous, because no test here measures time.

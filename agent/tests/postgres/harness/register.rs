@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use howdah_agent::{Claim, ControlPlane, SecretData, SecretSource};
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
 use howdah_crds::status::Role;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
 use tokio::sync::watch;

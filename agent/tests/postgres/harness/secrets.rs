@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use howdah_crds::pod::{PEER_NAME, PEER_ROLE, POOLER_ROLE, secret};
+use howdah_contract::pod::{PEER_NAME, PEER_ROLE, POOLER_ROLE, secret};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 

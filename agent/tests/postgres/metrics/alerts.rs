@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use anyhow::Context;
-use howdah_crds::job::DrillOutcome;
-use howdah_crds::replica::ReplicaConfig;
+use howdah_contract::job::DrillOutcome;
+use howdah_contract::replica::ReplicaConfig;
 use jiff::Timestamp;
 use rustix::process::Signal;
 use serde_json::Value;

@@ -8,8 +8,8 @@ mod shipped;
 use std::time::Duration;
 
 use anyhow::Result;
+use howdah_contract::job::{DRILL_FORMAT, Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY};
 use howdah_crds::backup::BackupType;
-use howdah_crds::job::{DRILL_FORMAT, Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY};
 use jiff::Timestamp;
 
 use crate::harness::{Cluster, DRILLS};

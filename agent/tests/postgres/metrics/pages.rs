@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
-use howdah_crds::pod::METRICS_PORT;
+use howdah_contract::pod::METRICS_PORT;
 
 use super::shipped::MANUAL;
 use super::{get, make_restorable, record_good_drill};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command};
 
 use anyhow::{Result, ensure};
-use howdah_crds::pod::METRICS_PORT;
+use howdah_contract::pod::METRICS_PORT;
 use reqwest::Url;
 use serde_json::{Value, json};
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use howdah_agent::SecretData;
-use howdah_crds::repository::{Bootstrap, Goal, Location, RepositoryConfig, RestoreConfig, Target};
+use howdah_contract::repository::{Bootstrap, Goal, Location, RepositoryConfig, RestoreConfig, Target};
 
 use crate::harness::{Cluster, Instance};
 

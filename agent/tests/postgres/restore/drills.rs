@@ -1,9 +1,9 @@
 //! What a drill records.
 
 use howdah_agent::job::GaveUp;
+use howdah_contract::job::{DrillOutcome, Task};
+use howdah_contract::repository::Goal;
 use howdah_crds::backup::BackupType;
-use howdah_crds::job::{DrillOutcome, Task};
-use howdah_crds::repository::Goal;
 
 use super::copies::{assert_holds, founder, rows};
 use super::faults::{Tampered, first_part};

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use howdah_archive::{Access, Location, Repository};
-use howdah_crds::repository::{ArchiveConfig, Bootstrap, Goal};
-use howdah_proto::ProblemKind;
+use howdah_contract::report::ProblemKind;
+use howdah_contract::repository::{ArchiveConfig, Bootstrap, Goal};
 
 use super::copies::{KEY_SECRET, assert_serves, founder, new_key, repository_of};
 use crate::harness::Cluster;

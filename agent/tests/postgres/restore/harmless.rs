@@ -8,12 +8,14 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 use howdah_archive::Writer;
+use howdah_contract::config::{AgentConfig, Identity};
+use howdah_contract::job::Task;
+use howdah_contract::pod::secret;
+use howdah_contract::replica::ReplicaConfig;
+use howdah_contract::report::ProblemKind;
+use howdah_contract::repository::{Bootstrap, CloneConfig, Goal, Target};
 use howdah_crds::backup::BackupType;
-use howdah_crds::job::Task;
-use howdah_crds::pod::{AgentConfig, Identity, secret};
-use howdah_crds::replica::ReplicaConfig;
-use howdah_crds::repository::{Bootstrap, CloneConfig, Goal, Target};
-use howdah_proto::{FlushRequest, ProblemKind};
+use howdah_proto::FlushRequest;
 use howdah_quorum::Record;
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! `bootstrap.import`, from the oldest major version into the newest.
 
-use howdah_crds::repository::{Bootstrap, ImportConfig};
-use howdah_proto::ProblemKind;
+use howdah_contract::report::ProblemKind;
+use howdah_contract::repository::{Bootstrap, ImportConfig};
 
 use crate::harness::{Cluster, Instance, old_postgres_bin};
 

@@ -11,12 +11,12 @@ use std::fs;
 
 use futures::StreamExt;
 use howdah_archive::{Lineage, Origin, Timeline};
+use howdah_contract::job::Task;
+use howdah_contract::pod::secret;
+use howdah_contract::report::ProblemKind;
+use howdah_contract::repository::{Bootstrap, CloneConfig, Goal, Target};
 use howdah_crds::backup::BackupType;
-use howdah_crds::job::Task;
-use howdah_crds::pod::secret;
-use howdah_crds::repository::{Bootstrap, CloneConfig, Goal, Target};
 use howdah_crds::restore::{PostgresRestoreStatus, RestorePhase};
-use howdah_proto::ProblemKind;
 use howdah_quorum::Record;
 use jiff::Timestamp;
 

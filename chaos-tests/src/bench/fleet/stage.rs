@@ -3,7 +3,8 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result, ensure};
-use howdah_proto::{Loaded, Phase, StatusResponse, VolumeUse};
+use howdah_contract::report::{Loaded, VolumeUse};
+use howdah_proto::{Phase, StatusResponse};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 

@@ -1,6 +1,6 @@
 //! What a drill cannot do for itself: record that it was killed or never started, and have its volume deleted.
 
-use howdah_crds::job::{DRILL_FORMAT, Drill, DrillOutcome, LAST_DRILL_KEY};
+use howdah_contract::job::{DRILL_FORMAT, Drill, DrillOutcome, LAST_DRILL_KEY};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 use serde_json::json;

@@ -1,9 +1,9 @@
 //! A failed drill is followed by a full backup, and that by another drill.
 
+use howdah_contract::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, Task};
+use howdah_contract::report::Want;
 use howdah_crds::backup::{BackupPhase, BackupType};
-use howdah_crds::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, Task};
 use howdah_crds::names::{self, WANTED_LABEL};
-use howdah_proto::Want;
 use jiff::SignedDuration;
 use kube::ResourceExt;
 use serde_json::json;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use howdah_contract::job::{Origin, SCHEDULE_LABEL, Task};
 use howdah_crds::backup::BackupPhase;
-use howdah_crds::job::{Origin, SCHEDULE_LABEL, Task};
 use howdah_crds::names::CLUSTER_LABEL;
 use howdah_crds::status::Phase;
 use jiff::Timestamp;

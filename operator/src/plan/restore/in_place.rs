@@ -7,10 +7,10 @@
 
 use std::time::Duration;
 
+use howdah_contract::flaws::entry;
+use howdah_contract::pod::RECORD_KEY;
+use howdah_contract::repository::{Goal, RepositoryConfig, RestoreConfig, Target};
 use howdah_crds::backup_status::{InPlaceStatus, LastCommits, Stage};
-use howdah_crds::pod::RECORD_KEY;
-use howdah_crds::provision::entry;
-use howdah_crds::repository::{Goal, RepositoryConfig, RestoreConfig, Target};
 use howdah_crds::restore::RestorePhase;
 use howdah_crds::status::ConditionType;
 use howdah_quorum::{Record, RecordError};

@@ -1,10 +1,11 @@
 //! A restore into a new cluster. The source's pass makes that cluster, and its own passes report from then on.
 
+use howdah_contract::repository::Goal;
+use howdah_contract::settings::Settings;
 use howdah_crds::backup_spec::{Bootstrap, FromRepository, IfEmpty, OnDelete};
-use howdah_crds::repository::Goal;
 use howdah_crds::restore::{RestorePhase, RestorePlan};
-use howdah_crds::settings::Settings;
 use howdah_crds::status::ConditionType;
+use howdah_crds::text::in_words;
 use howdah_crds::{PostgresClusterSpec, unknown_spec_fields};
 use serde_json::{Value, json};
 
@@ -15,7 +16,7 @@ use crate::plan::request::Restore;
 use crate::plan::{Event, Step};
 use crate::snapshot::{RESTORE_ANNOTATION, Snapshot};
 use crate::version;
-use crate::view::{View, in_words};
+use crate::view::View;
 
 /// Whether the restore has made its cluster already.
 pub(super) fn is_made(snapshot: &Snapshot, restore: &Restore, target: &str) -> Result<bool, Halt> {

@@ -7,10 +7,11 @@ pub mod set_aside;
 
 use std::collections::BTreeMap;
 
+use howdah_contract::job::Task;
+use howdah_contract::repository::{Goal, Target};
+use howdah_contract::restore::Destination;
 use howdah_crds::backup::BackupPhase;
-use howdah_crds::job::Task;
-use howdah_crds::repository::{Goal, Target};
-use howdah_crds::restore::{Destination, RestorePhase, RestorePlan};
+use howdah_crds::restore::{RestorePhase, RestorePlan};
 use howdah_crds::status::ConditionType;
 use howdah_crds::text;
 use jiff::Timestamp;
@@ -72,7 +73,8 @@ pub fn lookups(view: &View) -> Vec<Key> {
 }
 
 fn advance(view: &View, restore: &Restore, plan: &mut Plan) -> Result<(), Halt> {
-    let (goal, destination) = restore.object.spec.check().map_err(|flaws| Halt::Refuse(flaws.to_string()))?;
+    let (goal, destination) =
+        howdah_contract::restore::check(&restore.object.spec).map_err(|flaws| Halt::Refuse(flaws.to_string()))?;
     let name = view.name();
     if let Destination::Into(target) = &destination
         && into::is_made(view.snapshot, restore, target)?
@@ -181,7 +183,8 @@ fn fail(restore: &Restore, message: &str, now: Timestamp) -> Option<Step> {
 /// A sentence to append, if the check could not have the source archive.
 fn caveat(restore: &Restore) -> Option<String> {
     // Any other target was found in the repository, so nothing before it is missing.
-    let is_latest = restore.object.spec.check().is_ok_and(|(goal, _)| goal.target == Target::Latest);
+    let is_latest =
+        howdah_contract::restore::check(&restore.object.spec).is_ok_and(|(goal, _)| goal.target == Target::Latest);
     restore.status.plan.as_ref()?.caveat.as_ref().filter(|_| is_latest).map(|caveat| format!(" {caveat}."))
 }
 

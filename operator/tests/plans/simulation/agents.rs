@@ -1,10 +1,10 @@
 //! What agents and clients do, as far as the operator depends on it. The protocol has a simulator of its own.
 
-use howdah_crds::repository::{Bootstrap, Target};
+use howdah_contract::report::{Archive, Backups, FinalFlush, Problem, ProblemKind};
+use howdah_contract::repository::{Bootstrap, Target};
 use howdah_crds::status::Phase;
 use howdah_operator::kind::Kind::{ConfigMap, PostgresRestore};
 use howdah_operator::snapshot::Answer;
-use howdah_proto::{Archive, Backups, FinalFlush, Problem, ProblemKind};
 use howdah_quorum::{Claim, Member, MemberId, Record, quorum_copies};
 use serde_json::json;
 

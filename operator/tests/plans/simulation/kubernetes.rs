@@ -1,6 +1,6 @@
 //! The controllers, the kubelets and the Jobs.
 
-use howdah_crds::job::Task;
+use howdah_contract::job::Task;
 use howdah_operator::kind::Kind::*;
 use howdah_operator::snapshot::Deletion;
 use serde_json::{Value, json};

@@ -13,7 +13,7 @@ mod people;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use howdah_crds::pod::AgentConfig;
+use howdah_contract::config::AgentConfig;
 use howdah_operator::kind::Kind;
 use howdah_quorum::{MemberId, Record};
 use rand::rngs::StdRng;

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 
+use howdah_crds::backup_spec::Checksum;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -67,17 +68,6 @@ pub enum Location {
     /// `s3://`, `gs://` or `az://`, with a bucket and perhaps a prefix.
     Url(String),
     VolumeClaim(String),
-}
-
-/// The checksum that is sent to S3 with each object. Howdah's own digests do not depend on it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Checksum {
-    #[default]
-    None,
-    #[serde(rename = "SHA256")]
-    Sha256,
-    #[serde(rename = "CRC64NVME")]
-    Crc64Nvme,
 }
 
 /// Where an instance archives its WAL.

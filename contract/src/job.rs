@@ -6,10 +6,10 @@
 
 use std::collections::BTreeMap;
 
+use howdah_crds::backup::BackupType;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::backup::BackupType;
 use crate::repository::{Goal, RepositoryConfig};
 
 /// In [`crate::pod::INSTALL_DIR`].

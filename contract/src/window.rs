@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use howdah_crds::cluster::MaintenanceWindow;
+use howdah_crds::schedule::{Cron, Zone};
+use howdah_crds::text::given;
+use howdah_crds::units::parse_period;
 use jiff::Timestamp;
 
-use crate::cluster::MaintenanceWindow;
-use crate::schedule::{Cron, Zone};
-use crate::settings::{Flaws, given};
-use crate::units::parse_period;
+use crate::flaws::Flaws;
 
 const DURATION_ADVICE: &str = "must be a duration from 1m to 7d, with its unit, such as 2h or 90m";
 

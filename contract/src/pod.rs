@@ -2,15 +2,6 @@
 //!
 //! A pod outlives upgrades of its agent, so nothing here may change its meaning.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use serde::{Deserialize, Serialize};
-
-use crate::cluster::Durability;
-use crate::provision::Provision;
-use crate::replica::ReplicaConfig;
-use crate::repository::{ArchiveConfig, Bootstrap};
-
 pub const POSTGRES_PORT: u16 = 5432;
 /// The agent's gRPC service.
 pub const AGENT_PORT: u16 = 7432;
@@ -89,7 +80,7 @@ pub const APP: &str = "app";
 
 /// The key of the record in the ConfigMap `NAME-leadership`.
 pub const RECORD_KEY: &str = "record";
-/// The key of [`AgentConfig`], as JSON, in the ConfigMap `NAME-config`.
+/// The key of [`crate::config::AgentConfig`], as JSON, in the ConfigMap `NAME-config`.
 pub const CONFIG_KEY: &str = "config";
 /// The key there of [`crate::network::PoolConfig`], and its file in [`SECRETS_DIR`] in a pooler's pod.
 pub const POOL_KEY: &str = "pooler";
@@ -100,97 +91,10 @@ pub const EPOCH_ANNOTATION: &str = "howdah.dev/epoch";
 /// On an instance's claim: how often its pod has been told to stop. The volume counts the same.
 pub const STOPS_ANNOTATION: &str = "howdah.dev/stops";
 
-pub const CONFIG_FORMAT: u32 = 1;
-
-/// The part of the spec that agents carry out, validated and with every default filled in.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct AgentConfig {
-    pub format: u32,
-    /// Each instance, and the DNS name of its pod.
-    pub instances: BTreeMap<String, String>,
-    /// The size of cluster that a commit's copies follow from. Unset, all of `instances` count.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub quorum_size: Option<usize>,
-    pub durability: Durability,
-    pub failover_after_millis: u64,
-    pub max_lag_bytes: u64,
-    pub volume_bytes: u64,
-    /// The size that the limits on WAL are shares of, if it is not `volume_bytes`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub wal_scale_bytes: Option<u64>,
-    /// Whether the pod requests huge pages.
-    pub huge_pages: bool,
-    #[serde(flatten)]
-    pub tuning: Tuning,
-    /// For an agent whose PostgreSQL refuses `tuning`: earlier ones, the newest first. All instances ran on the last.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub fallbacks: Vec<Tuning>,
-    /// `INSTANCE@EPOCH`: the one that may now restart PostgreSQL, if a parameter waits for that.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub restart: Option<String>,
-    /// The volumes are to be given up: clients are kept out, and the primary archives all. Agents answer with this id.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub final_flush: Option<String>,
-    /// The instances that are to stop voting, so that they can be removed.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub leaving: BTreeSet<String>,
-    /// The instances on nodes that are cordoned.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub cordoned: BTreeSet<String>,
-    #[serde(default)]
-    pub allow_collation_change: bool,
-    /// The major version that the founder's image must have.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub version: Option<u32>,
-    /// Options for initdb, each of the form `--name=value`.
-    pub initdb: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub archive: Option<ArchiveConfig>,
-    #[serde(default)]
-    pub bootstrap: Bootstrap,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub replica: Option<ReplicaConfig>,
-    #[serde(default)]
-    pub provision: Provision,
-    /// The Service for writers, if it is not `NAME-rw`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub service: Option<String>,
-    /// How far a ready standby may be behind, if that is not the default.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub max_lag_millis: Option<u64>,
-    /// Unset by an operator that does not say.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub identity: Option<Identity>,
-}
-
-/// What tells a cluster from the copies of it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
-    /// `NAMESPACE/NAME`.
-    pub name: String,
-    /// That of the PostgresCluster.
-    pub uid: String,
-    /// Its instances are being stopped, and it is not going away.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub hibernates: bool,
-}
-
 /// Whether a DNS name that the operator has written is of this namespace. Tools that copy a namespace copy such names
 /// too, with the certificates that the original accepts, and pods start before the operator has put that right.
 pub fn is_in_namespace(host: &str, namespace: &str) -> bool {
     format!("{host}.").contains(&format!(".{namespace}.svc."))
-}
-
-/// What the spec sets in PostgreSQL's configuration files.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tuning {
-    /// A digest of the rest, by which an agent says what its server has loaded.
-    #[serde(default)]
-    pub revision: String,
-    /// Names in lower case, and values as unquoted text.
-    pub parameters: BTreeMap<String, String>,
-    pub hba: Vec<String>,
 }
 
 /// A parameter that must be at least as high on a standby as on its primary.

@@ -1,35 +1,27 @@
 //! A spec, checked and with every default filled in.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::Duration;
 
+use howdah_crds::advice::{
+    AFTER_ADVICE, LAG_ADVICE, MAX_LAG_BYTES, MAX_VOLUME_BYTES, MIN_VOLUME_BYTES, REPLACE_ADVICE, SIZE_ADVICE,
+    STRICT_ADVICE,
+};
+use howdah_crds::backup_spec::{OnDelete, ServiceAccount};
+use howdah_crds::cluster::{Durability, Failover, MAX_INSTANCES, Placement, PostgresClusterSpec, Updates};
+use howdah_crds::network_spec::{NetworkPolicy, Services};
+use howdah_crds::text::{excerpt, given};
+use howdah_crds::units::{Amount, parse_duration, text_of};
 use serde_json::Value;
 
 use crate::backup_settings::{self, BackupSettings, Source};
-use crate::backup_spec::{OnDelete, ServiceAccount};
-use crate::cluster::{Durability, Failover, MAX_INSTANCES, Placement, PostgresClusterSpec, Updates};
+use crate::flaws::Flaws;
 use crate::network::{self, PoolerSettings, TlsSettings};
-use crate::network_spec::{NetworkPolicy, Services};
 use crate::postgres;
 use crate::provision::Provision;
 use crate::replica::ReplicaConfig;
 use crate::tuning::Allowance;
-use crate::units::{Amount, parse_duration, text_of};
 use crate::window::Window;
-
-pub(crate) const MIN_VOLUME_BYTES: u64 = 256 << 20;
-pub(crate) const MAX_VOLUME_BYTES: u64 = 256 << 40;
-pub(crate) const SIZE_ADVICE: &str = "must be a size from 256Mi to 256Ti, such as 10Gi or 10G: \
-    the units are Mi, Gi, Ti, M, G and T, with no B and no space";
-pub(crate) const AFTER_ADVICE: &str = "must be a duration from 1s to 1h, with its unit, such as 3s, 1500ms or 1m30s";
-pub(crate) const REPLACE_ADVICE: &str =
-    "must be never, or a duration from 1s to 720h, such as 15m or 1h30m: the units are s, m and h";
-pub(crate) const MAX_LAG_BYTES: u64 = 1 << 40;
-pub(crate) const LAG_ADVICE: &str =
-    "must be a size from 0 to 1Ti, such as 16Mi: the units are Ki, Mi, Gi and Ti, with no B";
-pub(crate) const STRICT_ADVICE: &str =
-    "cannot be Strict with one instance, since no commit could finish: raise spec.instances, or use Available";
 
 /// Less memory than this is a slip of the unit, as in `512m`.
 const MIN_MEMORY_BYTES: u64 = 32 << 20;
@@ -111,45 +103,6 @@ impl PartialEq for Resource {
     }
 }
 
-/// What is wrong with a spec. Each entry names a field and the remedy.
-#[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error)]
-pub struct Flaws(Vec<String>);
-
-impl Flaws {
-    const SHOWN: usize = 8;
-
-    pub fn add(&mut self, field: impl fmt::Display, advice: impl fmt::Display) {
-        self.0.push(format!("{field} {advice}."));
-    }
-
-    pub(crate) fn take<T>(&mut self, field: impl fmt::Display, checked: Result<T, impl fmt::Display>) -> Option<T> {
-        checked.map_err(|advice| self.add(field, advice)).ok()
-    }
-
-    pub fn or<T>(self, value: T) -> Result<T, Self> {
-        if self.0.is_empty() { Ok(value) } else { Err(self) }
-    }
-
-    /// Those that `known` lacks.
-    pub fn beyond(mut self, known: &Self) -> Self {
-        self.0.retain(|flaw| !known.0.contains(flaw));
-        self
-    }
-}
-
-impl fmt::Display for Flaws {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shown, rest) = self.0.split_at(self.0.len().min(Self::SHOWN));
-        f.write_str(&shown.join(" "))?;
-        if rest.is_empty() { Ok(()) } else { write!(f, " There are {} more.", rest.len()) }
-    }
-}
-
-/// Enough of a user's text to recognise it in a message.
-pub(crate) fn excerpt(text: &str) -> String {
-    text.chars().take(64).flat_map(char::escape_debug).collect()
-}
-
 impl Settings {
     pub fn check(spec: &PostgresClusterSpec, default_image: &str) -> Result<Self, Flaws> {
         let mut flaws = Flaws::default();
@@ -163,11 +116,13 @@ impl Settings {
             flaws.add("spec.durability", STRICT_ADVICE);
         }
         let image = given(&spec.image).unwrap_or(default_image);
-        if !crate::image::is_name(image) {
+        if !howdah_crds::image::is_name(image) {
             flaws.add("spec.image", "must name an image, such as postgres:18");
         }
-        let version = flaws.take("spec.postgres.version", postgres::version(spec.postgres.version.as_ref())).flatten();
-        let tagged = given(&spec.image).and_then(crate::image::major_version);
+        let version = flaws
+            .take("spec.postgres.version", howdah_crds::image::parse_major(spec.postgres.version.as_ref()))
+            .flatten();
+        let tagged = given(&spec.image).and_then(howdah_crds::image::major_version);
         if let Some((tagged, version)) = tagged.zip(version).filter(|(tagged, version)| tagged != version) {
             let advice =
                 format!("names PostgreSQL {tagged}, and spec.postgres.version is {version}: change both together");
@@ -271,11 +226,6 @@ impl Settings {
     pub fn repository_claim(&self) -> Option<&str> {
         self.backup.as_ref()?.repository.claim()
     }
-}
-
-/// Templating tools write an empty string for a value that was not given.
-pub fn given(text: &Option<String>) -> Option<&str> {
-    text.as_deref().map(str::trim).filter(|text| !text.is_empty())
 }
 
 fn replace_after(value: &Value, flaws: &mut Flaws) -> Option<Duration> {

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use howdah_crds::names;
+use howdah_crds::network_spec::{NetworkPolicy, PoolMode, Pooler, Route, ServiceType, Services, Tls};
+use howdah_crds::text::{excerpt, given};
+use howdah_crds::units::{parse_duration, parse_period, text_of};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::network_spec::{NetworkPolicy, PoolMode, Pooler, Route, ServiceType, Services, Tls};
-use crate::settings::{Flaws, excerpt, given};
-use crate::units::{parse_duration, parse_period, text_of};
-use crate::{backup_settings, names, provision};
+use crate::flaws::{self, Flaws};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// A quarter of it must be enough for every kubelet to refresh its pods' files.
@@ -40,9 +41,9 @@ pub(crate) fn tls(tls: &Tls, flaws: &mut Flaws) -> TlsSettings {
     let is_host =
         |it: &String| it.parse::<IpAddr>().is_ok() || names::is_object_name(it.strip_prefix("*.").unwrap_or(it));
     for host in extra_hosts.iter().filter(|host| !is_host(host)) {
-        flaws.add(provision::entry("spec.tls.extraHosts", host), "must be a DNS name or an address, with no port");
+        flaws.add(flaws::entry("spec.tls.extraHosts", host), "must be a DNS name or an address, with no port");
     }
-    let server_secret = backup_settings::name(&tls.server_secret, "spec.tls.serverSecret", "Secret", flaws);
+    let server_secret = flaws::name(&tls.server_secret, "spec.tls.serverSecret", "Secret", flaws);
     TlsSettings { server_secret, extra_hosts, lifetime, ca_lifetime }
 }
 
@@ -54,7 +55,7 @@ pub(crate) fn services(services: &Services, flaws: &mut Flaws) -> Duration {
             let advice = "must start with a letter, and have at most 63 lower-case letters, digits and hyphens";
             flaws.add(format!("{path}.name"), advice);
         }
-        backup_settings::check_annotations(&service.annotations, &path, flaws);
+        flaws::check_annotations(&service.annotations, &path, flaws);
         let ranges = &service.load_balancer_source_ranges;
         if !ranges.is_empty() && service.kind != Some(ServiceType::LoadBalancer) {
             flaws.add(format!("{path}.loadBalancerSourceRanges"), "has no effect alone: set type to LoadBalancer");
@@ -153,7 +154,7 @@ pub(crate) fn pooler(pooler: &Pooler, postgres: &BTreeMap<String, String>, flaws
         }
     }
     let image = given(&pooler.image).map(str::to_owned);
-    if image.as_deref().is_some_and(|image| !crate::image::is_name(image)) {
+    if image.as_deref().is_some_and(|image| !howdah_crds::image::is_name(image)) {
         flaws.add("spec.pooler.image", "must name an image that has pgbouncer");
     }
     let instances = pooler.instances.unwrap_or(2);

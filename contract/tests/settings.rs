@@ -1,9 +1,9 @@
 //! What people write in a spec, and what becomes of it.
 #![cfg(test)]
 
+use howdah_contract::settings::Settings;
 use howdah_crds::PostgresClusterSpec;
 use howdah_crds::cluster::{Durability, Spread};
-use howdah_crds::settings::Settings;
 use serde_json::{Value, json};
 
 fn check(mut spec: Value) -> Result<Settings, String> {

@@ -3,12 +3,13 @@
 
 use std::time::Duration;
 
-use howdah_crds::backup_settings::Source;
+use howdah_contract::backup_settings::Source;
+use howdah_contract::repository::{Location, Target};
+use howdah_contract::restore::Destination;
+use howdah_contract::settings::Settings;
 use howdah_crds::instant::parse_instant;
-use howdah_crds::repository::{Location, Target};
-use howdah_crds::restore::{Destination, PostgresRestoreSpec};
+use howdah_crds::restore::PostgresRestoreSpec;
 use howdah_crds::schedule::{Cron, Zone};
-use howdah_crds::settings::Settings;
 use howdah_crds::unknown_spec_fields;
 use jiff::Timestamp;
 use proptest::prelude::*;
@@ -234,7 +235,8 @@ fn a_restore_from_the_clusters_own_url_gets_its_credentials() {
 
 #[test]
 fn a_restore_has_one_target_and_a_blank_one_is_not_the_latest() {
-    let restore = |spec: Value| serde_json::from_value::<PostgresRestoreSpec>(spec).unwrap().check();
+    let restore =
+        |spec: Value| howdah_contract::restore::check(&serde_json::from_value::<PostgresRestoreSpec>(spec).unwrap());
     let target = |target| {
         restore(json!({"cluster": "a", "into": "b", "target": target}))
             .map(|it| it.0.target)

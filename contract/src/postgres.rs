@@ -2,25 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use howdah_crds::cluster::{Initdb, LocaleProvider};
+use howdah_crds::text::excerpt;
+use howdah_crds::units::text_of;
 use serde_json::Value;
 
-use crate::cluster::{Initdb, LocaleProvider};
-use crate::image::MAJORS;
+use crate::flaws::Flaws;
 use crate::pod::{MATCHED_PARAMETERS, OWNED_PARAMETERS};
-use crate::settings::{Flaws, excerpt};
-use crate::units::text_of;
 
-pub(crate) const VERSION_ADVICE: &str =
-    "must be a major version from 14 to 18, such as 18: name a minor release in spec.image";
 const MAX_NAME: usize = 127;
 const MAX_VALUE: usize = 4096;
 const MAX_INITDB_VALUE: usize = 128;
-
-/// Templating tools write a number as text, and an empty text for one that was not given.
-pub fn version(given: Option<&Value>) -> Result<Option<u32>, &'static str> {
-    let Some(text) = given.and_then(text_of).filter(|text| !text.trim().is_empty()) else { return Ok(None) };
-    text.trim().parse().ok().filter(|major| MAJORS.contains(major)).map(Some).ok_or(VERSION_ADVICE)
-}
 
 pub fn parameters(given: &BTreeMap<String, Value>, instances: usize, flaws: &mut Flaws) -> BTreeMap<String, String> {
     checked("spec.postgres.parameters", given, flaws, |name, value| objection(name, value, instances))

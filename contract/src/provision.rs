@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use howdah_crds::names;
+use howdah_crds::provision_spec::{self as spec, Extension, KeyRef, Publication};
+use howdah_crds::text::{excerpt, given};
 use serde::{Deserialize, Serialize};
 
+use crate::flaws::{self, Flaws, entry};
 use crate::pod::APP;
-use crate::provision_spec::{self as spec, Extension, KeyRef, Publication};
-use crate::settings::{Flaws, excerpt, given};
-use crate::{backup_settings, names};
 
 /// Of the roles and slots that Howdah makes for itself.
 pub const OWN_PREFIX: &str = "howdah_";
@@ -216,11 +217,6 @@ impl Provision {
     }
 }
 
-/// How messages name an entry of a list.
-pub fn entry(list: &str, name: &str) -> String {
-    format!("{list}[{}]", excerpt(name))
-}
-
 fn once_each<'a>(list: &str, names: impl Iterator<Item = &'a String>, flaws: &mut Flaws) {
     let mut seen = BTreeSet::new();
     names.filter(|name| !seen.insert(*name)).for_each(|name| flaws.add(entry(list, name), "is given twice: keep one"));
@@ -278,14 +274,9 @@ fn role(role: &spec::Role, databases: &[Database], flaws: &mut Flaws) -> Role {
     let usual = databases.iter().filter(|database| !database.absent).min_by_key(nearness);
     let login = Login {
         key: names::password_key(name),
-        password_secret: backup_settings::name(
-            &role.password_secret,
-            &format!("{path}.passwordSecret"),
-            "Secret",
-            flaws,
-        ),
+        password_secret: flaws::name(&role.password_secret, &format!("{path}.passwordSecret"), "Secret", flaws),
         revision: role.password_revision.unwrap_or(0),
-        secret_name: backup_settings::name(&role.secret_name, &format!("{path}.secretName"), "Secret", flaws),
+        secret_name: flaws::name(&role.secret_name, &format!("{path}.secretName"), "Secret", flaws),
         database: filled(&role.database).unwrap_or(usual.map_or("postgres", |it| &it.name).to_owned()),
     };
     check_name(format!("{path}.database"), &login.database, flaws);

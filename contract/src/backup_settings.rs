@@ -3,31 +3,24 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use howdah_crds::advice::{
+    BOOTSTRAP_ADVICE, CLUSTER_NAME_ADVICE, ENDPOINT_ADVICE, LOCATION_ADVICE, RETENTION_ADVICE, SCHEDULE_NAME_ADVICE,
+    URL_ADVICE,
+};
+use howdah_crds::backup::BackupType;
+use howdah_crds::backup_spec::{Backup, Bootstrap, IfEmpty, MAX_SCHEDULES, Repository, ServiceAccount};
+use howdah_crds::names::{is_cluster_name, is_label};
+use howdah_crds::schedule::{Cron, Zone};
+use howdah_crds::text::given;
+use howdah_crds::units::parse_period;
 use serde_json::Value;
 
-use crate::backup::BackupType;
-use crate::backup_spec::{Backup, Bootstrap, IfEmpty, MAX_SCHEDULES, Repository, ServiceAccount};
-use crate::names::{is_cluster_name, is_label, is_object_name};
+use crate::flaws::{Flaws, check_annotations, id, name};
 use crate::repository::{Goal, ImportConfig, Location, RepositoryConfig, RestoreConfig};
-use crate::schedule::{Cron, Zone};
-use crate::settings::{Flaws, excerpt, given};
-use crate::units::parse_period;
-
-pub(crate) const LOCATION_ADVICE: &str = "must have either url or volumeClaim";
-pub(crate) const URL_ADVICE: &str =
-    "must be s3://, gs:// or az://, then a bucket and perhaps a prefix, such as s3://backups/shop";
-pub(crate) const ENDPOINT_ADVICE: &str =
-    "must be an address such as https://s3.example.com, with its scheme and with no password or query";
-pub(crate) const RETENTION_ADVICE: &str = "must be a period from 1s to 3650d, as a whole number with its unit, such as 36h, \
-    30d, 4w or 6 months (a bare m could mean minutes or months)";
-pub(crate) const SCHEDULE_NAME_ADVICE: &str = "must be at most 40 lower-case letters, digits and hyphens";
-pub(crate) const BOOTSTRAP_ADVICE: &str = "must have at most one of initdb, restore, clone and import";
-pub(crate) const CLUSTER_NAME_ADVICE: &str =
-    "must be a cluster's name: at most 40 lower-case letters, digits and hyphens, starting with a letter";
+use crate::restore::{LONGEST_PERIOD, goal};
 
 const DAY: u64 = 24 * 3600;
 const DEFAULT_RETENTION: Duration = Duration::from_secs(30 * DAY);
-pub(crate) const LONGEST_PERIOD: Duration = Duration::from_secs(3650 * DAY);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct BackupSettings {
@@ -117,30 +110,6 @@ fn retention(value: &Value) -> Result<Duration, &'static str> {
     period.filter(|period| (Duration::from_secs(1)..=LONGEST_PERIOD).contains(period)).ok_or(RETENTION_ADVICE)
 }
 
-pub(crate) fn name(text: &Option<String>, field: &str, kind: &str, flaws: &mut Flaws) -> Option<String> {
-    let name = given(text)?;
-    if !is_object_name(name) {
-        flaws.add(field, format!("must be the name of a {kind}: lower-case letters, digits, hyphens and dots"));
-    }
-    Some(name.to_owned())
-}
-
-pub(crate) fn check_annotations(
-    annotations: &std::collections::BTreeMap<String, String>,
-    field: &str,
-    flaws: &mut Flaws,
-) {
-    for key in annotations.keys() {
-        let (prefix, rest) = key.split_once('/').unwrap_or(("none", key));
-        let is_word = rest.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        if !is_object_name(&prefix.to_ascii_lowercase()) || !is_word || !(1..=63).contains(&rest.len()) {
-            flaws.add(format!("{field}.annotations.{}", excerpt(key)), "must be a key such as example.com/role");
-        } else if prefix == "howdah.dev" {
-            flaws.add(format!("{field}.annotations.{key}"), "has Howdah's prefix: rename it");
-        }
-    }
-}
-
 pub(crate) fn account(spec: &ServiceAccount, field: &str, flaws: &mut Flaws) -> ServiceAccount {
     check_annotations(&spec.annotations, field, flaws);
     let name = name(&spec.name, &format!("{field}.name"), "ServiceAccount", flaws);
@@ -228,7 +197,7 @@ pub(crate) fn source(spec: &Bootstrap, backup: Option<&Backup>, flaws: &mut Flaw
                 goal: Goal {
                     incarnation: id(&restore.incarnation, &field("incarnation"), flaws),
                     backup: id(&restore.from_backup, &field("fromBackup"), flaws),
-                    ..restore.target.as_ref().map(|it| it.goal(&field("target"), flaws)).unwrap_or_default()
+                    ..restore.target.as_ref().map(|target| goal(target, &field("target"), flaws)).unwrap_or_default()
                 },
                 initialize_if_empty: restore.if_empty == IfEmpty::Initialize,
                 succeeds: None,
@@ -273,13 +242,4 @@ fn inherit(own: Option<&Repository>, cluster: Option<&Repository>) -> Repository
         encryption_secret: either(|it| &it.encryption_secret),
         ..own.clone()
     }
-}
-
-/// The name of something in a repository.
-pub(crate) fn id(text: &Option<String>, field: &str, flaws: &mut Flaws) -> Option<String> {
-    let id = given(text)?;
-    if id.starts_with('.') || !id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
-        flaws.add(field, "must be letters, digits, hyphens and dots, as the status shows it");
-    }
-    Some(id.to_owned())
 }
