@@ -213,7 +213,7 @@ impl Driver {
             progress: self.postgres.progress.stage().to_string(),
             loaded: self.postgres.loaded.borrow().clone(),
             data_version: self.postgres.data_version.borrow().or(self.postgres.progress.source_version()),
-            upgrade_chore: self.postgres.upgrade_chore.borrow().clone(),
+            upgrade_task: self.postgres.upgrade_task.borrow().clone(),
             provisioned: self.postgres.provisioned.borrow().clone(),
             volumes: self.postgres.volumes.borrow().uses.clone(),
             source_trouble: self.postgres.source.trouble.borrow().clone(),

@@ -97,7 +97,7 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             objections,
             loaded: watch::Sender::default(),
             data_version: watch::Sender::default(),
-            upgrade_chore: watch::Sender::default(),
+            upgrade_task: watch::Sender::default(),
             restarting: watch::Sender::default(),
             has_parted: watch::Sender::default(),
             secrets,

@@ -8,6 +8,7 @@ pub mod config;
 pub mod flaws;
 pub mod job;
 pub mod network;
+pub mod operator;
 pub mod pod;
 mod postgres;
 pub mod provision;

@@ -28,7 +28,7 @@ impl Candidate {
     }
 
     /// What to write in order to lead, or to go on leading. None while another leads.
-    pub fn claim(&mut self, stored: Option<Lease>, now: Instant, time: Timestamp) -> Option<Lease> {
+    pub fn acquire(&mut self, stored: Option<Lease>, now: Instant, time: Timestamp) -> Option<Lease> {
         let named = ObjectMeta { name: Some(LEASE.to_owned()), ..ObjectMeta::default() };
         let mut lease = stored.unwrap_or(Lease { metadata: named, spec: None });
         let is_held = self.holds(&lease);
@@ -65,35 +65,35 @@ impl Candidate {
 mod tests {
     use super::*;
 
-    fn claim(candidate: &mut Candidate, stored: &Lease, start: Instant, seconds: u8) -> Option<Lease> {
+    fn acquire(candidate: &mut Candidate, stored: &Lease, start: Instant, seconds: u8) -> Option<Lease> {
         // The two replicas' clocks are decades apart.
         let time = Timestamp::from_second(if candidate.identity == "a" { 0 } else { 1 << 30 } + i64::from(seconds));
-        candidate.claim(Some(stored.clone()), start + Duration::from_secs(seconds.into()), time.unwrap())
+        candidate.acquire(Some(stored.clone()), start + Duration::from_secs(seconds.into()), time.unwrap())
     }
 
     fn first_term() -> (Candidate, Candidate, Lease, Instant) {
         let (mut a, start) = (Candidate::new("a".into()), Instant::now());
-        let lease = a.claim(None, start, Timestamp::UNIX_EPOCH).unwrap();
+        let lease = a.acquire(None, start, Timestamp::UNIX_EPOCH).unwrap();
         (a, Candidate::new("b".into()), lease, start)
     }
 
     #[test]
     fn another_takes_over_a_whole_term_after_it_saw_the_last_renewal() {
         let (mut a, mut b, lease, start) = first_term();
-        assert_eq!(claim(&mut b, &lease, start, 1), None);
-        let lease = claim(&mut a, &lease, start, 9).unwrap();
-        assert_eq!([10, 24].map(|seconds| claim(&mut b, &lease, start, seconds)), [None, None]);
-        let lease = claim(&mut b, &lease, start, 25).unwrap();
+        assert_eq!(acquire(&mut b, &lease, start, 1), None);
+        let lease = acquire(&mut a, &lease, start, 9).unwrap();
+        assert_eq!([10, 24].map(|seconds| acquire(&mut b, &lease, start, seconds)), [None, None]);
+        let lease = acquire(&mut b, &lease, start, 25).unwrap();
         assert!(b.holds(&lease) && lease.spec.as_ref().unwrap().lease_transitions == Some(1));
-        assert_eq!(claim(&mut a, &lease, start, 26), None);
+        assert_eq!(acquire(&mut a, &lease, start, 26), None);
     }
 
     #[test]
     fn a_released_lease_is_free_and_a_restarted_holder_carries_on() {
         let (a, mut b, lease, start) = first_term();
-        let resumed = claim(&mut Candidate::new("a".into()), &lease, start, 1).unwrap();
+        let resumed = acquire(&mut Candidate::new("a".into()), &lease, start, 1).unwrap();
         assert_eq!(resumed.spec.unwrap().lease_transitions, Some(0));
         assert_eq!(b.release(lease.clone()), None);
-        assert!(claim(&mut b, &a.release(lease).unwrap(), start, 1).is_some());
+        assert!(acquire(&mut b, &a.release(lease).unwrap(), start, 1).is_some());
     }
 }

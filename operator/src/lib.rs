@@ -1,26 +1,19 @@
-//! Howdah's operator: what should exist for each `PostgresCluster`. It is never on the failover path.
+//! Howdah's operator: the I/O around `howdah-planner`. It is never on the failover path.
 //!
-//! Each pass takes a [`snapshot`], chooses the next step of any [`change`], and works out a [`plan`] of writes towards
-//! the [`objects`] that should exist, and a [`report`] for the status. None of those does I/O: that is left to the
-//! [`shell`], which the [`agenda`] tells whose pass is next.
+//! The work `queue` says which cluster is next. `reconcile` has the `clients` take a snapshot of it, asks the planner
+//! what to write, and has them write that.
 
-pub mod agenda;
-pub mod change;
-pub mod claim;
-pub mod election;
+mod clients;
+mod counters;
+mod election;
 pub mod environment;
-mod final_flush;
-pub mod install;
-pub mod kind;
-pub mod objects;
 pub mod options;
-pub mod plan;
-pub mod platform;
-pub mod report;
-pub mod seat;
-pub mod shell;
-pub mod snapshot;
-mod space;
-pub mod version;
-pub mod view;
-pub mod webhook;
+mod queue;
+mod random;
+mod reconcile;
+mod run;
+mod serve;
+mod stop;
+
+pub use run::run;
+pub use serve::webhook::run as run_webhook;

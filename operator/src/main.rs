@@ -2,9 +2,8 @@ use std::io::Write;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use howdah_operator::environment::Environment;
+use howdah_operator::environment;
 use howdah_operator::options::Options;
-use howdah_operator::{install, shell, webhook};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::LocalSet;
@@ -25,11 +24,11 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Print the manifest that installs Howdah.
-    Manifest(install::Manifest),
+    Manifest(howdah_packaging::Manifest),
     /// Print the CustomResourceDefinitions alone.
     Crd,
     /// Write the CRDs, the manifest, the Helm chart, the OLM bundle, the health checks and the API reference.
-    Generate(install::Generate),
+    Generate(howdah_packaging::Generate),
     /// Serve the admission webhook.
     Webhook,
 }
@@ -43,11 +42,11 @@ fn main() -> Result<()> {
     let text = match command {
         Some(Command::Manifest(manifest)) => manifest.text()?,
         Some(Command::Generate(files)) => files.write()?,
-        Some(Command::Crd) => install::crd()?,
+        Some(Command::Crd) => howdah_packaging::crd()?,
         Some(Command::Webhook) => run(async |mut stopping| {
-            tokio::select! { outcome = webhook::run() => outcome, _ = stopping.changed() => Ok(()) }
+            tokio::select! { outcome = howdah_operator::run_webhook() => outcome, _ = stopping.changed() => Ok(()) }
         }),
-        None => run(async |stopping| shell::run(Environment::of_process()?, options, stopping).await),
+        None => run(async |stopping| howdah_operator::run(environment::of_process()?, options, stopping).await),
     };
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
@@ -73,7 +72,7 @@ fn run(work: impl AsyncFnOnce(Stopping) -> Result<()>) -> ! {
     std::process::exit(outcome.is_err().into())
 }
 
-/// The first signal lets the passes under way finish, and hands the Lease on. A second waits for neither.
+/// The first signal lets the reconciles under way finish, and hands the Lease on. A second waits for neither.
 async fn until_stopped(work: impl AsyncFnOnce(Stopping) -> Result<()>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate()).context("cannot listen for SIGTERM")?;
     let mut interrupt = signal(SignalKind::interrupt()).context("cannot listen for SIGINT")?;

@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use clap::value_parser;
 use howdah_crds::names;
 
-pub const HTTP_PORT: u16 = 8080;
 /// Each takes 19 watches.
 const MOST_NAMESPACES: usize = 50;
 

@@ -1,6 +1,6 @@
 //! Volumes that come back under new claims, and what an election past the claim may then lose.
 
-use howdah_quorum::{Event, Member, Mend, Record, Testimony, mend};
+use howdah_quorum::{Event, Member, Rebuild, Record, VolumeReport, rebuild};
 use rand::Rng;
 
 use crate::faults::Cure;
@@ -53,16 +53,16 @@ impl World {
         if !self.ledger.rolled_back {
             return;
         }
-        let testimony = |host: &Host| match &host.agent {
-            Some(agent) => Testimony::Answered {
+        let report = |host: &Host| match &host.agent {
+            Some(agent) => VolumeReport::Answered {
                 has_data: host.postgres.directory.is_some(),
                 returned: host.durable.returned.is_some(),
                 record: agent.node.report().record.map(Box::new),
             },
-            None => Testimony::Silent,
+            None => VolumeReport::Silent,
         };
-        let volumes = (0..self.size).map(|host| (instance(host), testimony(&self.hosts[host]))).collect();
-        if let Mend::Write(record) = mend(Some(&self.record), &volumes, "unused".into()) {
+        let volumes = (0..self.size).map(|host| (instance(host), report(&self.hosts[host]))).collect();
+        if let Rebuild::Write(record) = rebuild(Some(&self.record), &volumes, "unused".into()) {
             self.record = record;
             (0..self.size).for_each(|host| self.tell(host, Event::Watched(self.record.clone(), self.requests.clone())));
         }

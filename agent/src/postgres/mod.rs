@@ -32,7 +32,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_contract::config::AgentConfig;
-use howdah_contract::report::{Loaded, LogicalSlot, Provisioned, UpgradeChore};
+use howdah_contract::report::{Loaded, LogicalSlot, Provisioned, UpgradeTask};
 use howdah_quorum::{Action, Duty, Settings};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -67,7 +67,7 @@ pub struct Postgres {
     pub loaded: watch::Sender<Option<Loaded>>,
     /// The major version of the data, as it was last seen.
     pub data_version: watch::Sender<Option<u32>>,
-    pub upgrade_chore: watch::Sender<Option<UpgradeChore>>,
+    pub upgrade_task: watch::Sender<Option<UpgradeTask>>,
     pub provisioned: watch::Sender<Option<Provisioned>>,
     pub volumes: watch::Receiver<Volumes>,
     pub poolers: Poolers,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use howdah_contract::pod::PEER_ROLE;
 use howdah_contract::provision::Provision;
-use howdah_contract::report::UpgradeChoreStage::Finishing;
+use howdah_contract::report::UpgradeTaskStage::Finishing;
 use howdah_quorum::Incarnation;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -52,7 +52,7 @@ pub async fn keep(upgrader: &Upgrader, incarnation: &Incarnation) -> Result<Infa
         upgrader.tell(Finishing, Some(&error));
         sleep(PAUSE).await;
     }
-    upgrader.postgres.upgrade_chore.send_replace(None);
+    upgrader.postgres.upgrade_task.send_replace(None);
     std::future::pending().await
 }
 

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use howdah_contract::report::UpgradeChoreStage::{Checked, Checking};
+use howdah_contract::report::UpgradeTaskStage::{Checked, Checking};
 use tokio::time::{sleep, timeout};
 
 use super::Upgrader;

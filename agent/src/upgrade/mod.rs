@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
-use howdah_contract::report::{UpgradeChore, UpgradeChoreStage};
+use howdah_contract::report::{UpgradeTask, UpgradeTaskStage};
 use howdah_proto::Phase;
 use howdah_quorum::{Door, Incarnation, Lsn, Record};
 use rustix::process::Signal;
@@ -149,13 +149,13 @@ impl Upgrader {
                 failed = work => return failed,
                 changed = async { outlooks.wait_for(deposed).await.map(drop) } => changed?,
             }
-            self.postgres.upgrade_chore.send_replace(None);
+            self.postgres.upgrade_task.send_replace(None);
         }
     }
 
-    fn tell(&self, stage: UpgradeChoreStage, failure: Option<&anyhow::Error>) {
-        let chore = Some(UpgradeChore { stage: stage.into(), problem: failure.map(problem::of_error) });
-        if self.postgres.upgrade_chore.send_replace(chore.clone()) != chore {
+    fn tell(&self, stage: UpgradeTaskStage, failure: Option<&anyhow::Error>) {
+        let chore = Some(UpgradeTask { stage: stage.into(), problem: failure.map(problem::of_error) });
+        if self.postgres.upgrade_task.send_replace(chore.clone()) != chore {
             tracing::info!(?stage, failure = failure.map(|it| format!("{it:#}")), "a chore of the major upgrade");
         }
     }

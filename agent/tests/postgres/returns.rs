@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use howdah_proto::Phase;
-use howdah_quorum::{Mend, Record, Testimony, Verb, mend};
+use howdah_quorum::{Rebuild, Record, Verb, VolumeReport, rebuild};
 
 use crate::harness::{Cluster, eventually};
 
@@ -42,10 +42,12 @@ async fn mend_record(cluster: &Cluster) {
     for n in 0..3 {
         let status = eventually("a status", async || cluster[n].status().await).await;
         let record = Record::from_json(&status.record).ok().map(Box::new);
-        let testimony = Testimony::Answered { has_data: status.has_data, returned: status.returned.is_some(), record };
-        volumes.insert(status.instance.as_str().into(), testimony);
+        let report = VolumeReport::Answered { has_data: status.has_data, returned: status.returned.is_some(), record };
+        volumes.insert(status.instance.as_str().into(), report);
     }
-    let Mend::Write(record) = mend(Some(&cluster.record()), &volumes, "unused".into()) else { panic!("{volumes:?}") };
+    let Rebuild::Write(record) = rebuild(Some(&cluster.record()), &volumes, "unused".into()) else {
+        panic!("{volumes:?}")
+    };
     cluster.register.record.send_replace(record);
 }
 

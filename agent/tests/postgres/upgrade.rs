@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use howdah_contract::config::AgentConfig;
-use howdah_contract::report::UpgradeChoreStage;
+use howdah_contract::report::UpgradeTaskStage;
 use howdah_quorum::{Upgrade, UpgradeStage};
 use serde_json::json;
 
@@ -50,10 +50,10 @@ async fn prepared(size: usize, adjust: impl FnOnce(&mut AgentConfig), wal_volume
 async fn verdict(cluster: &Cluster, mentioning: Option<&str>) -> Option<String> {
     let primary = cluster.healthy().await;
     eventually("the check", async || {
-        let chore = cluster[primary].status().await?.upgrade_chore.context("there is no chore")?;
+        let chore = cluster[primary].status().await?.upgrade_task.context("there is no chore")?;
         let objection = chore.problem.as_ref().map(|problem| problem.message.clone());
         let is_awaited = |words| objection.as_ref().is_some_and(|it| it.contains(words));
-        ensure!(mentioning.map_or(chore.stage() == UpgradeChoreStage::Checked, is_awaited), "{chore:?}");
+        ensure!(mentioning.map_or(chore.stage() == UpgradeTaskStage::Checked, is_awaited), "{chore:?}");
         Ok(objection)
     })
     .await

@@ -1,4 +1,4 @@
-use howdah_operator::install::{self, NAMESPACE, Values};
+use howdah_packaging::{self, NAMESPACE, Values};
 use serde_json::{Value, json};
 
 use crate::tools::{Desk, assert_same, find, in_checkout, objects_in, shipped, title};
@@ -94,10 +94,10 @@ fn with_defaults(given: &Value) -> Values {
 #[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn every_value_has_an_effect_and_the_same_one_in_helm() {
     let (desk, mut given) = (packaged(), json!({}));
-    let mut before = install::objects("ops", &Values::default());
+    let mut before = howdah_packaging::objects("ops", &Values::default());
     for (path, value) in every_value() {
         merge_patch(&mut given, &path.rsplit('.').fold(value, |value, field| json!({field: value})));
-        let objects = install::objects("ops", &with_defaults(&given));
+        let objects = howdah_packaging::objects("ops", &with_defaults(&given));
         assert!(objects != before, "{path} changes nothing");
         assert_same(render(&desk, "ops", &given).unwrap(), objects.clone());
         before = objects;
@@ -117,7 +117,7 @@ fn a_value_that_can_be_empty_can_be_null() {
     for name in ["namespaces", "resources", "podSecurityContext", "podLabels", "tolerations", "env"] {
         given[name] = Value::Null;
     }
-    assert_same(render(&packaged(), "ops", &given).unwrap(), install::objects("ops", &with_defaults(&given)));
+    assert_same(render(&packaged(), "ops", &given).unwrap(), howdah_packaging::objects("ops", &with_defaults(&given)));
 }
 
 #[test]
@@ -157,5 +157,5 @@ fn it_works_as_a_subchart() {
     desk.write("values.yaml", "{global: {region: north}, howdah: {enabled: true}}");
     desk.tool("helm", &["package", &in_checkout("deploy/chart"), "--destination", "charts"]).unwrap();
     let rendered = desk.tool("helm", &["template", ".", "--kube-version", "1.33.0", "-n", "ops"]).unwrap();
-    assert_same(objects_in(&rendered), install::objects("ops", &Values::default()));
+    assert_same(objects_in(&rendered), howdah_packaging::objects("ops", &Values::default()));
 }

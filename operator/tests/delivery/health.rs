@@ -1,7 +1,7 @@
 //! Argo CD's health checks, run by Lua on the statuses that the operator writes.
 
 use howdah_crds::status::Phase;
-use howdah_operator::kind::Kind::{PersistentVolumeClaim, Pod, PostgresBackup, PostgresRestore, Secret};
+use howdah_planner::model::kind::Kind::{PersistentVolumeClaim, Pod, PostgresBackup, PostgresRestore, Secret};
 use serde_json::{Value, json};
 
 use crate::live::Live;

@@ -7,11 +7,11 @@ mod manifests;
 mod tools;
 
 #[allow(dead_code, reason = "the tests of plans use the rest")]
-#[path = "../plans/live.rs"]
+#[path = "../../../planner/tests/plans/live.rs"]
 mod live;
 #[allow(dead_code, reason = "the tests of plans use the rest")]
-#[path = "../plans/stage.rs"]
+#[path = "../../../planner/tests/plans/stage.rs"]
 mod stage;
 #[allow(dead_code, reason = "the tests of plans use the rest")]
-#[path = "../plans/world.rs"]
+#[path = "../../../planner/tests/plans/world.rs"]
 mod world;

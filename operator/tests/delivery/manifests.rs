@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use howdah_operator::install::{self, Values};
+use howdah_packaging::{self, Values};
 use serde_json::{Value, json};
 
 use crate::tools::{Desk, assert_same, find, in_checkout, objects_in, shipped, title};
@@ -110,7 +110,7 @@ fn an_overlay_moves_the_operator_and_renames_the_images_that_it_hands_out() {
 
 #[test]
 fn the_bundle_has_the_manifests_operator_and_rights_and_the_catalog_leads_to_it() {
-    let plain = install::objects(install::NAMESPACE, &Values::default());
+    let plain = howdah_packaging::objects(howdah_packaging::NAMESPACE, &Values::default());
     let version = shipped("deploy/olm/bundle/manifests/howdah.clusterserviceversion.yaml").remove(0);
     let strategy = &version["spec"]["install"]["spec"];
     let mut deployment = strategy["deployments"][0]["spec"].clone();

@@ -1,0 +1,56 @@
+//! Whether losing any one node or zone would block neither writes nor failover.
+
+use std::collections::BTreeSet;
+
+use howdah_crds::cluster::{Durability, Spread};
+use howdah_crds::text::in_words;
+
+use super::finding::Finding;
+use crate::decide::readiness::Readiness;
+use crate::model::instance::Instance;
+use crate::model::reason::Reason;
+use crate::model::view::View;
+
+pub fn fault_tolerant(view: &View, readiness: &Readiness) -> Finding {
+    if view.instances.current.len() == 1 {
+        return Finding::no(Reason::SingleInstance, "There is no standby to take over.");
+    }
+    let (Some(record), Some(primary), true) =
+        (view.leadership.founded(), view.instances.primary(), readiness.is_ready())
+    else {
+        return Finding::no(Reason::NotReady, "The cluster is not known to take writes.");
+    };
+    let up: Vec<&Instance> = view.instances.streaming_voters().chain([primary]).collect();
+    let to_commit = if view.settings.durability == Durability::Strict { view.full_copies() } else { 1 };
+    let to_elect = if view.settings.durability == Durability::Async { 1 } else { record.claim.read_quorum() };
+    let survives = |lost: &[&Instance]| {
+        let left = up.len() - lost.len();
+        left >= to_commit && (left >= to_elect || lost.iter().all(|it| it.name != primary.name))
+    };
+    if !survives(&[primary]) {
+        let message = format!("Too few voters are up to do without {}: see the condition Healthy.", primary.name);
+        return Finding::no(Reason::TooFewVoters, message);
+    }
+    // Where Kubernetes has one zone, or the spec ignores them, the cluster is not meant to survive the loss of one.
+    let zones = &view.snapshot.zones;
+    let zoned = view.settings.placement.zones != Spread::Off && zones.values().collect::<BTreeSet<_>>().len() > 1;
+    let remedy = match &view.snapshot.status.spread_retry_at {
+        Some(time) => format!("No free node took a standby, and the next try is at {:.0}.", time.0),
+        None if view.snapshot.platform.nodes.is_empty() => "Rebuild a standby while another node is free.".to_owned(),
+        None => "A standby moves once another node is free, if spec.placement prefers that.".to_owned(),
+    };
+    let node = |it: &Instance| it.node().map(|node| format!("node {node}"));
+    let zone = |it: &Instance| if zoned { Some(format!("zone {}", zones.get(it.node()?)?)) } else { None };
+    for (reason, place_of) in
+        [(Reason::SharedNode, &node as &dyn Fn(&Instance) -> Option<String>), (Reason::SharedZone, &zone)]
+    {
+        for place in up.iter().filter_map(|it| place_of(it)).collect::<BTreeSet<_>>() {
+            let lost: Vec<&Instance> = up.iter().copied().filter(|it| place_of(it).as_ref() == Some(&place)).collect();
+            if !survives(&lost) {
+                let names = in_words(lost.iter().map(|it| &it.name).collect::<BTreeSet<_>>());
+                return Finding::no(reason, format!("{names} would be lost together with {place}. {remedy}"));
+            }
+        }
+    }
+    Finding::yes(Reason::Spread, format!("Any one {} can be lost.", if zoned { "node or zone" } else { "node" }))
+}
