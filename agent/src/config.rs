@@ -5,19 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use futures::StreamExt;
 use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
 use howdah_contract::config::{AgentConfig, CONFIG_FORMAT, Tuning};
 use howdah_contract::network::DEFAULT_MAX_LAG;
-use howdah_crds::cluster;
-use howdah_quorum::{Calling, Durability, Policy};
+use howdah_crds::durability::Durability as Wanted;
+use howdah_quorum::{DesiredRole, Durability, Policy};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::postgres::check::{self, Version};
 use crate::problem::BadSpec;
 use crate::runner::client::{Life, Runner};
-use crate::volume::Volume;
+use crate::storage::volume::Volume;
+use crate::supervision::Tasks;
 use crate::{Layout, files};
 
 const CHECK_DEADLINE: Duration = Duration::from_secs(30);
@@ -59,18 +60,18 @@ fn policy(config: &AgentConfig) -> Policy {
         instances: config.instances.keys().map(instance).collect(),
         size: config.quorum_size.unwrap_or(config.instances.len()),
         durability: match config.durability {
-            cluster::Durability::Strict => Durability::Strict,
-            cluster::Durability::Available => Durability::Available,
-            cluster::Durability::Async => Durability::Async { max_lag_bytes: config.max_lag_bytes },
+            Wanted::Strict => Durability::Strict,
+            Wanted::Available => Durability::Available,
+            Wanted::Async => Durability::Async { max_lag_bytes: config.max_lag_bytes },
         },
         after: Duration::from_millis(config.failover_after_millis),
         max_lag: config.max_lag_millis.map_or(DEFAULT_MAX_LAG, Duration::from_millis),
         leaving: config.leaving.iter().map(instance).collect(),
         cordoned: config.cordoned.iter().map(instance).collect(),
-        calling: match &config.replica {
-            None => Calling::Unsaid,
-            Some(replica) if replica.promote => Calling::Lead,
-            Some(_) => Calling::Follow,
+        desired_role: match &config.replica {
+            None => DesiredRole::Unsaid,
+            Some(replica) if replica.promote => DesiredRole::Lead,
+            Some(_) => DesiredRole::Follow,
         },
     }
 }
@@ -95,7 +96,8 @@ pub async fn watch(
     layout: Arc<Layout>,
     volume: Volume,
     runner: Runner,
-) -> Result<(watch::Receiver<Configuration>, mpsc::Sender<Objection>)> {
+    tasks: &mut Tasks,
+) -> Result<(watch::Receiver<Configuration>, Objections)> {
     let cached = volume.with(cached).await?;
     let mut configs = futures::stream::iter(cached.clone()).chain(updates);
     let mut latest = configs.next().await.context("the configuration's watch ended")?;
@@ -105,21 +107,21 @@ pub async fn watch(
     let (publish, receiver) = watch::channel(judge.decide(&latest, None).await);
     let (object, mut objections) = mpsc::channel(MOST_OBJECTIONS);
     let (keep, kept) = watch::channel(latest.clone());
-    tokio::spawn(keep_copy(volume, cached, kept));
-    tokio::spawn(async move {
+    tasks.spawn("keeping a copy of the configuration", keep_copy(volume, cached, kept).map(Ok));
+    tasks.spawn("following the configuration", async move {
         loop {
             tokio::select! {
                 Some(config) = configs.next() => if std::mem::replace(&mut latest, config) == latest { continue },
                 Some(objection) = objections.recv() => if !judge.hear(objection) { continue },
                 Ok(()) = lives.changed() => {}
-                () = publish.closed() => return,
+                () = publish.closed() => return Ok(()),
             }
             let in_force = publish.borrow().good.as_ref().ok().map(|(config, _)| config.tuning.clone());
             publish.send_replace(judge.decide(&latest, in_force).await);
             keep.send_replace(latest.clone());
         }
     });
-    Ok((receiver, object))
+    Ok((receiver, Objections(object)))
 }
 
 /// Apart from the rest, so that a hung disk holds up no change of the policy.
@@ -264,5 +266,20 @@ async fn persist<T, F: Future<Output = Result<T>>>(ask: impl Fn() -> F) -> Resul
             },
         }
         sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// An error if postgres must not run.
+pub fn usable(configuration: &watch::Receiver<Configuration>) -> Result<(Arc<AgentConfig>, Version)> {
+    Ok(configuration.borrow().good.clone()?)
+}
+
+#[derive(Clone)]
+pub struct Objections(mpsc::Sender<Objection>);
+
+impl Objections {
+    /// One that finds the queue full is found again at the next attempt.
+    pub fn raise(&self, objection: Objection) {
+        let _queue_is_full = self.0.try_send(objection);
     }
 }

@@ -1,12 +1,14 @@
 //! All that an agent needs of the Kubernetes API.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::Result;
 use futures::stream::BoxStream;
 use howdah_contract::config::AgentConfig;
 use howdah_crds::status::Role;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
+use tokio::time::timeout;
 
 /// The entries of a Secret or a ConfigMap.
 pub type SecretData = BTreeMap<String, Vec<u8>>;
@@ -70,4 +72,10 @@ pub trait ControlPlane: SecretSource {
     fn records(&self) -> BoxStream<'static, (Record, Requests)>;
 
     fn configs(&self) -> BoxStream<'static, AgentConfig>;
+}
+
+pub const API_DEADLINE: Duration = Duration::from_secs(3);
+pub async fn within_deadline<T>(what: &str, request: impl Future<Output = Result<T>>) -> Option<T> {
+    let result = timeout(API_DEADLINE, request).await.map_err(Into::into).flatten();
+    result.map_err(|error| tracing::warn!("cannot {what}: {error}")).ok()
 }

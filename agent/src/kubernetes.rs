@@ -277,3 +277,60 @@ impl ControlPlane for Kubernetes {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::future::try_join_all;
+    use howdah_lab::machine::LoneApi;
+    use kube::api::PostParams;
+
+    use super::*;
+
+    fn after(record: &Record, founder: &str) -> Record {
+        let mut next = record.clone();
+        (next.serial, next.founder) = (Serial(record.serial.0 + 1), Some(founder.into()));
+        next
+    }
+
+    #[tokio::test]
+    #[ignore = "needs etcd and kube-apiserver: run ./dev test unit"]
+    async fn an_api_server_lets_one_swap_of_each_record_win() -> Result<()> {
+        let server = LoneApi::start().await?;
+        let client = server.client().await?;
+        let agents = ["shop-1", "shop-2", "shop-3"].map(|instance| Kubernetes {
+            client: client.clone(),
+            token: Token::in_file("/dev/null"),
+            namespace: "kube-system".to_owned(),
+            cluster: "shop".to_owned(),
+            instance: instance.to_owned(),
+            wal_claim: None,
+            known: Known::default(),
+        });
+        let ([one, two, _], name) = (&agents, names::leadership("shop"));
+        let edit = async |patch| one.maps().patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await;
+        let mut record = Record::new("a".into(), "shop-1".into());
+        let map = json!({"metadata": {"name": name}, "data": {pod::RECORD_KEY: record.to_json()}});
+        one.maps().create(&PostParams::default(), &serde_json::from_value(map)?).await?;
+
+        for _ in 0..20 {
+            let bids = agents.each_ref().map(|agent| (agent, after(&record, &agent.instance)));
+            let answers = try_join_all(bids.iter().map(|(agent, bid)| agent.swap(record.serial, bid))).await?;
+            record = one.read().await?;
+            assert_eq!(bids.iter().filter(|(_, bid)| *bid == record).count(), 1);
+            for ((_, bid), answer) in bids.iter().zip(answers) {
+                assert_eq!(answer, (*bid != record).then(|| record.clone()), "only the winner is told that it won");
+            }
+        }
+
+        edit(json!({"metadata": {"annotations": {"note": "no change of the record"}}})).await?;
+        let next = after(&record, "shop-1");
+        assert_eq!(one.swap(record.serial, &next).await?, None);
+        assert_eq!(two.swap(record.serial, &after(&record, "shop-2")).await?, Some(next.clone()));
+
+        let mut stranger = next.clone();
+        stranger.incarnation = "b".into();
+        edit(json!({"data": {pod::RECORD_KEY: stranger.to_json()}})).await?;
+        assert_eq!(one.swap(next.serial, &after(&next, "shop-1")).await?, Some(stranger));
+        Ok(())
+    }
+}

@@ -5,37 +5,39 @@
 //! The agent's program is also what runs a [`job`], and steers a [`pool`].
 
 mod archiving;
+mod channel;
+mod clients;
 mod config;
 mod control;
 mod copies;
 mod disk;
-mod driver;
+mod failover;
 mod files;
+mod grpc;
 pub mod install;
 pub mod job;
 pub mod kubernetes;
 mod layout;
+mod local;
 mod metrics;
-mod net;
-mod parting;
 pub mod pool;
 mod postgres;
 mod problem;
 mod provision;
-mod remote;
 mod replica;
-mod repository;
 mod restore;
-mod role_label;
 pub mod runner;
 mod scram;
 mod secrets;
+mod server;
 mod startup;
-mod stops;
+mod state;
+mod storage;
+mod supervision;
+mod tasks;
 mod token;
 mod upgrade;
-mod volume;
-mod withdrawal;
+mod wiring;
 
 pub use control::{Claim, ControlPlane, SecretData, SecretSource};
 pub use layout::{Layout, Pod};

@@ -84,6 +84,17 @@ fn retrying(message: String) -> Problem {
     problem(ProblemKind::Retrying, message + advice)
 }
 
+/// A failure that the same attempt would meet again. Its text gives the remedy.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Lasting(pub String);
+
+pub fn is_lasting(error: &anyhow::Error) -> bool {
+    error.is::<Lasting>()
+        || error.is::<BadSpec>()
+        || error.downcast_ref::<howdah_archive::Error>().is_some_and(|error| !error.is_transient())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,120 +4,119 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::archiving::peers::Peers;
-use crate::archiving::{Archiver, Desk};
-use crate::copies::marker::Marker;
-use crate::copies::{self, Copies};
-use crate::driver::Driver;
-use crate::net::peers::{self, Addresses};
-use crate::net::poolers::Poolers;
-use crate::net::server::{self, Outlook, Service};
+use crate::archiving::ArchiverHandle;
+use crate::clients::peers::Addresses;
+use crate::copies::Copies;
+use crate::failover::Controls;
+use crate::failover::driver::Driver;
+use crate::grpc::{self, Service};
+use crate::local::Postgres;
 use crate::postgres::launch::Launches;
-use crate::postgres::{Postgres, logical, pending, restraint};
+use crate::restore::Bootstrapper;
 use crate::secrets::Secrets;
-use crate::upgrade::{self, Relay, Runners, Upgrader};
-use crate::volume::{MemberFile, Volume};
-use crate::{ControlPlane, Layout, Pod, config, disk, metrics, parting, provision, replica, stops};
+use crate::server::Server;
+use crate::state::poolers::Poolers;
+use crate::state::status::AgentStatus;
+use crate::storage::marker::Marker;
+use crate::storage::stops;
+use crate::storage::volume::{MemberFile, Volume};
+use crate::supervision::Tasks;
+use crate::upgrade::{self, Coordinator, Runners, Upgrader};
+use crate::wiring::Jobs;
+use crate::{ControlPlane, Layout, Pod, config, disk};
 
 /// Looks after one instance until a fresh start is due: something has failed, or an attempt at a major upgrade is over.
 pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Result<()> {
     let layout = Arc::new(layout);
     let secrets = Secrets::watch(layout.clone())?;
-    let (outlook, outlooks) = watch::channel(None::<Outlook>);
+    let (agent, statuses) = watch::channel(None::<AgentStatus>);
     let addresses = Addresses::default();
-    let (desk, flushes) = Desk::new();
-    let (relay, poolers) = (Relay::default(), Poolers::default());
+    let (handle, flushes) = ArchiverHandle::new();
+    let (coordinator, poolers) = (Coordinator::default(), Poolers::default());
     let service = Service {
         cluster: control.cluster(),
         layout: layout.clone(),
-        outlooks: outlooks.clone(),
+        statuses: statuses.clone(),
         addresses: addresses.clone(),
-        desk: desk.clone(),
-        relay: relay.clone(),
+        handle: handle.clone(),
+        coordinator: coordinator.clone(),
         poolers: poolers.clone(),
         control: control.clone(),
     };
-    let serve = server::serve(pod.listen_ip(), secrets.clone(), service);
+    let serve = grpc::serve(pod.listen_ip(), secrets.clone(), service);
     let work = async {
         // A runner answers once it holds the volume.
         let runners = Runners::connect(&pod, &layout).await?;
         let volume = Volume::open(layout.clone()).await?;
         let member = identify(&pod, &volume, &*control).await?;
-        let member = upgrade::settle(&pod, &volume, &runners, &*control, member, &outlook).await?;
+        let member = upgrade::settle(&pod, &volume, &runners, &*control, member, &agent).await?;
         let (runner, next) = runners.choose(&pod, &volume, &*control).await?;
         // A program that an earlier agent ran may still be writing there.
         runner.until(|state| state.programs == 0).await?;
+        let mut tasks = Tasks::default();
         let (configuration, objections) =
-            config::watch(control.configs(), layout.clone(), volume.clone(), runner.clone()).await?;
+            config::watch(control.configs(), layout.clone(), volume.clone(), runner.clone(), &mut tasks).await?;
         tracing::info!(instance = %pod.instance, id = member.member.id.map(|id| id.to_string()), "the agent is running");
 
-        let (heard, reports) = mpsc::channel(64);
-        let archived = desk.archived.clone();
-        tokio::spawn(peers::listen(
-            pod.clone(),
-            control.cluster(),
-            configuration.clone(),
-            secrets.clone(),
-            addresses.clone(),
-            heard,
-            archived,
-        ));
         let copies = Arc::<Copies>::default();
         copies.note_marker(volume.with(Marker::load).await?);
-        let archiver = Archiver {
-            copies: copies.clone(),
-            layout: layout.clone(),
-            volume: volume.clone(),
-            secrets: control.clone(),
-            configuration: configuration.clone(),
-            outlooks: outlooks.clone(),
-            desk: desk.clone(),
-            peers: Peers { own: pod.instance.clone(), addresses: addresses.clone(), secrets: secrets.clone() },
-        };
-        tokio::spawn(archiver.run(flushes));
-        tokio::spawn(crate::role_label::keep(control.clone(), outlooks.clone()));
-        let (found, logical_slots) = watch::channel(vec![]);
-        tokio::spawn(logical::keep(layout.clone(), secrets.clone(), outlooks.clone(), found));
-        let (pod, standing) = (pod.clone(), Arc::default());
-        let postgres = Arc::new(Postgres {
-            pod,
-            launches: Launches::open(&layout)?,
-            volumes: disk::watch(layout.clone(), configuration.clone()),
-            poolers,
-            provisioned: watch::Sender::default(),
-            layout,
-            volume,
-            runner,
-            standing,
-            member,
-            configuration,
+        let server = Arc::new(Server {
+            launches: Launches::open(&layout)?.into(),
+            volumes: disk::watch(layout.clone(), configuration.clone(), &mut tasks),
             objections,
-            loaded: watch::Sender::default(),
-            data_version: watch::Sender::default(),
-            upgrade_task: watch::Sender::default(),
+            poolers,
+            copies: copies.clone(),
+            source: Arc::default(),
             restarting: watch::Sender::default(),
-            has_parted: watch::Sender::default(),
-            secrets,
-            logical_slots,
-            control,
-            progress: Default::default(),
-            source: Default::default(),
-            copies,
+            postgres: Arc::new(Postgres {
+                pod: pod.clone(),
+                layout,
+                volume,
+                runner,
+                standing: Arc::default(),
+                configuration,
+                secrets,
+                control,
+            }),
         });
-        tokio::spawn(parting::keep(postgres.clone(), desk.clone(), outlooks.clone()));
-        tokio::spawn(provision::keep(postgres.clone(), outlooks.clone()));
-        tokio::spawn(copies::keep(postgres.clone(), outlooks.clone()));
-        tokio::spawn(crate::postgres::pooled::keep(postgres.clone()));
-        tokio::spawn(crate::withdrawal::keep(postgres.clone(), outlooks.clone()));
-        tokio::spawn(replica::keep(postgres.clone(), outlooks.clone()));
-        tokio::spawn(metrics::serve(postgres.clone(), outlooks.clone()));
-        tokio::spawn(restraint::keep(postgres.clone(), outlooks.clone()));
-        tokio::spawn(pending::keep(postgres.clone(), outlooks));
-        let driver = Driver::new(postgres.clone(), desk.clone(), outlook.clone());
-        Upgrader::new(postgres, next, relay, addresses, desk, outlook).run(driver.run(reports)).await
+        let postgres = server.postgres.clone();
+        let mut jobs = Jobs { tasks, server: &server, statuses };
+        let reports = jobs.hear_peers(&addresses, &handle);
+        jobs.archive(&addresses, &handle, flushes);
+        let (task, upgrade_task) = watch::channel(None);
+        let controls = Controls {
+            postgres: postgres.clone(),
+            server: server.clone(),
+            bootstrap: Bootstrapper { postgres: postgres.clone(), progress: Default::default(), copies },
+            member,
+            data_version: watch::Sender::default(),
+            upgrade_task,
+            logical_slots: jobs.follow_logical_slots(),
+            may_stop: jobs.prepare_stops(&handle),
+            provisioned: jobs.provision(),
+            loaded: jobs.restart_for_parameters(),
+        };
+        jobs.follow_source();
+        jobs.serve_clients();
+        let driver = Driver::new(controls.into(), handle.clone(), agent.clone());
+        let upgrader = Upgrader {
+            postgres,
+            server: server.clone(),
+            task,
+            next,
+            coordinator,
+            addresses,
+            handle,
+            agent,
+            halting: Notify::new(),
+        };
+        tokio::select! {
+            result = upgrader.run(driver.run(reports)) => result,
+            error = jobs.tasks.failure() => Err(error),
+        }
     };
     tokio::select! {
         result = serve => result,

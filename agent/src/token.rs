@@ -6,8 +6,8 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderValue, Request};
+use hyper::Request;
+use hyper::header::{AUTHORIZATION, HeaderValue};
 
 #[derive(Clone)]
 pub struct Token {

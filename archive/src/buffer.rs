@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Notify;
 use tokio::task::JoinError;
 
-use crate::{Error, Result, SEGMENT_BYTES, envelope};
+use crate::{Error, Result};
 
 /// Makes every large block go back to the system when it is freed.
 ///
@@ -24,11 +24,6 @@ pub fn return_large_blocks() {
         // SAFETY: it takes no pointer, and only changes where later blocks come from.
         unsafe { mallopt(M_MMAP_THRESHOLD, 1 << 20) };
     }
-}
-
-/// A buffer that holds any object without growing. Only the pages that are written take memory.
-pub fn roomy() -> Vec<u8> {
-    Vec::with_capacity(envelope::largest(SEGMENT_BYTES) as usize)
 }
 
 /// Runs what takes a core or waits for a disk, off the thread that serves the network.

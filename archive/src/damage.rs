@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{BackupId, Error, Line, Result, SegmentName, document};
+use crate::{BackupId, Error, Result, SegmentName};
 
 /// What cannot be relied on. Its text is the backup's id, or the segment's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,17 +34,5 @@ impl fmt::Display for Damage {
             Self::Backup(id) => id.fmt(f),
             Self::Segment(name) => name.fmt(f),
         }
-    }
-}
-
-impl Line {
-    /// From now on the window, restores, incremental backups and retention count on it no more.
-    pub async fn note_damage(&self, damage: &Damage, why: &str) -> Result<()> {
-        #[derive(serde::Serialize)]
-        struct Note<'a> {
-            why: &'a str,
-        }
-        let object = self.layout().damage(damage);
-        self.store().create(&object, document::encode(&object, &Note { why })?.into()).await.map(drop)
     }
 }

@@ -44,13 +44,15 @@ impl Repository {
     /// `head`, and the incarnations whose place it took. It ends before one that is gone or damaged.
     pub(crate) async fn descent(&self, head: &IncarnationId) -> Result<Descent> {
         let mut lives = vec![Life { incarnation: self.line(head).incarnation().await?, written: None }];
-        while let Some(heir) = lives.last()
-            && let Some(id) = &heir.incarnation.origin.succeeds
+        while let Some(successor) = lives.last()
+            && let Some(id) = &successor.incarnation.origin.succeeds
             && lives.iter().all(|life| life.incarnation.id != *id)
         {
             let read = async { self.life(self.line(id).incarnation().await?).await };
             match read.await {
-                Ok(life) if life.outlived_birth_of(heir) => return Ok(Descent { lives, fork: Some(life.incarnation) }),
+                Ok(life) if life.outlived_birth_of(successor) => {
+                    return Ok(Descent { lives, fork: Some(life.incarnation) });
+                }
                 Ok(life) => lives.push(life),
                 Err(Error::Missing { .. } | Error::Damaged { .. }) => break,
                 Err(error) => return Err(error),
@@ -73,7 +75,7 @@ impl Repository {
         Ok(lives)
     }
 
-    /// It ends before an ancestor that cannot be read, which must not hold up its heir.
+    /// It ends before an ancestor that cannot be read, which must not hold up its successor.
     pub(crate) async fn catalogs(&self, lives: Vec<Life>) -> Result<Vec<Catalog>> {
         let mut catalogs = Vec::new();
         for life in lives {
@@ -90,14 +92,14 @@ impl Repository {
     }
 }
 
-/// How many of a descent come before the first that also has a living heir outside it.
+/// How many of a descent come before the first that also has a living successor outside it.
 fn unshared(descent: &[Life], all: &[Life]) -> usize {
     let parent_of = |id: &IncarnationId| {
         all.iter().find(|life| life.incarnation.id == *id).and_then(|life| life.incarnation.origin.succeeds.as_ref())
     };
     let outsiders = || all.iter().filter(|life| descent.iter().all(|ours| ours.incarnation.id != life.incarnation.id));
-    let shared = |heir: &Life, ancestor: &Life| {
-        outsiders().filter(|rival| rival.outlived_birth_of(heir)).any(|rival| {
+    let shared = |successor: &Life, ancestor: &Life| {
+        outsiders().filter(|rival| rival.outlived_birth_of(successor)).any(|rival| {
             let ancestry = std::iter::successors(parent_of(&rival.incarnation.id), |id| parent_of(id));
             ancestry.take(all.len()).any(|id| *id == ancestor.incarnation.id)
         })
@@ -184,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn an_ancestor_with_another_living_heir_is_not_ours_to_delete() {
+    fn an_ancestor_with_another_living_successor_is_not_ours_to_delete() {
         let descent = [life("c", "x", (30, 40), Some("a")), life("a", "x", (0, 10), None)];
         let with = |others: &[Life]| unshared(&descent, &[&descent[..], others].concat());
         let dead = life("b", "x", (11, 20), Some("a"));

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::envelope::{FORMAT, hex, sha256};
+use crate::envelope::{FORMAT, check_format, hex, sha256};
 use crate::{BackupId, Error, IncarnationId, Lsn, Result, Timeline};
 
 /// One life of a cluster's data.
@@ -155,10 +155,6 @@ pub(crate) fn decode_history(object: &str, bytes: &[u8]) -> Result<Vec<u8>> {
         }
         _ => Err(Error::damaged(object, "its digest does not match")),
     }
-}
-
-pub(crate) fn check_format(object: &str, format: u32) -> Result<()> {
-    if format == FORMAT { Ok(()) } else { Err(Error::NewerFormat { object: object.to_owned(), format }) }
 }
 
 fn digest(object: &str, contents: &[u8]) -> String {

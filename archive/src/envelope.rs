@@ -10,11 +10,8 @@ use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 use zstd::bulk::Compressor;
 
-use crate::backup::Place;
-use crate::buffer::roomy;
-use crate::document::check_format;
 use crate::keys::Keys;
-use crate::{Error, Result};
+use crate::{Error, Result, SEGMENT_BYTES};
 
 pub const FORMAT: u32 = 1;
 const ZSTD_LEVEL: i32 = 3;
@@ -204,4 +201,30 @@ pub fn sha256(bytes: &[u8]) -> Digest {
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(crate) fn check_format(object: &str, format: u32) -> Result<()> {
+    if format == FORMAT { Ok(()) } else { Err(Error::NewerFormat { object: object.to_owned(), format }) }
+}
+
+/// A buffer that holds any object without growing. Only the pages that are written take memory.
+pub fn roomy() -> Vec<u8> {
+    Vec::with_capacity(largest(SEGMENT_BYTES) as usize)
+}
+
+/// What comes next in the stream.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Place {
+    #[default]
+    Header,
+    /// The path is in bytes, since a file's name need not be text.
+    File {
+        path: Vec<u8>,
+        offset: u64,
+        size: u64,
+    },
+    /// The second of the two empty blocks that end a tar.
+    Closing,
+    End,
 }

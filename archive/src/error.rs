@@ -40,7 +40,7 @@ pub enum Error {
     Conflict { object: String },
     /// The file is not the segment that its name says, so it was not stored. PostgreSQL may have recycled it.
     #[error("the file is not WAL segment {name}: {why}")]
-    NotTheSegment { name: crate::SegmentName, why: String },
+    NotTheSegment { name: String, why: String },
     /// The backup's stream broke off, or what it needs went away meanwhile. Another attempt may succeed.
     #[error("the backup is not whole: {0}")]
     Incomplete(String),

@@ -27,6 +27,7 @@ mod repository;
 mod retention;
 mod rewrite;
 mod store;
+mod uploads;
 mod wal;
 mod writer;
 

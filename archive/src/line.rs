@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::{Mutex, OnceCell};
+use tokio::sync::{Mutex, OnceCell, Semaphore};
 
+use crate::keys::Keys;
 use crate::layout::Layout;
-use crate::repository::Shared;
-use crate::rewrite::Written;
 use crate::store::Store;
-use crate::{Error, Incarnation, IncarnationId, Repository, Result, Timeline, document};
+use crate::uploads::UploadBuffers;
+use crate::{Damage, Error, Incarnation, IncarnationId, Result, Timeline, document};
 
 pub(crate) const READS_AT_ONCE: usize = 8;
 
@@ -27,11 +27,11 @@ pub struct Line {
 }
 
 impl Line {
-    pub(crate) fn new(repository: &Repository, id: IncarnationId) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, patience: Duration, id: IncarnationId) -> Self {
         Self {
             id,
-            shared: Arc::clone(&repository.shared),
-            patience: repository.patience,
+            shared,
+            patience,
             described: Arc::default(),
             progress_written: Arc::default(),
             writer_written: Arc::default(),
@@ -110,4 +110,51 @@ impl Line {
 /// S3 refuses a conditional put while another is under way, and that one may yet fail.
 pub(crate) fn not_there_yet(object: &str) -> Error {
     Error::Unavailable(format!("{object} is being written or deleted by someone else"))
+}
+
+pub(crate) struct Shared {
+    pub store: Store,
+    pub keys: Keys,
+    pub transfers: Semaphore,
+    pub upload_buffers: UploadBuffers,
+}
+
+impl Line {
+    /// From now on the window, restores, incremental backups and retention count on it no more.
+    pub async fn note_damage(&self, damage: &Damage, why: &str) -> Result<()> {
+        #[derive(serde::Serialize)]
+        struct Note<'a> {
+            why: &'a str,
+        }
+        let object = self.layout().damage(damage);
+        self.store().create(&object, document::encode(&object, &Note { why })?.into()).await.map(drop)
+    }
+}
+
+/// MinIO rewrites the list of an object's versions with each new one.
+const MOST_VERSIONS: u32 = 100;
+
+/// Where such an object was written last.
+#[derive(Default)]
+pub(crate) struct Written {
+    /// Its usual name, and the one that was used.
+    last: Option<(String, String)>,
+    times: u32,
+    pub is_write_once: bool,
+}
+
+impl Written {
+    pub fn choose<'a>(&'a self, usual: &'a str, own: &'a str, is_versioned: bool) -> &'a str {
+        match self.last.as_ref().filter(|(last, _)| last == usual) {
+            Some(_) if self.is_write_once || (is_versioned && self.times >= MOST_VERSIONS) => own,
+            Some((_, last)) => last,
+            None => usual,
+        }
+    }
+
+    pub fn note(&mut self, usual: String, object: String) {
+        let last = Some((usual, object));
+        self.times = if self.last == last { self.times.saturating_add(1) } else { 1 };
+        self.last = last;
+    }
 }

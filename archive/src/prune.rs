@@ -33,11 +33,11 @@ impl Repository {
         }
         let verdicts = self.judge(&mut descent, cutoff, now).await?;
         let mut pruned = Pruned::default();
-        // Oldest first, since each is found through its heir.
+        // Oldest first, since each is found through its successor.
         for (Holding { catalog, .. }, mut verdict) in descent.into_iter().zip(verdicts).rev() {
             let line = self.line(&catalog.incarnation.id);
             pruned.left.locked |= line.remove_unlocked(&catalog, &mut verdict).await?;
-            // An heir stays for as long as its ancestor does.
+            // A successor stays for as long as its ancestor does.
             if verdict.everything && !pruned.left.locked {
                 let left = unless_locked(line.remove_the_rest().await)?;
                 pruned.left.add(left.unwrap_or(Left { locked: true, hindrance: None }));

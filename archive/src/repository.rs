@@ -7,19 +7,13 @@ use jiff::Timestamp;
 use tokio::sync::Semaphore;
 
 use crate::keys::Keys;
+use crate::line::Shared;
 use crate::store::Store;
-use crate::wal::{self, Workshop};
+use crate::uploads::{self, UploadBuffers};
 use crate::{Access, BackupId, Error, Incarnation, IncarnationId, Line, Result, Want, Window};
 
 /// A backup that has run for hours is not given up over a short outage.
 const PATIENCE: Duration = Duration::from_secs(120);
-
-pub(crate) struct Shared {
-    pub store: Store,
-    pub keys: Keys,
-    pub segment_turns: Semaphore,
-    pub workshop: Workshop,
-}
 
 /// It is cheap to clone.
 #[derive(Clone)]
@@ -54,8 +48,8 @@ impl Repository {
         let shared = Shared {
             store: Store::open(&access)?,
             keys,
-            segment_turns: Semaphore::new(wal::TURNS),
-            workshop: Workshop::default(),
+            transfers: Semaphore::new(uploads::TRANSFERS),
+            upload_buffers: UploadBuffers::default(),
         };
         Ok(Self { shared: Arc::new(shared), patience: PATIENCE })
     }
@@ -66,7 +60,7 @@ impl Repository {
     }
 
     pub fn line(&self, id: &IncarnationId) -> Line {
-        Line::new(self, id.clone())
+        Line::new(Arc::clone(&self.shared), self.patience, id.clone())
     }
 
     pub(crate) async fn lines(&self) -> Result<Vec<Line>> {

@@ -6,35 +6,8 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::sync::Mutex;
 
+use crate::line::Written;
 use crate::{Error, Line, Result};
-
-/// MinIO rewrites the list of an object's versions with each new one.
-const MOST_VERSIONS: u32 = 100;
-
-/// Where such an object was written last.
-#[derive(Default)]
-pub(crate) struct Written {
-    /// Its usual name, and the one that was used.
-    last: Option<(String, String)>,
-    times: u32,
-    is_write_once: bool,
-}
-
-impl Written {
-    fn choose<'a>(&'a self, usual: &'a str, own: &'a str, is_versioned: bool) -> &'a str {
-        match self.last.as_ref().filter(|(last, _)| last == usual) {
-            Some(_) if self.is_write_once || (is_versioned && self.times >= MOST_VERSIONS) => own,
-            Some((_, last)) => last,
-            None => usual,
-        }
-    }
-
-    fn note(&mut self, usual: String, object: String) {
-        let last = Some((usual, object));
-        self.times = if self.last == last { self.times.saturating_add(1) } else { 1 };
-        self.last = last;
-    }
-}
 
 impl Line {
     /// `own` is a name that only these contents would get.

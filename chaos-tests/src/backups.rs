@@ -1,16 +1,16 @@
 //! Repositories, backups, restores and drills, as a user asks for them.
 
 use anyhow::{Context, Result, bail, ensure};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::{Cache, Stored, packages};
+use howdah_lab::process::Run;
+use howdah_lab::topology::s3;
+use howdah_lab::wait::until;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::api::{Kind, Object};
 use crate::cluster::{Cluster, PATIENCE_SECONDS};
-use crate::lab::{Cache, Stored, packages};
 use crate::namespace::Namespace;
-use crate::process::Run;
-use crate::topology::s3;
-use crate::wait::until;
 
 /// A place in the lab's bucket, under the namespace's prefix, and the Secrets that go with it.
 #[derive(Clone)]
@@ -57,13 +57,6 @@ impl<T: std::fmt::Debug> Verdict<T> {
 /// A new age identity, as `age-keygen` writes it.
 pub async fn new_key() -> Result<String> {
     Run::new(packages::BACKUP_TOOLS.folder(&Cache::locate()?).join("bin/age-keygen")).output().await
-}
-
-impl Stored {
-    /// Whether it holds some of a backup's data.
-    pub fn is_part(&self) -> bool {
-        self.key.contains("/backups/") && self.key.ends_with(".zst")
-    }
 }
 
 impl Repository {

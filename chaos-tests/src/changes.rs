@@ -4,12 +4,12 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::images::Image;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
-use crate::api::{Kind, Object};
 use crate::cluster::{Cluster, PATIENCE_SECONDS, Record};
-use crate::lab::images::Image;
-use crate::wait::until;
 
 /// Each can be made any number of times on a cluster that began with [`spec`], but `Major` once after [`old_spec`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

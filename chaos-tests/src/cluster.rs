@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::api::{Api, Kind, Object};
+use howdah_lab::machine::{Lab, Process};
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use k8s_openapi::api::core::v1::Secret;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::api::{Api, Kind, Object};
-use crate::lab::{Lab, Process};
-use crate::namespace::Namespace;
-use crate::topology::Host;
-use crate::wait::until;
-use crate::workload::{Database, Login};
+use crate::namespace::{Namespace, minimal_manifest};
 
 /// How long a cluster may take to start or to recover. It only has to tell slow from never.
 pub const PATIENCE_SECONDS: u64 = 180;
@@ -106,25 +105,6 @@ impl Cluster {
         secret.data.into_iter().flatten().map(|(key, value)| Ok((key, String::from_utf8(value.0)?))).collect()
     }
 
-    /// The application's database behind the Service with this suffix: `rw`, `ro`, `r` or `pooler`.
-    pub async fn database(&self, service: &str) -> Result<Database> {
-        self.database_as("app", service).await
-    }
-
-    /// The same, from another role's Secret.
-    pub async fn database_as(&self, role: &str, service: &str) -> Result<Database> {
-        let secret = self.secret_of(role).await?;
-        let key = |key: &str| secret.get(key).cloned().with_context(|| format!("the Secret has no {key}"));
-        let login = Login {
-            host: format!("{}.{}.svc", self.named(service), self.namespace.name),
-            user: key("username")?,
-            password: key("password")?,
-            database: key("dbname")?,
-            authority: key("ca.crt")?,
-        };
-        Ok(Database::new(self.lab(), login))
-    }
-
     /// Runs SQL as the superuser inside an instance's pod. Columns come back separated by `|`.
     pub async fn psql(&self, instance: &str, sql: &str) -> Result<String> {
         let psql = "--container postgres -- psql --no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_STOP=1";
@@ -136,14 +116,14 @@ impl Cluster {
         self.psql(self.record().await?.leader()?, &format!("\\connect app\n{sql}")).await
     }
 
-    /// Asks for a switchover, and waits until the heir is named primary.
-    pub async fn switch_over(&self, heir: &str) -> Result<()> {
-        let request = format!("{heir}@{}", self.record().await?.epoch);
+    /// Asks for a switchover, and waits until the candidate is named primary.
+    pub async fn switch_over(&self, candidate: &str) -> Result<()> {
+        let request = format!("{candidate}@{}", self.record().await?.epoch);
         let annotation = json!({"metadata": {"annotations": {"howdah.dev/switchover": request}}});
         self.api().patch(Kind::CONFIG_MAP, &self.named("leadership"), annotation).await?;
-        until(&format!("{heir} to take over"), PATIENCE_SECONDS, || async {
+        until(&format!("{candidate} to take over"), PATIENCE_SECONDS, || async {
             let record = self.record().await?;
-            ensure!(record.leader()? == heir, "the record is {record:?}");
+            ensure!(record.leader()? == candidate, "the record is {record:?}");
             Ok(())
         })
         .await
@@ -251,5 +231,23 @@ impl Cluster {
             Ok(record)
         })
         .await
+    }
+}
+
+impl Namespace {
+    /// Applies a cluster with this spec, and does not wait for it.
+    pub async fn apply_cluster(&self, name: &str, spec: Value) -> Result<Cluster> {
+        self.apply_resource(Kind::CLUSTER, name, spec).await?;
+        Ok(self.cluster(name))
+    }
+
+    /// Applies the newcomer's manifest, and does not wait for it.
+    pub async fn apply_minimal(&self) -> Result<Cluster> {
+        self.apply(&minimal_manifest()?).await?;
+        Ok(self.cluster("shop"))
+    }
+
+    pub fn cluster(&self, name: &str) -> Cluster {
+        Cluster { namespace: self.clone(), name: name.to_owned() }
     }
 }

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::{OPERATOR_NAMESPACE, checkout};
+use howdah_lab::process::Run;
 
-use crate::api::{Kind, Object};
-use crate::lab::{OPERATOR_NAMESPACE, checkout};
 use crate::namespace::Namespace;
-use crate::process::Run;
 
 /// Secrets are left out on purpose.
 const KINDS: [Kind; 11] = [

@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use howdah_lab::api::Object;
+use howdah_lab::machine::Cache;
+use howdah_lab::process::Run;
 use serde_json::{Value, json};
 
-use crate::api::Object;
 use crate::cluster::{Cluster, PATIENCE_SECONDS};
-use crate::lab::Cache;
 use crate::namespace::Namespace;
-use crate::process::Run;
 
 /// A shell in an empty folder, whose kubeconfig has one namespace as its default.
 pub struct Laptop {

@@ -1,27 +1,16 @@
-//! The lab: real Kubernetes in Docker, and what it takes to test Howdah on it from outside.
+//! What it takes to test Howdah from outside, as a user would: clusters, a workload, faults and a checker.
 //!
-//! The binary `howdah-lab` runs on the machine, behind `./dev`. The binary `lab-host` runs in the lab's
-//! containers, where it boots Kubernetes, provisions volumes and plays the database client.
+//! [`chaos`] strikes a cluster on the lab, or on any Kubernetes. The end-to-end tests are in `tests/e2e`.
 
-pub mod api;
-pub mod audit;
+pub mod argocd;
 pub mod backups;
-pub mod bench;
 pub mod changes;
 pub mod chaos;
 pub mod cluster;
-pub mod dev;
 pub mod diagnostics;
-pub mod host;
-pub mod lab;
 pub mod laptop;
 pub mod namespace;
-pub mod operator;
 pub mod peer;
 pub mod pgbench;
-pub mod process;
-pub mod progress;
 pub mod scenario;
-pub mod topology;
-pub mod wait;
 pub mod workload;

@@ -1,14 +1,12 @@
 //! Namespaces that enforce the Pod Security standard `restricted`.
 
 use anyhow::{Result, ensure};
+use howdah_lab::api::{Api, Kind, Object};
+use howdah_lab::machine::images::Image;
+use howdah_lab::machine::{Lab, Stored, checkout};
+use howdah_lab::process::Run;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
-
-use crate::api::{Api, Kind, Object};
-use crate::cluster::Cluster;
-use crate::lab::images::Image;
-use crate::lab::{Lab, Stored, checkout};
-use crate::process::Run;
-use crate::wait::until;
 
 /// Marks the namespaces that the demo, a test or a benchmark made.
 const SCRATCH_LABEL: &str = "lab.howdah.dev/scratch";
@@ -86,22 +84,6 @@ impl Namespace {
         let manifest =
             json!({"apiVersion": "howdah.dev/v1", "kind": kind.name(), "metadata": {"name": name}, "spec": spec});
         self.apply(&manifest.to_string()).await
-    }
-
-    /// Applies a cluster with this spec, and does not wait for it.
-    pub async fn apply_cluster(&self, name: &str, spec: Value) -> Result<Cluster> {
-        self.apply_resource(Kind::CLUSTER, name, spec).await?;
-        Ok(self.cluster(name))
-    }
-
-    /// Applies the newcomer's manifest, and does not wait for it.
-    pub async fn apply_minimal(&self) -> Result<Cluster> {
-        self.apply(&minimal_manifest()?).await?;
-        Ok(self.cluster("shop"))
-    }
-
-    pub fn cluster(&self, name: &str) -> Cluster {
-        Cluster { namespace: self.clone(), name: name.to_owned() }
     }
 
     /// A pod in the default PostgreSQL image that `restricted` admits. `container` is laid over its one container.

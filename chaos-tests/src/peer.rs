@@ -4,15 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use howdah_lab::api::{Api, Kind, Object};
+use howdah_lab::topology::Host;
 use howdah_proto::StatusRequest;
 use howdah_proto::agent_client::AgentClient;
 use k8s_openapi::api::core::v1::Secret;
 use serde::{Deserialize, Serialize};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
-use crate::api::{Api, Kind, Object};
 use crate::cluster::Cluster;
-use crate::topology::Host;
 
 pub const AGENT_PORT: u16 = 7432;
 const PEER_NAME: &str = "agent.howdah.internal";

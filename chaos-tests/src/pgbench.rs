@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::process::Run;
+use howdah_lab::wait::until;
 use serde_json::json;
 
-use crate::api::{Kind, Object};
 use crate::cluster::{Cluster, PATIENCE_SECONDS};
 use crate::namespace::Namespace;
-use crate::process::Run;
-use crate::wait::until;
 
 pub struct Pgbench {
     namespace: Namespace,

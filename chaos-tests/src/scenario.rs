@@ -1,9 +1,9 @@
 //! Faults that strike a cluster while a client writes to it. Tests and benchmarks share them.
 
 use anyhow::{Result, ensure};
+use howdah_lab::machine::Process;
 
 use crate::cluster::{Cluster, Record};
-use crate::lab::Process;
 use crate::workload::{History, Style};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use crate::kubectl::Kubectl;
 use crate::output::Format;
 use crate::{
-    backup, complete, connect, create, doctor, dump, hibernate, instance, lead, load, logs, psql, queries, report,
+    backup, completion, connect, create, doctor, dump, hibernate, instance, lead, load, logs, psql, queries, report,
     restore, status,
 };
 
@@ -71,7 +71,7 @@ enum Verb {
     /// Write a support bundle with no secrets
     Report(report::Report),
     /// Print the script that completes kubectl's and this plugin's words
-    Completion(complete::Completion),
+    Completion(completion::Completion),
     /// Print the plugin's version
     Version,
 }

@@ -1,7 +1,7 @@
 //! `restart`, `rebuild`, `fence` and `unfence`. None of them edits the spec.
 
 use anyhow::{Result, ensure};
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::names;
 use howdah_crds::status::ConditionType;
 use serde_json::Value;
@@ -98,7 +98,7 @@ fn ensure_may_run(snapshot: &Snapshot, instance: &str) -> Result<()> {
 /// What the absence of an instance means for clients.
 fn cost(snapshot: &Snapshot, instance: &str) -> String {
     let left = snapshot.instances().into_iter().filter(|it| *it != instance && snapshot.works(it)).count();
-    let copies = snapshot.record.as_ref().map_or(0, |record| record.claim.copies);
+    let copies = snapshot.record.as_ref().map_or(0, |record| record.voter_set.copies);
     if left == 0 && snapshot.works(instance) {
         "No other instance works, so the cluster is down meanwhile.".to_owned()
     } else if left < copies && snapshot.status.durability == Some(Durability::Strict) {

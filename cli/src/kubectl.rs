@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use howdah_crds::names::{self, CLUSTER_LABEL};
+use howdah_crds::units::parse_period;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::program::Program;
-use crate::wait::period;
 
 pub const CLUSTERS: &str = "postgresclusters.howdah.dev";
 pub const BACKUPS: &str = "postgresbackups.howdah.dev";
@@ -194,4 +194,9 @@ impl Object for Value {
     fn items(&self, pointer: &str) -> &[Value] {
         self.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
+}
+
+pub fn period(text: &str) -> Result<Duration, &'static str> {
+    let period = if text.trim() == "0" { Some(Duration::ZERO) } else { parse_period(text) };
+    period.ok_or("must be a period with its unit, such as 30s, 10m or 2h")
 }

@@ -1,7 +1,7 @@
 //! `switchover` and `promote`: requests on the record, which the agents carry out with or without the operator.
 
 use anyhow::{Context, Result, bail, ensure};
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::status::{ConditionType, Phase};
 use howdah_quorum::{REFUSAL_ANNOTATION, Request, Verb};
 use serde_json::Value;
@@ -16,7 +16,7 @@ use crate::{slots, subject};
 #[derive(clap::Args)]
 pub struct Switchover {
     #[command(flatten)]
-    heir: subject::Instance,
+    candidate: subject::Instance,
     #[command(flatten)]
     consent: Consent,
     #[command(flatten)]
@@ -38,31 +38,31 @@ pub struct Promote {
 
 impl Switchover {
     pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
-        let (snapshot, named) = self.heir.find(kubectl).await?;
+        let (snapshot, named) = self.candidate.find(kubectl).await?;
         let cluster = &snapshot.name;
         if let Some(primary) = named.as_deref().filter(|it| snapshot.leads(it)) {
             let message = format!("{primary} is the primary already.");
             return Outcome { cluster, instance: Some(primary), finished: true, message }.show(format);
         }
-        let heir = heir(&snapshot, named.as_deref())?;
-        if let Some(risk) = slots::risk(kubectl, &snapshot, heir).await {
+        let candidate = candidate(&snapshot, named.as_deref())?;
+        if let Some(risk) = slots::risk(kubectl, &snapshot, candidate).await {
             self.consent.ask(&snapshot, &risk)?;
         }
-        let request = ask(kubectl, &snapshot, Verb::Switchover, heir).await?;
+        let request = ask(kubectl, &snapshot, Verb::Switchover, candidate).await?;
         let look = async || look(kubectl, &snapshot, Verb::Switchover, &request).await;
         let after = self.waiting.maybe(kubectl, "the switchover", MINUTES, look).await?;
         let message = match after.as_ref().and_then(Snapshot::primary) {
-            None => format!("{heir} is asked to take over."),
-            Some(primary) if primary == heir => format!("{heir} is the primary."),
+            None => format!("{candidate} is asked to take over."),
+            Some(primary) if primary == candidate => format!("{candidate} is the primary."),
             Some(primary) => {
-                bail!("{primary} is the primary, because {heir} did not answer in time. Nothing was lost.")
+                bail!("{primary} is the primary, because {candidate} did not answer in time. Nothing was lost.")
             }
         };
-        Outcome { cluster, instance: Some(heir), finished: after.is_some(), message }.show(format)
+        Outcome { cluster, instance: Some(candidate), finished: after.is_some(), message }.show(format)
     }
 }
 
-fn heir<'a>(snapshot: &'a Snapshot, named: Option<&'a str>) -> Result<&'a str> {
+fn candidate<'a>(snapshot: &'a Snapshot, named: Option<&'a str>) -> Result<&'a str> {
     let (cluster, able) = (&snapshot.name, snapshot.working_standbys());
     ensure!(
         snapshot.instances().len() != 1,
@@ -70,9 +70,9 @@ fn heir<'a>(snapshot: &'a Snapshot, named: Option<&'a str>) -> Result<&'a str> {
     );
     ensure!(snapshot.primary().is_some(), "{cluster} has no primary. {}", snapshot.message(ConditionType::Ready));
     let first = able.first().with_context(|| format!("no standby of {cluster} streams. {}", snapshot.news()))?;
-    let heir = named.unwrap_or(first);
-    ensure!(able.contains(&heir), "{heir} is no voter that streams. These can take over: {}", listed(&able));
-    Ok(heir)
+    let candidate = named.unwrap_or(first);
+    ensure!(able.contains(&candidate), "{candidate} is no voter that streams. These can take over: {}", listed(&able));
+    Ok(candidate)
 }
 
 impl Promote {
@@ -133,7 +133,7 @@ fn aftermath(after: &Snapshot, request: &Request) -> String {
 }
 
 fn stands_alone(snapshot: &Snapshot) -> bool {
-    let is_alone = snapshot.record.as_ref().is_some_and(|record| record.claim.voters.len() == 1);
+    let is_alone = snapshot.record.as_ref().is_some_and(|record| record.voter_set.voters.len() == 1);
     is_alone && snapshot.status.durability == Some(Durability::Strict)
 }
 
@@ -188,10 +188,10 @@ mod tests {
     #[test]
     fn only_a_standby_that_works_is_asked_to_take_over() {
         let one_down = healthy().unready("shop-2");
-        assert_eq!(said(heir(&healthy(), Some("shop-3"))), "shop-3");
-        assert_eq!(said(heir(&one_down, None)), "shop-3");
-        assert!(said(heir(&one_down, Some("shop-2"))).ends_with("These can take over: shop-3"));
-        assert!(said(heir(&one_down.unready("shop-3"), None)).starts_with("no standby of shop streams"));
+        assert_eq!(said(candidate(&healthy(), Some("shop-3"))), "shop-3");
+        assert_eq!(said(candidate(&one_down, None)), "shop-3");
+        assert!(said(candidate(&one_down, Some("shop-2"))).ends_with("These can take over: shop-3"));
+        assert!(said(candidate(&one_down.unready("shop-3"), None)).starts_with("no standby of shop streams"));
     }
 
     #[test]

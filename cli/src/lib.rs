@@ -6,6 +6,7 @@
 mod backup;
 pub mod command;
 pub mod complete;
+mod completion;
 mod connect;
 mod consent;
 mod create;

@@ -14,12 +14,11 @@ use serde_json::{Map, Value};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinSet;
 
-use crate::kubectl::{Kubectl, Object};
+use crate::kubectl::{Kubectl, Object, period};
 use crate::output::{Format, note, print, printable};
 use crate::program::Program;
 use crate::snapshot::Snapshot;
 use crate::subject;
-use crate::wait::period;
 
 pub const CONTAINERS: [&str; 3] = ["agent", "postgres", "old-postgres"];
 const POOLER: &str = "pgbouncer";

@@ -4,11 +4,10 @@ use anyhow::Result;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use crate::doctor::excerpt;
 use crate::kubectl::Kubectl;
 use crate::output::{Format, note, table};
 use crate::psql::running;
-use crate::sql::{Server, database_name};
+use crate::sql::{Server, database_name, excerpt};
 use crate::subject;
 
 /// Leaves a query in psql's variable `statements`.

@@ -29,14 +29,14 @@ pub fn reported_risk(snapshot: &Snapshot) -> Option<String> {
 
 /// The condition lags in a large fleet, and stands still without the operator, so the two servers are asked as well.
 /// One that cannot be asked holds up no switchover.
-pub async fn risk(kubectl: &Kubectl, snapshot: &Snapshot, heir: &str) -> Option<String> {
+pub async fn risk(kubectl: &Kubectl, snapshot: &Snapshot, candidate: &str) -> Option<String> {
     if let Some(risk) = reported_risk(snapshot) {
         return Some(risk);
     }
     let slots = async |instance| Server::briefly_in_pod(kubectl, instance).ask::<Vec<Slot>>("postgres", USABLE).await;
-    let (held, copies) = tokio::try_join!(slots(snapshot.primary()?), slots(heir)).ok()?;
+    let (held, copies) = tokio::try_join!(slots(snapshot.primary()?), slots(candidate)).ok()?;
     missing(&held, &copies)
-        .map(|names| format!("{heir} has no copy of these logical slots, which would be lost: {names}. A failover slot is copied once its consumer has read from it."))
+        .map(|names| format!("{candidate} has no copy of these logical slots, which would be lost: {names}. A failover slot is copied once its consumer has read from it."))
 }
 
 fn missing(held: &[Slot], copies: &[Slot]) -> Option<String> {

@@ -113,7 +113,7 @@ impl Snapshot {
     }
 
     pub fn voter(&self, instance: &str) -> Option<&Member> {
-        self.record.as_ref()?.claim.voters.iter().find(|voter| voter.instance.0 == instance)
+        self.record.as_ref()?.voter_set.voters.iter().find(|voter| voter.instance.0 == instance)
     }
 
     pub fn is_fenced(&self, instance: &str) -> bool {

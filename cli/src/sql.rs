@@ -62,3 +62,15 @@ impl Server {
         serde_json::from_str(&answer).context("cannot read PostgreSQL's answer")
     }
 }
+
+pub const LONGEST_QUERY: usize = 200;
+
+/// Up to the first string literal, which may be a password or someone's data.
+pub fn excerpt(query: &str) -> String {
+    let query = query.split_whitespace().collect::<Vec<_>>().join(" ");
+    let is_parameter = |at: usize| query[at + 1..].starts_with(|c: char| c.is_ascii_digit());
+    let ends = |(count, (at, c)): &(usize, (usize, char))| {
+        *count == LONGEST_QUERY || *c == '\'' || *c == '$' && !is_parameter(*at)
+    };
+    query.char_indices().enumerate().find(ends).map_or(query.clone(), |(_, (at, _))| format!("{}...", &query[..at]))
+}

@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use howdah_crds::text;
-use howdah_crds::units::parse_period;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use crate::kubectl::Kubectl;
+use crate::kubectl::{Kubectl, period};
 use crate::output::{Format, note, printable};
 
 pub const MINUTES: Duration = Duration::from_mins(3);
@@ -18,11 +17,6 @@ pub const AN_HOUR: Duration = Duration::from_hours(1);
 pub const A_DAY: Duration = Duration::from_hours(24);
 /// How long the API server may keep failing.
 const OUTAGE: Duration = Duration::from_mins(1);
-
-pub fn period(text: &str) -> Result<Duration, &'static str> {
-    let period = if text.trim() == "0" { Some(Duration::ZERO) } else { parse_period(text) };
-    period.ok_or("must be a period with its unit, such as 30s, 10m or 2h")
-}
 
 #[derive(clap::Args)]
 pub struct Waiting {

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use serde::{Deserialize, Serialize};
 
 use crate::provision::Provision;

@@ -8,7 +8,8 @@ use howdah_crds::advice::{
     STRICT_ADVICE,
 };
 use howdah_crds::backup_spec::{OnDelete, ServiceAccount};
-use howdah_crds::cluster::{Durability, Failover, MAX_INSTANCES, Placement, PostgresClusterSpec, Updates};
+use howdah_crds::cluster::{Failover, MAX_INSTANCES, Placement, PostgresClusterSpec, Updates};
+use howdah_crds::durability::Durability;
 use howdah_crds::network_spec::{NetworkPolicy, Services};
 use howdah_crds::text::{excerpt, given};
 use howdah_crds::units::{Amount, parse_duration, text_of};

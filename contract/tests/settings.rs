@@ -3,7 +3,8 @@
 
 use howdah_contract::settings::Settings;
 use howdah_crds::PostgresClusterSpec;
-use howdah_crds::cluster::{Durability, Spread};
+use howdah_crds::cluster::Spread;
+use howdah_crds::durability::Durability;
 use serde_json::{Value, json};
 
 fn check(mut spec: Value) -> Result<Settings, String> {

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::backup_spec::{Backup, Bootstrap, OnDelete, ServiceAccount};
+use crate::durability::Durability;
 use crate::network_spec::{NetworkPolicy, Pooler, Services, Tls};
 use crate::provision_spec::{Database, Role};
 use crate::replica::ReplicaOf;
@@ -143,13 +144,6 @@ pub struct PostgresClusterSpec {
 
 fn default_instances() -> i32 {
     3
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Durability {
-    Strict,
-    Available,
-    Async,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

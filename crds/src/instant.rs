@@ -38,7 +38,7 @@ const TIMES: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
 
 /// The error is advice that follows a field's name.
 pub fn parse_instant(text: &str) -> Result<Timestamp, &'static str> {
-    let text = mend_zone(text.trim());
+    let text = normalize_zone(text.trim());
     let words: Vec<&str> = text.split_whitespace().collect();
     let text = words.join(" ");
     if let Ok(instant) = text.parse() {
@@ -65,7 +65,7 @@ pub fn parse_instant(text: &str) -> Result<Timestamp, &'static str> {
 }
 
 /// Writes out a zone that follows the time with no space: `UTC`, or an offset of one digit.
-fn mend_zone(text: &str) -> String {
+fn normalize_zone(text: &str) -> String {
     match text.as_bytes() {
         [.., b':', _, _, sign @ (b'+' | b'-'), hour] | [.., b' ', sign @ (b'+' | b'-'), hour]
             if hour.is_ascii_digit() =>

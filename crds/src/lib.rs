@@ -8,6 +8,7 @@ pub mod backup_spec;
 pub mod backup_status;
 pub mod cluster;
 mod definitions;
+pub mod durability;
 pub mod image;
 pub mod instant;
 pub mod names;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::backup_status::{BackupStatus, InPlaceStatus};
-use crate::cluster::Durability;
+use crate::durability::Durability;
 use crate::schema;
 
 /// What the operator last saw. It goes stale while the operator is not running.

@@ -75,7 +75,7 @@ enum Place<'a> {
 
 /// Settings are printed as JSON, which is YAML on one line, and so needs neither indenting nor quoting.
 fn template(value: &Value, place: Place, indent: &str) -> Result<String> {
-    let Some(placeholder) = Placeholder::of(value) else { return around_holes(value, place, indent) };
+    let Some(placeholder) = Placeholder::of(value) else { return around_placeholders(value, place, indent) };
     let block = |action: String, then: &Value| -> Result<String> {
         Ok(format!("{indent}{{{{- {action} }}}}\n{}{indent}{{{{- end }}}}\n", template(then, place, indent)?))
     };
@@ -94,8 +94,8 @@ fn template(value: &Value, place: Place, indent: &str) -> Result<String> {
     Ok(format!("{indent}{} {{{{ {expression} | toJson }}}}\n", place.lead()))
 }
 
-fn around_holes(value: &Value, place: Place, indent: &str) -> Result<String> {
-    if !has_holes(value) {
+fn around_placeholders(value: &Value, place: Place, indent: &str) -> Result<String> {
+    if !has_placeholders(value) {
         let text = match place {
             Place::Document => yaml::documents(std::slice::from_ref(value))?,
             Place::Field(name) => yaml::text(&json!({name: value}))?,
@@ -126,9 +126,9 @@ impl Place<'_> {
     }
 }
 
-fn has_holes(value: &Value) -> bool {
+fn has_placeholders(value: &Value) -> bool {
     let fields = value.as_object().into_iter().flat_map(|fields| fields.values());
-    Placeholder::of(value).is_some() || fields.chain(value.as_array().into_iter().flatten()).any(has_holes)
+    Placeholder::of(value).is_some() || fields.chain(value.as_array().into_iter().flatten()).any(has_placeholders)
 }
 
 fn indented(text: &str, indent: &str) -> String {

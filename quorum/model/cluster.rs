@@ -2,7 +2,7 @@
 //!
 //! There is no clock and no network. Any step may wait for ever, which is how a member is down, paused or cut off, and
 //! any suspicion may arise at any time. What can only put more commits at risk is no step, and happens as early as it
-//! can: a reply reaches the primary, a commit is acknowledged, the door opens, the barrier is placed.
+//! can: a reply reaches the primary, a commit is acknowledged, clients are admitted, the barrier is placed.
 
 use howdah_quorum::Durability;
 use stateright::{Model, Property};
@@ -62,7 +62,7 @@ pub enum Step {
         onto: u8,
     },
 
-    /// The primary swaps in this claim.
+    /// The primary swaps in this voter set.
     Swap(Quorum),
     /// It sends that swap, and crashes or times out before the answer.
     AbandonSwap(Quorum),
@@ -112,12 +112,12 @@ impl Cluster {
             Step::Answer(voter) => self.answer(state, voter),
             Step::Choose(record) => self.install(state, record),
             Step::Promote { winner, onto } => state.promote(winner, onto),
-            Step::Swap(claim) => state.store(product::claiming(state.record, claim)),
-            Step::AbandonSwap(claim) => {
-                state.abandoned = Some(claim);
+            Step::Swap(voter_set) => state.store(product::with_voter_set(state.record, voter_set)),
+            Step::AbandonSwap(voter_set) => {
+                state.abandoned = Some(voter_set);
                 Some(())
             }
-            Step::AbandonedSwapLands => state.store(product::claiming(state.record, state.abandoned?)),
+            Step::AbandonedSwapLands => state.store(product::with_voter_set(state.record, state.abandoned?)),
             Step::SetSync { primary, sync } => state.host_mut(primary).set_sync(sync),
             Step::WalsenderReloads { primary, standby } => {
                 state.host_mut(primary).run_mut().map(|run| run.counted.set(standby, false))
@@ -161,7 +161,7 @@ impl Model for Cluster {
     fn actions(&self, state: &State, steps: &mut Vec<Step>) {
         self.replication_steps(state, steps);
         self.election_steps(state, steps);
-        self.claim_steps(state, steps);
+        self.voter_set_steps(state, steps);
     }
 
     fn next_state(&self, before: &State, step: Step) -> Option<State> {

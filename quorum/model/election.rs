@@ -12,7 +12,7 @@ impl Cluster {
     pub fn election_steps(&self, state: &State, steps: &mut Vec<Step>) {
         let record = state.record;
         if record.primary.is_none() {
-            let silent = state.hosts.iter().filter(|host| host.answer.is_none() && record.claim.of.has(host.id));
+            let silent = state.hosts.iter().filter(|host| host.answer.is_none() && record.voter_set.of.has(host.id));
             steps.extend(silent.map(|host| Step::Answer(host.id)));
             let answers = state.hosts.each_ref().map(|host| host.answer);
             steps.extend(product::elected(record, answers).iter().copied().map(Step::Choose));
@@ -57,13 +57,13 @@ impl Cluster {
 
     /// Stores a record that names a winner, whose term begins unless its volume has been lost since it answered.
     pub fn install(&self, state: &mut State, record: Register) -> Option<()> {
-        let Register { epoch, timeline, primary, claim } = record;
+        let Register { epoch, timeline, primary, voter_set } = record;
         let winner = primary?;
         state.store(record)?;
         state.hosts.iter_mut().for_each(|host| host.answer = None);
         let host = state.host_mut(winner);
         if host.id == winner && !host.wal.is_empty() {
-            let sync = product::first_sync(self.spec(), winner, claim);
+            let sync = product::first_sync(self.spec(), winner, voter_set);
             host.promise = epoch;
             host.term = Some(Term { epoch, timeline, sync, run: None });
             state.stop_receiving(winner);

@@ -4,8 +4,6 @@
 //! asks the product's own code for the decisions in [`product`].
 
 // The crate keeps this module private, so it is compiled again here. It finds its types through the import below.
-#[path = "../src/claim.rs"]
-mod claim;
 mod cluster;
 mod election;
 mod product;
@@ -17,6 +15,8 @@ mod search;
 mod state;
 #[cfg(test)]
 mod tests;
+#[path = "../src/voter_set.rs"]
+mod voter_set;
 mod voters;
 mod wal;
 
@@ -27,7 +27,7 @@ use std::time::Instant;
 use clap::{Parser, ValueEnum, value_parser};
 #[cfg(test)]
 use howdah_quorum::MemberId;
-use howdah_quorum::{Claim, Durability, Member, Policy, SyncSetting};
+use howdah_quorum::{Durability, Member, Policy, SyncSetting, VoterSet};
 
 use self::cluster::{Bounds, Cluster};
 use self::rule::Rule;

@@ -9,12 +9,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use howdah_quorum::{
-    Answer, Call, Claim, Condition, Durability, Durable, Effect, Epoch, Event, Instance, Lsn, Member, MemberId, Node,
-    Policy, Position, Record, Report, Source, SyncSetting, Timeline,
+    Answer, Call, Condition, Durability, Durable, Effect, Epoch, Event, Instance, Lsn, Member, MemberId, Node, Policy,
+    Position, Record, Report, Source, SyncSetting, Timeline, VoterSet,
 };
 
-use crate::claim::{self, Attendance};
 use crate::state::{INSTANCES, Id, Ids, Quorum, Register};
+use crate::voter_set::{self, Attendance};
 use crate::wal::{End, Wal};
 
 /// Evaluates `$answer` once for each value of `$question`, on each thread.
@@ -46,8 +46,8 @@ pub fn opened(from: Register) -> Register {
     remembered!(from, Register => Register, written(from, Record::opened))
 }
 
-pub fn claiming(from: Register, claim: Quorum) -> Register {
-    remembered!((from, claim), (Register, Quorum) => Register, written(from, |it| it.claiming(real_claim(claim))))
+pub fn with_voter_set(from: Register, voter_set: Quorum) -> Register {
+    remembered!((from, voter_set), (Register, Quorum) => Register, written(from, |it| it.with_voter_set(real_voter_set(voter_set))))
 }
 
 /// Every record with which some member could end the election, whichever of the answers have reached it.
@@ -82,7 +82,7 @@ fn choose(open: Register, answers: Answers, heard: Ids, favourite: Id, decoy: De
     // It begins with a read, and swaps nothing until that is answered.
     node.step(Duration::ZERO, Event::Tick);
     for (first, answer) in (0..).map(Id).zip(answers) {
-        let voter = if open.claim.of.has(first) { first } else { first.twin() };
+        let voter = if open.voter_set.of.has(first) { first } else { first.twin() };
         let earliest = End { timeline: 1, lsn: 1 };
         let (id, end, theirs) = match (answer.filter(|(id, _)| heard.has(*id)), decoy) {
             (Some((id, end)), _) => (id, end, &record),
@@ -106,27 +106,27 @@ fn choose(open: Register, answers: Answers, heard: Ids, favourite: Id, decoy: De
     })
 }
 
-pub fn first_sync(spec: Spec, primary: Id, claim: Quorum) -> Quorum {
-    remembered!((spec, primary, claim), (Spec, Id, Quorum) => Quorum, {
-        sync_quorum(&claim::first_sync(&member(primary), &real_claim(claim), &policy(spec)))
+pub fn first_sync(spec: Spec, primary: Id, voter_set: Quorum) -> Quorum {
+    remembered!((spec, primary, voter_set), (Spec, Id, Quorum) => Quorum, {
+        sync_quorum(&voter_set::first_sync(&member(primary), &real_voter_set(voter_set), &policy(spec)))
     })
 }
 
 /// Every change that a primary could want next, whichever of its voters and `standbys` it believes to be present.
-pub fn changes(spec: Spec, primary: Id, claim: Quorum, sync: Quorum, standbys: Ids) -> Rc<[Change]> {
-    let known = claim.of.or(standbys);
-    remembered!((spec, primary, claim, sync, known), (Spec, Id, Quorum, Quorum, Ids) => Rc<[Change]>, {
+pub fn changes(spec: Spec, primary: Id, voter_set: Quorum, sync: Quorum, standbys: Ids) -> Rc<[Change]> {
+    let known = voter_set.of.or(standbys);
+    remembered!((spec, primary, voter_set, sync, known), (Spec, Id, Quorum, Quorum, Ids) => Rc<[Change]>, {
         let (me, policy) = (member(primary), policy(spec));
-        let (claim, sync) = (real_claim(claim), SyncSetting { standbys: members(sync.of), count: sync.count.into() });
+        let (voter_set, sync) = (real_voter_set(voter_set), SyncSetting { standbys: members(sync.of), count: sync.count.into() });
         // A primary keeps one report for each instance, so it never sees both of an instance's members.
         let views = known.subsets().filter(|ids| ids.has(primary) && !ids.iter().any(|id| ids.has(id.twin())));
         let attendances =
             views.flat_map(|ids| [false, true].map(|release_asked| Attendance { present: members(ids), release_asked }));
         distinct(attendances.filter_map(|attendance| {
-            Some(match claim::next_change(&me, &claim, &sync, &policy, &attendance)? {
-                claim::Change::Weaken(claim) => Change::Weaken(quorum(claim.copies, &claim.voters)),
-                claim::Change::Sync(sync) => Change::Sync(sync_quorum(&sync)),
-                claim::Change::Strengthen(claim) => Change::Strengthen(quorum(claim.copies, &claim.voters)),
+            Some(match voter_set::next_change(&me, &voter_set, &sync, &policy, &attendance)? {
+                voter_set::Change::Weaken(voter_set) => Change::Weaken(quorum(voter_set.copies, &voter_set.voters)),
+                voter_set::Change::Sync(sync) => Change::Sync(sync_quorum(&sync)),
+                voter_set::Change::Strengthen(voter_set) => Change::Strengthen(quorum(voter_set.copies, &voter_set.voters)),
             })
         }))
     })
@@ -181,8 +181,8 @@ fn position(end: End) -> Position {
     Position { timeline: Timeline(end.timeline.into()), lsn: Lsn(end.lsn.into()) }
 }
 
-fn real_claim(claim: Quorum) -> Claim {
-    Claim { voters: members(claim.of), copies: claim.count.into() }
+fn real_voter_set(voter_set: Quorum) -> VoterSet {
+    VoterSet { voters: members(voter_set.of), copies: voter_set.count.into() }
 }
 
 fn real_record(register: Register) -> Record {
@@ -192,7 +192,7 @@ fn real_record(register: Register) -> Record {
     record.epoch = Epoch(register.epoch.into());
     record.timeline = Timeline(register.timeline.into());
     record.primary = register.primary.map(member);
-    record.claim = real_claim(register.claim);
+    record.voter_set = real_voter_set(register.voter_set);
     record
 }
 
@@ -214,6 +214,6 @@ fn register(record: &Record) -> Register {
         epoch: record.epoch.0 as u8,
         timeline: record.timeline.0 as u8,
         primary: record.primary.as_ref().map(id),
-        claim: quorum(record.claim.copies, &record.claim.voters),
+        voter_set: quorum(record.voter_set.copies, &record.voter_set.voters),
     }
 }

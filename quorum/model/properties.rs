@@ -6,7 +6,7 @@ use crate::cluster::{Cluster, Step};
 use crate::state::{Host, Id, Run, State, Term};
 
 pub const NOTHING_LOST: &str = "no acknowledged commit is lost";
-pub const CLAIM_HOLDS: &str = "the claim is true";
+pub const VOTER_SET_HOLDS: &str = "the voter set is true";
 pub const ONE_WRITER: &str = "at most one primary can acknowledge a new commit";
 pub const NO_DAMAGE: &str = "no standby streams onto diverged data";
 
@@ -25,14 +25,14 @@ pub fn all() -> Vec<Property<Cluster>> {
         Property::always(NOTHING_LOST, |_, state: &State| {
             !state.forked && state.primaries().all(|(host, term, _)| !state.is_current(term) || holds(state, host.id))
         }),
-        Property::always(CLAIM_HOLDS, |_, state: &State| {
-            let (claim, primary) = (state.record.claim, state.record.primary);
-            let holders = claim.of.iter().filter(|voter| holds(state, *voter)).count();
-            holders >= claim.count.into() && primary.is_none_or(|primary| holds(state, primary))
+        Property::always(VOTER_SET_HOLDS, |_, state: &State| {
+            let (voter_set, primary) = (state.record.voter_set, state.record.primary);
+            let holders = voter_set.of.iter().filter(|voter| holds(state, *voter)).count();
+            holders >= voter_set.count.into() && primary.is_none_or(|primary| holds(state, primary))
         }),
         // A deposed primary may still answer for a commit that was flushed before the fence. Its successor has that one.
         Property::always(ONE_WRITER, |_, state: &State| {
-            let open = state.primaries().map(|(_, _, run)| run).filter(|run| run.door_open);
+            let open = state.primaries().map(|(_, _, run)| run).filter(|run| run.access_open);
             open.filter(|run| !run.commits_wait || !run.counted.and(run.receivers).is_empty()).count() <= 1
         }),
         Property::always(NO_DAMAGE, |_, state: &State| {
@@ -42,17 +42,17 @@ pub fn all() -> Vec<Property<Cluster>> {
         }),
         Property::sometimes(SUCCEEDED, |_, state: &State| {
             deposed(state).any(|(_, epoch)| has_commit(state, |it| it == epoch))
-                && state.primaries().any(|(_, term, run)| state.is_current(term) && run.door_open)
+                && state.primaries().any(|(_, term, run)| state.is_current(term) && run.access_open)
         }),
         Property::sometimes(WRITTEN_AFTER, |_, state: &State| {
             deposed(state).any(|(_, epoch)| has_commit(state, |it| it > epoch))
         }),
         Property::sometimes("a voter that holds a commit is removed", |_, state: &State| {
-            deposed(state).any(|(id, epoch)| has_commit(state, |it| it == epoch) && !state.record.claim.of.has(id))
+            deposed(state).any(|(id, epoch)| has_commit(state, |it| it == epoch) && !state.record.voter_set.of.has(id))
         }),
         Property::sometimes("a swap is still on its way after a restart", |_, state: &State| {
             let restarted = |(host, term, run): (&Host, &Term, &Run)| {
-                !run.door_open && host.wal.entries().any(|entry| entry.commit && entry.epoch == term.epoch)
+                !run.access_open && host.wal.entries().any(|entry| entry.commit && entry.epoch == term.epoch)
             };
             state.abandoned.is_some() && state.primaries().filter(|(_, term, _)| state.is_current(term)).any(restarted)
         }),
@@ -61,10 +61,10 @@ pub fn all() -> Vec<Property<Cluster>> {
         }),
         Property::sometimes(SECOND_FAILOVER, |_, state: &State| {
             has_commit(state, |epoch| epoch == 1)
-                && state.primaries().any(|(host, _, run)| run.door_open && host.wal.history().count() > 1)
+                && state.primaries().any(|(host, _, run)| run.access_open && host.wal.history().count() > 1)
         }),
         Property::sometimes(RECLONED, |_, state: &State| {
-            state.record.claim.count > 1 && state.record.claim.of.iter().any(|voter| !voter.is_first())
+            state.record.voter_set.count > 1 && state.record.voter_set.of.iter().any(|voter| !voter.is_first())
         }),
         Property::sometimes(REWOUND, |cluster: &Cluster, state: &State| {
             let mut steps = Vec::new();

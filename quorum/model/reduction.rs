@@ -23,7 +23,8 @@ impl Hash for State {
 impl State {
     /// Erases what no step or property can read again.
     pub fn forget(&mut self) {
-        let mut mentioned = self.record.claim.of.or(self.abandoned.map_or(Ids::default(), |claim| claim.of));
+        let mut mentioned =
+            self.record.voter_set.of.or(self.abandoned.map_or(Ids::default(), |voter_set| voter_set.of));
         for index in 0..INSTANCES {
             let Some(Term { epoch, run, .. }) = self.hosts[index].term else { continue };
             if epoch == self.record.epoch {
@@ -46,19 +47,19 @@ impl State {
     /// Each struct is taken apart in full, so that a new field cannot be left out unnoticed.
     pub fn shape(&self) -> Shape {
         let Self { record, abandoned, hosts, writes, acknowledged, forked } = self;
-        let Register { epoch, timeline, primary, claim } = *record;
+        let Register { epoch, timeline, primary, voter_set } = *record;
         let nobody = Quorum { count: 0, of: Ids::default() };
         let (abandoned, primary) = (abandoned.unwrap_or(nobody), Ids::from_iter(primary));
-        let shared = pack([epoch, timeline, claim.count, abandoned.count, *writes, (*forked).into()]);
+        let shared = pack([epoch, timeline, voter_set.count, abandoned.count, *writes, (*forked).into()]);
 
         // What each primary knows of an instance is filed under the primary's epoch, which is its own.
         let mut known = [0; INSTANCES];
         let mut own = [0; INSTANCES];
         for (index, host) in hosts.iter().enumerate() {
             let Some(Term { epoch, timeline, sync, run }) = host.term else { continue };
-            let Run { door_open, commits_wait, senders, receivers, counted, flushed, barrier } =
+            let Run { access_open, commits_wait, senders, receivers, counted, flushed, barrier } =
                 run.unwrap_or_default();
-            let flags = u8::from(run.is_some()) << 2 | u8::from(door_open) << 1 | u8::from(commits_wait);
+            let flags = u8::from(run.is_some()) << 2 | u8::from(access_open) << 1 | u8::from(commits_wait);
             own[index] = pack([epoch, timeline, sync.count, flags, barrier.unwrap_or(0)]);
             for (it, known) in known.iter_mut().enumerate() {
                 let sets = [sync.of.at(it) << 2 | senders.at(it), receivers.at(it) << 2 | counted.at(it)];
@@ -70,7 +71,7 @@ impl State {
             let generation = |id: Id| 1 + u8::from(id.is_first());
             let (voter, timeline, lsn) = answer.map_or((0, 0, 0), |(id, end)| (generation(id), end.timeline, end.lsn));
             let (identity, listed) =
-                (generation(id) << 1 | u8::from(discarded), claim.of.at(it) << 2 | abandoned.of.at(it));
+                (generation(id) << 1 | u8::from(discarded), voter_set.of.at(it) << 2 | abandoned.of.at(it));
             let small = pack([identity, promise, voter, timeline, listed, primary.at(it)]);
             (own[it] << 40 | u64::from(lsn) << 24 | small, known[it], wal, former)
         });

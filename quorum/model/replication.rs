@@ -15,7 +15,7 @@ impl Cluster {
             let primary = source.id;
             // A deposed primary can do nothing after a restart that it could not do before.
             steps.extend(state.is_current(term).then_some(Step::Restart(primary)));
-            if run.door_open && state.writes < self.bounds.writes {
+            if run.access_open && state.writes < self.bounds.writes {
                 steps.push(Step::Write(primary));
             }
             for host in self.hosts(state).iter().filter(|host| host.id != primary) {
@@ -26,7 +26,7 @@ impl Cluster {
                     continue;
                 } else if host.wal.is_empty() || product::can_follow(host.wal, source.wal) {
                     steps.push(Step::Follow { standby, primary });
-                } else if may_discard(host) && !state.record.claim.of.has(standby) {
+                } else if may_discard(host) && !state.record.voter_set.of.has(standby) {
                     steps.push(Step::Rewind { standby, primary });
                 }
             }
@@ -87,19 +87,19 @@ impl State {
         self.hosts.iter_mut().filter_map(Host::run_mut).for_each(|run| run.receivers.set(standby, false));
     }
 
-    /// Opens every door that may open, and acknowledges every commit that may be.
+    /// Admits clients wherever that is allowed, and acknowledges every commit that may be.
     pub fn serve_clients(&mut self) {
         for index in 0..self.hosts.len() {
             let Host { wal, term: Some(term), .. } = &mut self.hosts[index] else { continue };
             let Some(run) = &mut term.run else { continue };
             let end = wal.len();
-            let safe = if run.door_open && run.commits_wait {
+            let safe = if run.access_open && run.commits_wait {
                 run.counted.iter().map(|standby| run.flushed(standby)).max().unwrap_or(0)
             } else {
-                // The product also waits for the claim's copies. The model shows that the setting's are enough.
-                run.door_open |= run.passed(term.sync.of, end) >= term.sync.count;
+                // The product also waits for the voter set's copies. The model shows that the setting's are enough.
+                run.access_open |= run.passed(term.sync.of, end) >= term.sync.count;
                 // Clients that come in can read all that is here.
-                if run.door_open { end } else { 0 }
+                if run.access_open { end } else { 0 }
             };
             let commits = wal.prefix(safe).through_last_commit();
             self.acknowledge(commits);

@@ -20,15 +20,15 @@ pub enum Rule {
     ReservedTimeline,
     /// A primary resumes only if it is already on the record's timeline
     ResumeOnTimeline,
-    /// A weaker claim enters the record before the sync setting
+    /// A weaker voter set enters the record before the sync setting
     RecordFirst,
-    /// A stronger claim enters the sync setting before the record
+    /// A stronger voter set enters the sync setting before the record
     SettingFirst,
-    /// A claim is strengthened only once every walsender has reloaded
+    /// A voter set is strengthened only once every walsender has reloaded
     WalsendersReload,
-    /// A claim is strengthened only once the checkpointer has reloaded
+    /// A voter set is strengthened only once the checkpointer has reloaded
     CheckpointerReloads,
-    /// A claim is strengthened only once its voters have flushed past the reload
+    /// A voter set is strengthened only once its voters have flushed past the reload
     Barrier,
     /// Only WAL of the primary's own timeline passes the barrier
     BarrierOnTimeline,

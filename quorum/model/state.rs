@@ -92,7 +92,7 @@ impl fmt::Debug for Ids {
     }
 }
 
-/// `count` of these members: the copies and voters of a claim, or the standbys that a commit waits for.
+/// `count` of these members: the copies and voters of a voter set, or the standbys that a commit waits for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Quorum {
     pub count: u8,
@@ -106,19 +106,19 @@ impl fmt::Debug for Quorum {
 }
 
 /// The record, less its serial. All that a serial does is fail the swaps that were made from an earlier record, so the
-/// model drops those at each write. That leaves finitely many states, however often the claim changes.
+/// model drops those at each write. That leaves finitely many states, however often the voter set changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Register {
     pub epoch: u8,
     pub timeline: u8,
     pub primary: Option<Id>,
-    pub claim: Quorum,
+    pub voter_set: Quorum,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct State {
     pub record: Register,
-    /// The claim in a swap that the primary gave up on, and that can still land. Of several, only one can.
+    /// The voter set in a swap that the primary gave up on, and that can still land. Of several, only one can.
     pub abandoned: Option<Quorum>,
     pub hosts: [Host; INSTANCES],
     /// How many commits clients have attempted.
@@ -137,7 +137,7 @@ pub struct Host {
     pub wal: Wal,
     /// Its volume has been lost or rewound.
     pub discarded: bool,
-    /// The WAL of the member that it was before. The claim goes on counting that one, as it would a node that is off.
+    /// The WAL of the member that it was before. The voter set goes on counting that one, as it would a node that is off.
     pub former: Wal,
     /// What it told the open election. The answer outlives the member that gave it.
     pub answer: Option<(Id, End)>,
@@ -157,7 +157,7 @@ pub struct Term {
 /// One run of postgres as a primary.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Run {
-    pub door_open: bool,
+    pub access_open: bool,
     /// The checkpointer's flag.
     pub commits_wait: bool,
     /// The standbys that have a walsender, which lingers after they have gone.

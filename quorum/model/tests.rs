@@ -85,7 +85,7 @@ fn a_commit_is_lost_without_any_one_rule() {
 
 #[test]
 fn each_other_property_can_fail() {
-    assert_breaks(CLAIM_HOLDS, Rule::Barrier, bounds(3, Strict, 2, 1, 0));
+    assert_breaks(VOTER_SET_HOLDS, Rule::Barrier, bounds(3, Strict, 2, 1, 0));
     assert_breaks(ONE_WRITER, Rule::StopOldPrimary, bounds(2, Available, 2, 1, 0));
     assert_breaks(NO_DAMAGE, Rule::ResumeOnTimeline, bounds(2, Strict, 2, 1, 0));
 }

@@ -1,4 +1,4 @@
-//! A primary's changes to the claim and the sync setting, with reloads that lag and swaps that land late.
+//! A primary's changes to the voter set and the sync setting, with reloads that lag and swaps that land late.
 
 use crate::cluster::{Cluster, Step};
 use crate::product::{self, Change};
@@ -7,7 +7,7 @@ use crate::state::{Host, Ids, Quorum, Run, State};
 
 impl Cluster {
     /// A deposed primary has no such steps: see [`Cluster::depose`].
-    pub fn claim_steps(&self, state: &State, steps: &mut Vec<Step>) {
+    pub fn voter_set_steps(&self, state: &State, steps: &mut Vec<Step>) {
         steps.extend(state.abandoned.map(|_| Step::AbandonedSwapLands));
         let Some((host, term, run)) = state.primaries().find(|(_, term, _)| state.is_current(term)) else { return };
         let primary = host.id;
@@ -18,18 +18,21 @@ impl Cluster {
             steps.push(Step::CheckpointerReloads(primary));
         }
 
-        let changes = |sync| product::changes(self.spec(), primary, state.record.claim, sync, run.senders);
-        let swap = |claim| [Step::Swap(claim), Step::AbandonSwap(claim)];
+        let changes = |sync| product::changes(self.spec(), primary, state.record.voter_set, sync, run.senders);
+        let swap = |voter_set| [Step::Swap(voter_set), Step::AbandonSwap(voter_set)];
         let proven = |change: &Change, mark: Option<u8>| match *change {
-            Change::Strengthen(claim) if self.is_proven(state, run, claim, mark?) => Some(claim),
+            Change::Strengthen(voter_set) if self.is_proven(state, run, voter_set, mark?) => Some(voter_set),
             _ => None,
         };
         for change in changes(term.sync).iter() {
             match *change {
-                Change::Weaken(claim) => {
-                    steps.extend(swap(claim));
+                Change::Weaken(voter_set) => {
+                    steps.extend(swap(voter_set));
                     if !self.keeps(Rule::RecordFirst) && self.may_set_sync(state) {
-                        steps.push(Step::SetSync { primary, sync: product::first_sync(self.spec(), primary, claim) });
+                        steps.push(Step::SetSync {
+                            primary,
+                            sync: product::first_sync(self.spec(), primary, voter_set),
+                        });
                     }
                 }
                 Change::Sync(sync) if self.may_set_sync(state) => {
@@ -39,7 +42,7 @@ impl Cluster {
                         steps.extend(changes(sync).iter().filter_map(|next| proven(next, end)).flat_map(swap));
                     }
                 }
-                Change::Sync(_) => steps.push(Step::Swap(state.record.claim)),
+                Change::Sync(_) => steps.push(Step::Swap(state.record.voter_set)),
                 Change::Strengthen(_) => steps.extend(proven(change, run.barrier).into_iter().flat_map(swap)),
             }
         }
@@ -55,7 +58,7 @@ impl Cluster {
         let Some(Host { wal, term: Some(term), .. }) = record.primary.map(|id| state.host_mut(id)) else { return };
         let Some(run) = &mut term.run else { return };
         // The product waits for the checkpointer only where the setting may have been empty.
-        let awaited = record.claim.count == 1;
+        let awaited = record.voter_set.count == 1;
         let checkpointer = !awaited || run.commits_wait || !self.keeps(Rule::CheckpointerReloads);
         let walsenders = run.counted.without(term.sync.of).is_empty() || !self.keeps(Rule::WalsendersReload);
         if checkpointer && walsenders && term.sync.count > 0 {
@@ -63,26 +66,28 @@ impl Cluster {
         }
     }
 
-    fn is_proven(&self, state: &State, run: &Run, claim: Quorum, mark: u8) -> bool {
+    fn is_proven(&self, state: &State, run: &Run, voter_set: Quorum, mark: u8) -> bool {
         let holders = match self.without {
-            Some(Rule::Barrier) => claim.count,
-            Some(Rule::BarrierOnTimeline) => claim.of.iter().filter(|id| state.wal_of(*id).len() >= mark).count() as u8,
-            _ => run.passed(claim.of, mark) + 1,
+            Some(Rule::Barrier) => voter_set.count,
+            Some(Rule::BarrierOnTimeline) => {
+                voter_set.of.iter().filter(|id| state.wal_of(*id).len() >= mark).count() as u8
+            }
+            _ => run.passed(voter_set.of, mark) + 1,
         };
-        holders >= claim.count
+        holders >= voter_set.count
     }
 
-    /// None of a deposed primary's swaps succeeds, but it can still change its sync setting under the claim that it
+    /// None of a deposed primary's swaps succeeds, but it can still change its sync setting under the voter set that it
     /// knows. So from now on it releases every commit that any of those settings would.
     pub fn depose(&self, state: &mut State) {
-        let (claim, may_set_sync) = (state.record.claim, self.may_set_sync(state));
+        let (voter_set, may_set_sync) = (state.record.voter_set, self.may_set_sync(state));
         let Some(host) = state.record.primary.map(|id| state.host_mut(id)) else { return };
         let Some(term) = host.term else { return };
         let mut settings = vec![term.sync];
         let mut expanded = 0;
         while let Some(&sync) = settings.get(expanded).filter(|_| may_set_sync) {
             expanded += 1;
-            for change in product::changes(self.spec(), host.id, claim, sync, Ids::default()).iter() {
+            for change in product::changes(self.spec(), host.id, voter_set, sync, Ids::default()).iter() {
                 match *change {
                     Change::Sync(next) if !settings.contains(&next) => settings.push(next),
                     _ => {}

@@ -1,6 +1,8 @@
 //! The agent's side of an observation and of each action.
 
-use howdah_quorum::{Action, Door, Duty, Observation, Outcome, Server, Shutdown, StartAs, Timeline, Upstream};
+use howdah_quorum::{
+    Access, Action, Observation, Outcome, ReplicationMode, Server, Shutdown, StartAs, Timeline, Upstream,
+};
 use rand::Rng;
 
 use crate::postgres::{Directory, Process, State, sync_count};
@@ -14,7 +16,7 @@ impl World {
         let end = this.postgres.directory.as_ref().map(Directory::end);
         match (self.without, &mut server) {
             (Some(Rule::Fence), Server::Standby(standby))
-                if standby.settings.as_ref().is_some_and(|it| it.duty == Duty::Fenced) =>
+                if standby.settings.as_ref().is_some_and(|it| it.replication_mode == ReplicationMode::Fenced) =>
             {
                 standby.end = end;
             }
@@ -24,7 +26,7 @@ impl World {
                 primary.timeline = this.durable.term.as_ref().map_or(primary.timeline, |term| term.timeline);
             }
             (Some(Rule::Barrier), Server::Primary(primary))
-                if primary.settings.as_ref().is_some_and(|it| it.door == Door::Open) =>
+                if primary.settings.as_ref().is_some_and(|it| it.access == Access::Open) =>
             {
                 primary.senders.iter_mut().for_each(|sender| sender.flushed = primary.flushed);
             }
@@ -92,7 +94,9 @@ impl World {
             Action::Realign(..) => return None,
             Action::Start(mut role, settings) => {
                 let directory = postgres.directory.as_mut().filter(|_| postgres.process.is_none())?;
-                if without == Some(Rule::ResumeOnTimeline) && matches!(settings.duty, Duty::Lead { .. }) {
+                if without == Some(Rule::ResumeOnTimeline)
+                    && matches!(settings.replication_mode, ReplicationMode::Lead { .. })
+                {
                     role = StartAs::Primary;
                 }
                 directory.slots.retain(|_| role == StartAs::Primary);
@@ -124,7 +128,7 @@ impl World {
             Action::Mark | Action::Checkpoint => {
                 let (process, directory) = postgres.serving()?;
                 if action == Action::Checkpoint {
-                    process.commits_wait = sync_count(&process.signalled.duty) > 0;
+                    process.commits_wait = sync_count(&process.signalled.replication_mode) > 0;
                 }
                 if !process.relays() {
                     directory.wal.push(self.ledger.entry(directory.end().timeline));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use howdah_quorum::{Address, Answer, Call, Duty, Effect, Event, Node, Outcome, Report};
+use howdah_quorum::{Address, Answer, Call, Effect, Event, Node, Outcome, ReplicationMode, Report};
 use rand::Rng;
 
 use crate::postgres::entries_before;
@@ -85,15 +85,15 @@ impl World {
 
     fn call(&mut self, host: usize, call: Call) {
         if let (Call::Swap { to, .. }, Some(known)) = (&call, &self.hosts[host].durable.record) {
-            if self.without == Some(Rule::ConfirmSwap) && **to == known.claiming(known.claim.clone()) {
+            if self.without == Some(Rule::ConfirmSwap) && **to == known.with_voter_set(known.voter_set.clone()) {
                 return self.tell(host, Event::Answered(Answer::Swapped));
             }
             if self.without == Some(Rule::RecordFirst)
                 && let Some((process, _)) = self.hosts[host].postgres.serving()
-                && let Duty::Lead { sync, .. } = &mut process.signalled.duty
+                && let ReplicationMode::Lead { sync, .. } = &mut process.signalled.replication_mode
             {
                 sync.standbys
-                    .extend(to.claim.voters.iter().filter(|voter| Some(*voter) != to.primary.as_ref()).cloned());
+                    .extend(to.voter_set.voters.iter().filter(|voter| Some(*voter) != to.primary.as_ref()).cloned());
             }
         }
         let life = self.hosts[host].agent.as_ref().map(|agent| agent.life);

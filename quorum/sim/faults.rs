@@ -1,7 +1,7 @@
 //! What goes wrong, and how it ends.
 
 use clap::ValueEnum;
-use howdah_quorum::{Calling, Disk, Durability, Event, Verb};
+use howdah_quorum::{DesiredRole, Disk, Durability, Event, Verb};
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
@@ -39,7 +39,7 @@ pub enum Fault {
     /// A copy of the volume and of the record is taken, for one of the next two.
     #[value(skip)]
     Snapshot,
-    /// One volume comes back under a new claim, as it is or as it was.
+    /// One volume comes back under a new PVC, as it is or as it was.
     #[value(skip)]
     PutBack,
     /// All do, and the record may be an old one.
@@ -156,7 +156,8 @@ impl World {
             Fault::Force if self.without.is_none() => self.ask(Verb::Promote, host),
             Fault::Force => {}
             Fault::Recall => {
-                self.calling = if self.calling == Calling::Follow { Calling::Lead } else { Calling::Follow };
+                self.desired_role =
+                    if self.desired_role == DesiredRole::Follow { DesiredRole::Lead } else { DesiredRole::Follow };
                 self.reconfigure();
             }
             Fault::Snapshot => self.take_snapshot(host),

@@ -10,7 +10,7 @@ use crate::postgres::Entry;
 pub enum Violation {
     #[error("an acknowledged commit is lost: {0}")]
     Lost(String),
-    /// One more fault, of a kind that the claim allows, would lose it.
+    /// One more fault, of a kind that the voter set allows, would lose it.
     #[error("a read quorum lacks an acknowledged commit: it is on {holders} voters of {record}")]
     Exposed { holders: usize, record: String },
     #[error("the data is damaged: {0}")]
@@ -29,7 +29,7 @@ impl Violation {
 pub struct Ledger {
     /// The WAL up to the last commit that was acknowledged, shown to a client of a restarted primary, or fit to archive.
     acknowledged: Vec<Entry>,
-    /// The WAL of members that a fault took away. The claim goes on counting them, as it would a node that is off.
+    /// The WAL of members that a fault took away. The voter set goes on counting them, as it would a node that is off.
     departed: BTreeMap<MemberId, Vec<Entry>>,
     timelines: BTreeSet<Timeline>,
     entries: u32,
@@ -63,7 +63,7 @@ impl Ledger {
         }
     }
 
-    /// An election has gone past the claim with all of these volumes at hand, and must keep whatever one of them holds.
+    /// An election has gone past the voter set with all of these volumes at hand, and must keep whatever one of them holds.
     pub fn keep_what_is_held(&mut self, volumes: &[&[Entry]]) {
         let held = |wal: &[Entry]| wal.iter().zip(&self.acknowledged).take_while(|(a, b)| a == b).count();
         let timeline = |wal: &[Entry]| wal.last().map(|entry| entry.timeline);
@@ -125,10 +125,10 @@ impl Ledger {
             Some(wal) => self.is_within(wal),
             None => self.is_within(self.departed.get(&id).map_or(&[], Vec::as_slice)),
         };
-        let holders = record.claim.voters.iter().filter(|voter| holds(voter.id)).count();
+        let holders = record.voter_set.voters.iter().filter(|voter| holds(voter.id)).count();
         if record.primary.as_ref().is_some_and(|primary| !holds(primary.id)) {
             self.fail(Violation::Lost(format!("the primary of {} lacks it", record.to_json())));
-        } else if holders < record.claim.copies {
+        } else if holders < record.voter_set.copies {
             self.fail(Violation::Exposed { holders, record: record.to_json() });
         }
     }

@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use howdah_quorum::{
-    Data, Duty, Epoch, Feed, Lsn, Member, MemberId, Position, Primary, Sender, Server, Settings, Standby, StartAs,
-    Timeline,
+    Data, Epoch, Feed, Lsn, Member, MemberId, Position, Primary, ReplicationMode, Sender, Server, Settings, Standby,
+    StartAs, Timeline,
 };
 
 /// Large enough that a standby a few records behind has not caught up.
@@ -92,7 +92,7 @@ pub struct Process {
 #[derive(Clone, Debug)]
 pub struct Receiver {
     pub connection: u64,
-    pub duty: Duty,
+    pub replication_mode: ReplicationMode,
     pub heard_at: u64,
 }
 
@@ -102,7 +102,7 @@ pub struct Walsender {
     pub host: usize,
     pub standby: Member,
     pub epoch: Epoch,
-    pub duty: Duty,
+    pub replication_mode: ReplicationMode,
     /// A reply that is on its way.
     pub reply: Option<usize>,
     pub flushed: usize,
@@ -111,16 +111,16 @@ pub struct Walsender {
 }
 
 /// How many standbys a commit waits for.
-pub fn sync_count(duty: &Duty) -> usize {
-    match duty {
-        Duty::Lead { sync, .. } => sync.count,
-        Duty::Fenced | Duty::Follow(_) | Duty::Relay(_) => 1,
+pub fn sync_count(replication_mode: &ReplicationMode) -> usize {
+    match replication_mode {
+        ReplicationMode::Lead { sync, .. } => sync.count,
+        ReplicationMode::Fenced | ReplicationMode::Follow(_) | ReplicationMode::Relay(_) => 1,
     }
 }
 
 impl Walsender {
     pub fn is_counted(&self) -> bool {
-        matches!(&self.duty, Duty::Lead { epoch, sync } if *epoch == self.epoch && sync.standbys.contains(&self.standby))
+        matches!(&self.replication_mode, ReplicationMode::Lead { epoch, sync } if *epoch == self.epoch && sync.standbys.contains(&self.standby))
     }
 }
 
@@ -129,7 +129,7 @@ impl Process {
         Self {
             state: State::Recovering(role),
             frozen: false,
-            commits_wait: sync_count(&settings.duty) > 0,
+            commits_wait: sync_count(&settings.replication_mode) > 0,
             signalled: settings.clone(),
             loaded: settings,
             has_sessions: false,
@@ -142,7 +142,7 @@ impl Process {
     }
 
     pub fn relays(&self) -> bool {
-        self.state == State::Standby && matches!(self.loaded.duty, Duty::Relay(_))
+        self.state == State::Standby && matches!(self.loaded.replication_mode, ReplicationMode::Relay(_))
     }
 
     pub fn answers(&self) -> bool {
@@ -188,7 +188,8 @@ impl Postgres {
                     received: end.lsn,
                     replayed: lsn(process.replayed),
                     starved,
-                    end: (starved && !matches!(process.loaded.duty, Duty::Follow(_))).then_some(end),
+                    end: (starved && !matches!(process.loaded.replication_mode, ReplicationMode::Follow(_)))
+                        .then_some(end),
                     newest_history: directory.newest_history(),
                 })
             }

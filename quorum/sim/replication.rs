@@ -1,6 +1,6 @@
 //! What PostgreSQL does by itself: recovery, reloads, streaming, promotion and clients' commits.
 
-use howdah_quorum::{Door, Duty, StartAs, Timeline};
+use howdah_quorum::{Access, ReplicationMode, StartAs, Timeline};
 use rand::Rng;
 
 use crate::ledger::Violation;
@@ -30,7 +30,7 @@ impl World {
         let Some((process, directory)) = self.hosts[host].postgres.running() else { return };
         if postmaster && process.loaded != process.signalled {
             if process.state == State::Primary
-                && (process.loaded.door, process.signalled.door) == (Door::Closed, Door::Open)
+                && (process.loaded.access, process.signalled.access) == (Access::Closed, Access::Open)
             {
                 // Clients may now read all that is here.
                 self.ledger.acknowledge(&directory.wal[..process.replayed]);
@@ -38,7 +38,7 @@ impl World {
             process.loaded = process.signalled.clone();
         }
         if checkpointer {
-            process.commits_wait = sync_count(&process.signalled.duty) > 0;
+            process.commits_wait = sync_count(&process.signalled.replication_mode) > 0;
         }
         if !process.commits_wait
             && let Some(last) = process.waiting.drain(..).next_back()
@@ -57,8 +57,9 @@ impl World {
         let postgres = &mut self.hosts[host].postgres;
         let Some((process, directory)) = postgres.running() else { return };
         let obsolete = |receiver: &mut Receiver| {
-            let deaf = unfenced && process.loaded.duty == Duty::Fenced;
-            (receiver.duty != process.loaded.duty && !deaf) || self.now > receiver.heard_at + TIMEOUT
+            let deaf = unfenced && process.loaded.replication_mode == ReplicationMode::Fenced;
+            (receiver.replication_mode != process.loaded.replication_mode && !deaf)
+                || self.now > receiver.heard_at + TIMEOUT
         };
         process.receiver.take_if(obsolete);
         match process.state {
@@ -91,7 +92,7 @@ impl World {
 
     fn connect(&mut self, host: usize) {
         let Some((process, directory)) = self.hosts[host].postgres.running() else { return };
-        let Duty::Follow(upstream) = &process.loaded.duty else { return };
+        let ReplicationMode::Follow(upstream) = &process.loaded.replication_mode else { return };
         if process.state != State::Standby || process.receiver.is_some() || process.replayed < directory.wal.len() {
             return;
         }
@@ -118,13 +119,17 @@ impl World {
             return self.ledger.fail(Violation::Damaged("a standby streams onto diverged data"));
         }
         let connection = self.rng.random();
-        standby.receiver = Some(Receiver { connection, duty: standby.loaded.duty.clone(), heard_at: self.now });
+        standby.receiver = Some(Receiver {
+            connection,
+            replication_mode: standby.loaded.replication_mode.clone(),
+            heard_at: self.now,
+        });
         primary.senders.push(Walsender {
             connection,
             host,
             standby: upstream.standby,
             epoch: upstream.epoch,
-            duty: primary.signalled.duty.clone(),
+            replication_mode: primary.signalled.replication_mode.clone(),
             reply: Some(ours.wal.len()),
             flushed: 0,
             streaming: false,
@@ -152,7 +157,7 @@ impl World {
         let sender = &mut process.senders[index];
         if let Some(flushed) = sender.reply.take_if(|_| back) {
             (sender.flushed, sender.heard_at) = (flushed, self.now);
-            let needed = sync_count(&sender.duty).checked_sub(1).filter(|_| sender.is_counted());
+            let needed = sync_count(&sender.replication_mode).checked_sub(1).filter(|_| sender.is_counted());
             let mut positions: Vec<usize> =
                 process.senders.iter().filter(|it| it.is_counted()).map(|it| it.flushed).collect();
             positions.sort_by(|a, b| b.cmp(a));
@@ -175,8 +180,8 @@ impl World {
             sender.streaming |= theirs.wal.len() == directory.wal.len();
             (sender.reply, receiver.heard_at) = (Some(theirs.wal.len()), self.now);
         }
-        if sender.duty != process.signalled.duty {
-            sender.duty = process.signalled.duty.clone();
+        if sender.replication_mode != process.signalled.replication_mode {
+            sender.replication_mode = process.signalled.replication_mode.clone();
         }
         if reset || self.now > sender.heard_at + TIMEOUT {
             process.senders.remove(index);
@@ -186,7 +191,7 @@ impl World {
     fn commit(&mut self, host: usize) {
         let writes = self.rng.random_bool(self.weather.load);
         let Some((process, directory)) = self.hosts[host].postgres.running() else { return };
-        process.has_sessions |= process.answers() && process.loaded.door == Door::Open;
+        process.has_sessions |= process.answers() && process.loaded.access == Access::Open;
         if writes && process.has_sessions && process.state == State::Primary && process.waiting.len() < 20 {
             directory.wal.push(self.ledger.entry(directory.end().timeline));
             if process.commits_wait {

@@ -1,4 +1,4 @@
-//! Volumes that come back under new claims, and what an election past the claim may then lose.
+//! Volumes that come back under new PVCs, and what an election past the voter set may then lose.
 
 use howdah_quorum::{Event, Member, Rebuild, Record, VolumeReport, rebuild};
 use rand::Rng;
@@ -49,7 +49,7 @@ impl World {
     }
 
     /// The operator's part.
-    pub fn mend_record(&mut self) {
+    pub fn rebuild_record(&mut self) {
         if !self.ledger.rolled_back {
             return;
         }
@@ -76,15 +76,16 @@ impl World {
                 instance(index) == voter.instance && is_it && host.whole_data().is_some()
             })
         };
-        self.record.claim.voters.iter().all(is_back)
+        self.record.voter_set.voters.iter().all(is_back)
     }
 
-    /// `to` is about to open an election past the claim.
+    /// `to` is about to open an election past the voter set.
     pub fn judge_force(&mut self, to: &Record) {
         let epoch = Some(self.record.epoch);
         let has_returns = self.hosts.iter().any(|host| host.durable.returned.is_some());
         // Such a standby acts on what it has heard, and waits for nobody.
-        let is_async = self.has_been_async && self.record.claim.copies == 1 && to.serial == self.record.serial.next();
+        let is_async =
+            self.has_been_async && self.record.voter_set.copies == 1 && to.serial == self.record.serial.next();
         let is_asked = self.force_asked_in == epoch;
         self.ledger.rolled_back = false;
         if !is_async && (self.remedy_asked_in == epoch || has_returns && !is_asked) {

@@ -24,7 +24,7 @@ pub enum Rule {
     ResumeOnTimeline,
     /// A voter enters the record before the sync setting
     RecordFirst,
-    /// A claim is strengthened only once its voters have flushed past the reload
+    /// A voter set is strengthened only once its voters have flushed past the reload
     Barrier,
     /// The sync setting changes only after a swap of the primary's own
     ConfirmSwap,

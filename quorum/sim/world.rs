@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use howdah_quorum::{
-    Action, Address, Call, Calling, Disk, Durability, Durable, Epoch, Event, Instance, MemberId, Node, Outcome, Phase,
-    Policy, Record, Repair, Report, Request, Requests, Verb,
+    Action, Address, Call, DesiredRole, Disk, Durability, Durable, Epoch, Event, Instance, MemberId, Node, Outcome,
+    Phase, Policy, Record, Repair, Report, Request, Requests, Verb,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -98,7 +98,7 @@ pub struct World {
     pub ledger: Ledger,
     pub without: Option<Rule>,
     pub durability: Durability,
-    pub calling: Calling,
+    pub desired_role: DesiredRole,
     /// Some agent may still act on `Async`.
     pub has_been_async: bool,
     /// The last instance is about to be removed.
@@ -131,7 +131,7 @@ impl World {
             durability,
             has_been_async: matches!(durability, Durability::Async { .. }),
             shrinking: false,
-            calling: Calling::Unsaid,
+            desired_role: DesiredRole::Unsaid,
             rng,
             now: 0,
             hosts: (0..MOST_HOSTS).map(|_| Host::default()).collect(),
@@ -170,7 +170,7 @@ impl World {
         self.run_until(self.now + STORM)?;
         self.weather = Weather::CALM;
         self.shrinking = false;
-        self.calling = Calling::Lead;
+        self.desired_role = DesiredRole::Lead;
         self.reconfigure();
         if self.without.is_none() {
             self.recover_within(RECOVERY)?;
@@ -186,8 +186,8 @@ impl World {
         for host in 0..self.size {
             self.recover_within(RECOVERY)?;
             self.take_snapshot(host);
-            let heir = self.rng.random_range(0..self.size);
-            self.ask(Verb::Switchover, heir);
+            let candidate = self.rng.random_range(0..self.size);
+            self.ask(Verb::Switchover, candidate);
             self.run_until(self.now + 2 * AFTER)?;
         }
         self.recover_within(RECOVERY)?;
@@ -244,9 +244,9 @@ impl World {
 
     /// Too many volumes are gone for a safe election, so a person must force one.
     fn is_beyond_recovery(&self) -> bool {
-        let Record { primary, claim, system_id, .. } = &self.record;
-        let left = claim.voters.iter().filter(|voter| self.exists(voter.id)).count();
-        system_id.is_some() && left < claim.read_quorum() && !primary.as_ref().is_some_and(|it| self.exists(it.id))
+        let Record { primary, voter_set, system_id, .. } = &self.record;
+        let left = voter_set.voters.iter().filter(|voter| self.exists(voter.id)).count();
+        system_id.is_some() && left < voter_set.read_quorum() && !primary.as_ref().is_some_and(|it| self.exists(it.id))
     }
 
     fn is_healthy(&self) -> bool {
@@ -256,10 +256,10 @@ impl World {
                 .as_ref()
                 .map(|agent| agent.node.health())
                 .is_some_and(|health| health.ready && health.phase == phase)
-                && this.durable.id.is_some_and(|id| self.record.claim.lists(id))
+                && this.durable.id.is_some_and(|id| self.record.voter_set.lists(id))
         };
-        let claim = &self.record.claim;
-        (claim.voters.len(), claim.copies) == (self.size, self.policy().copies())
+        let voter_set = &self.record.voter_set;
+        (voter_set.voters.len(), voter_set.copies) == (self.size, self.policy().copies())
             && self.hosts[..self.size].iter().enumerate().all(well)
     }
 
@@ -282,7 +282,7 @@ impl World {
     pub fn policy(&self) -> Policy {
         let policy = Policy::new((0..self.size).map(instance).collect(), self.durability, Duration::from_millis(AFTER));
         let leaving = self.shrinking.then(|| instance(self.size - 1)).into_iter().collect();
-        Policy { size: self.size - usize::from(self.shrinking), leaving, calling: self.calling, ..policy }
+        Policy { size: self.size - usize::from(self.shrinking), leaving, desired_role: self.desired_role, ..policy }
     }
 
     pub fn lacks(&self, rule: Rule) -> bool {
@@ -361,7 +361,7 @@ impl World {
     fn pass_grain(&mut self) {
         self.schedule(GRAIN, Happening::Grain);
         self.run_servers();
-        self.mend_record();
+        self.rebuild_record();
         if self.rng.random_bool(self.weather.fault_rate) {
             self.strike();
         }

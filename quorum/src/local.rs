@@ -36,7 +36,7 @@ pub struct Term {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Repair {
-    /// The data is still whole. Before `pg_rewind` runs this becomes `Clone`, because nothing mends half a rewind.
+    /// The data is still whole. Before `pg_rewind` runs this becomes `Clone`, because nothing fixes half a rewind.
     Rewind,
     Clone,
 }
@@ -51,21 +51,24 @@ pub struct SyncSetting {
 /// The part of PostgreSQL's configuration that the protocol decides.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Settings {
-    pub door: Door,
-    pub duty: Duty,
+    // A running server has these names in its configuration.
+    #[serde(rename = "door")]
+    pub access: Access,
+    #[serde(rename = "duty")]
+    pub replication_mode: ReplicationMode,
     /// A failover may be waiting for this standby, so what only pays in the long run is left out.
     pub hasty: bool,
 }
 
 /// Whether `pg_hba.conf` admits clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Door {
+pub enum Access {
     Closed,
     Open,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Duty {
+pub enum ReplicationMode {
     /// Receive nothing, and replay what is here without waiting for queries.
     Fenced,
     Follow(Upstream),
@@ -78,7 +81,7 @@ pub enum Duty {
     Relay(Epoch),
 }
 
-impl Duty {
+impl ReplicationMode {
     pub fn receives(&self) -> bool {
         matches!(self, Self::Follow(_) | Self::Relay(_))
     }
@@ -188,7 +191,7 @@ pub struct Primary {
     pub history: Vec<Position>,
     pub slots: BTreeSet<MemberId>,
     pub senders: Vec<Sender>,
-    /// Present if it is in recovery, and has loaded [`Duty::Relay`].
+    /// Present if it is in recovery, and has loaded [`ReplicationMode::Relay`].
     pub feed: Option<Feed>,
 }
 

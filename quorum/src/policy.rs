@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::{Calling, Instance};
+use crate::{DesiredRole, Instance};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Durability {
@@ -29,7 +29,7 @@ pub struct Policy {
     pub leaving: BTreeSet<Instance>,
     /// These are on nodes that are being drained, and win an election only if no other is as good.
     pub cordoned: BTreeSet<Instance>,
-    pub calling: Calling,
+    pub desired_role: DesiredRole,
 }
 
 /// How many copies of each commit a cluster of this size keeps under quorum commit, the primary's included.
@@ -47,7 +47,7 @@ impl Policy {
             max_lag: Duration::from_secs(30),
             leaving: BTreeSet::new(),
             cordoned: BTreeSet::new(),
-            calling: Calling::Unsaid,
+            desired_role: DesiredRole::Unsaid,
         }
     }
 

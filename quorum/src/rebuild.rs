@@ -12,7 +12,7 @@ const SERIAL_GAP: u64 = 1000;
 pub enum VolumeReport {
     /// The volume may hold anything: its agent did not answer.
     Silent,
-    /// The claim is bound to no volume yet, and names none to copy.
+    /// The voter set is bound to no volume yet, and names none to copy.
     Unprovisioned,
     Answered {
         has_data: bool,
@@ -129,7 +129,7 @@ mod tests {
     #[test]
     fn a_lost_stale_or_edited_record_is_rebuilt_from_the_newest_copy_once_all_have_answered() {
         let old = founded("old");
-        let new = old.claiming(old.claim.clone());
+        let new = old.with_voter_set(old.voter_set.clone());
         let mut edited = new.clone();
         edited.primary = None;
         let mut expected = new.clone();

@@ -13,7 +13,7 @@ pub struct Report {
     /// The fields below speak of this record's epoch.
     pub record: Option<Record>,
     pub condition: Condition,
-    /// A voter that needs a repair is asking to be removed from the claim.
+    /// A voter that needs a repair is asking to be removed from the voter set.
     pub need: Option<Repair>,
     pub stopping: bool,
     /// Its volume is [`crate::Disk::Roomy`].
@@ -73,7 +73,7 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Health {
     pub phase: Phase,
-    /// A primary with its door open, or a standby that streams within the lag limit.
+    /// A primary that admits clients, or a standby that streams within the lag limit.
     pub ready: bool,
     /// The volume holds another cluster's data.
     pub foreign: bool,

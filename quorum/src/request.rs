@@ -47,7 +47,7 @@ pub enum Refusal {
     #[error("that instance is the primary already")]
     IsThePrimary,
     #[error("that is no voter that streams, or too few voters answer. See status.instances")]
-    NoHeir,
+    NoCandidate,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,4 +1,4 @@
-//! Volumes that come back under another claim: bound anew, or made from a snapshot.
+//! Volumes that come back under another PVC: bound anew, or made from a snapshot.
 //!
 //! Nothing tells the two apart, and a snapshot may lack WAL that its original acknowledged. So such a volume is a new
 //! member, and no read quorum counts it. Where that leaves none, an election among *all* the volumes keeps whatever
@@ -30,7 +30,7 @@ pub struct Holder<'a> {
 }
 
 impl Durable {
-    /// What is still true of a volume that is found under another claim.
+    /// What is still true of a volume that is found under another PVC.
     pub fn come_back(self) -> Self {
         Self {
             returned: self.returned.or(Some(Returned { former: self.id })),
@@ -46,7 +46,7 @@ impl Durable {
 impl Record {
     /// The voter that a holder is, or is a copy of. A snapshot may be older than its instance's last change of id.
     pub fn voter_behind(&self, holder: &Holder) -> Option<&Member> {
-        let voters = || self.claim.voters.iter();
+        let voters = || self.voter_set.voters.iter();
         let with_id = |id| voters().find(|voter| voter.id == id);
         with_id(holder.id).or_else(|| {
             let former = holder.returned?.former;
@@ -58,7 +58,8 @@ impl Record {
     pub fn is_covered_by(&self, holders: &[Holder]) -> bool {
         let voters: BTreeSet<&Member> = holders.iter().filter_map(|holder| self.voter_behind(holder)).collect();
         holders.iter().any(|holder| holder.returned.is_some())
-            && (voters.len() >= self.claim.read_quorum() || self.primary.as_ref().is_some_and(|it| voters.contains(it)))
+            && (voters.len() >= self.voter_set.read_quorum()
+                || self.primary.as_ref().is_some_and(|it| voters.contains(it)))
     }
 
     /// The cluster may have lived on after the snapshots were taken. This passes over the serials and the timelines
@@ -78,14 +79,15 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Claim;
+    use crate::VoterSet;
 
     /// `a` leads `b` and `c`, whose ids are 1 to 3. A holder is its instance, its id, and the id that it came back from.
     #[test]
     fn copies_stand_for_the_voters_that_they_were_taken_from() {
         let member = |(name, id): (&str, u64)| Member { instance: name.into(), id: MemberId(id) };
-        let claim = Claim { voters: [("a", 1), ("b", 2), ("c", 3)].map(member).into(), copies: 2 };
-        let record = Record::new("i".into(), "a".into()).founded(member(("a", 1)), "7".into()).claiming(claim);
+        let voter_set = VoterSet { voters: [("a", 1), ("b", 2), ("c", 3)].map(member).into(), copies: 2 };
+        let record =
+            Record::new("i".into(), "a".into()).founded(member(("a", 1)), "7".into()).with_voter_set(voter_set);
         let cases = [
             (vec![("b", 8, Some(2)), ("c", 9, Some(3))], true),
             (vec![("b", 8, Some(2)), ("c", 3, None)], true),

@@ -13,8 +13,8 @@ fn member(name: &str, id: u64) -> Member {
 /// and whether it ever asked to give up its data.
 fn climb(shows_as_streaming: bool, disk: Disk, primary_has_room: bool) -> (bool, bool) {
     let (a, b) = (member("a", 1), member("b", 2));
-    let claim = Claim { voters: [a.clone(), b.clone()].into(), copies: 2 };
-    let record = Record::new("i".into(), "a".into()).founded(a.clone(), "7".into()).claiming(claim);
+    let voter_set = VoterSet { voters: [a.clone(), b.clone()].into(), copies: 2 };
+    let record = Record::new("i".into(), "a".into()).founded(a.clone(), "7".into()).with_voter_set(voter_set);
     let instances = ["a".into(), "b".into()].into();
     let policy = Policy::new(instances, Durability::Strict, Duration::from_secs(3));
     let stored =
@@ -97,8 +97,8 @@ fn hands_over(durability: Durability, room: &[bool]) -> bool {
     let (me, standbys) = (members[0].clone(), &members[1..]);
     let instances = members.iter().map(|it| it.instance.clone()).collect();
     let policy = Policy::new(instances, durability, Duration::from_secs(3));
-    let claim = Claim { voters: members.iter().cloned().collect(), copies: policy.copies() };
-    let record = Record::new("i".into(), me.instance.clone()).founded(me.clone(), "7".into()).claiming(claim);
+    let voter_set = VoterSet { voters: members.iter().cloned().collect(), copies: policy.copies() };
+    let record = Record::new("i".into(), me.instance.clone()).founded(me.clone(), "7".into()).with_voter_set(voter_set);
     let term = Term { epoch: record.epoch, timeline: record.timeline, promoted: true, sync: SyncSetting::default() };
     let stored = Durable { id: Some(me.id), record: Some(record.clone()), term: Some(term), ..Durable::default() };
     let mut node = Node::new(me.instance, "a".into(), policy, stored, 9, Duration::ZERO);

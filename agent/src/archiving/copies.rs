@@ -13,7 +13,7 @@ use howdah_archive::{Segment, SegmentName};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::{Archiver, hold, segment, survey, timeline};
+use super::{Archiver, hold, refresh, segment, timeline};
 use crate::postgres::{DEADLINE, sql};
 use crate::{Layout, files};
 
@@ -28,13 +28,13 @@ pub fn folder(layout: &Layout) -> PathBuf {
 }
 
 pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
-    let (mut outlooks, mut complaint) = (archiver.outlooks.clone(), String::new());
+    let (mut statuses, mut complaint) = (archiver.statuses.clone(), String::new());
     loop {
-        outlooks.wait_for(hold::answers).await?;
+        statuses.wait_for(hold::answers).await?;
         sleep(PAUSE).await;
         match tend(archiver).await {
             Ok(true) => {
-                let _due = timeout(PERIOD, outlooks.wait_for(|outlook| !hold::answers(outlook))).await.map(drop);
+                let _due = timeout(PERIOD, statuses.wait_for(|agent| !hold::answers(agent))).await.map(drop);
             }
             Err(error) if complaint != format!("{error:#}") => {
                 complaint = format!("{error:#}");
@@ -47,8 +47,8 @@ pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
 
 /// Returns true if no copies are needed.
 async fn tend(archiver: &Archiver) -> Result<bool> {
-    let record = archiver.outlooks.borrow().as_ref().and_then(|outlook| outlook.report.record.clone());
-    let archived = *archiver.desk.archived.borrow();
+    let record = archiver.statuses.borrow().as_ref().and_then(|agent| agent.report.record.clone());
+    let archived = *archiver.handle.archived.borrow();
     let needed = match (archiver.config(), archived) {
         (None, _) => Segment(0)..Segment(0),
         (Some(_), None) => return Ok(false),
@@ -64,7 +64,7 @@ async fn tend(archiver: &Archiver) -> Result<bool> {
         return Ok(needed.is_empty());
     };
     let head = timeline(record.timeline);
-    let lineage = archiver.volume.with(move |layout| survey::read_lineage(layout, head)).await?;
+    let lineage = archiver.volume.with(move |layout| refresh::read_lineage(layout, head)).await?;
     let offers = archiver.offers(record.archived_as(), &lineage).await;
     let names: Vec<_> = offers.names().filter(|it| needed.contains(&it.segment) && !copied.contains(it)).collect();
     for name in names.iter().copied() {

@@ -15,8 +15,9 @@ use howdah_quorum::Position;
 use tokio::time::{sleep, timeout};
 
 use super::{Archiver, segment, timeline};
-use crate::net::server::Outlook;
-use crate::{Layout, files, repository};
+use crate::clients::repository;
+use crate::state::status::AgentStatus;
+use crate::{Layout, files};
 
 /// A standby that is merely reconnecting streams again within this time.
 const GRACE: Duration = Duration::from_secs(3);
@@ -28,14 +29,14 @@ pub fn spool(layout: &Layout) -> PathBuf {
     layout.wal().join("fetched")
 }
 
-fn starving_at(outlook: &Option<Outlook>) -> Option<Position> {
-    outlook.as_ref()?.starving_at
+fn starving_at(agent: &Option<AgentStatus>) -> Option<Position> {
+    agent.as_ref()?.starving_at
 }
 
 pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
-    let mut outlooks = archiver.outlooks.clone();
+    let mut statuses = archiver.statuses.clone();
     loop {
-        let heading = starving_at(&*outlooks.wait_for(|it| starving_at(it).is_some()).await?).map(|at| at.timeline);
+        let heading = starving_at(&*statuses.wait_for(|it| starving_at(it).is_some()).await?).map(|at| at.timeline);
         let feed = async {
             let mut complaint = String::new();
             loop {
@@ -47,43 +48,43 @@ pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
                 }
             }
         };
-        let ended = |outlook: &Option<Outlook>| starving_at(outlook).map(|at| at.timeline) != heading;
+        let ended = |agent: &Option<AgentStatus>| starving_at(agent).map(|at| at.timeline) != heading;
         tokio::select! {
             () = feed => {}
-            changed = async { outlooks.wait_for(ended).await.map(drop) } => changed?,
+            changed = async { statuses.wait_for(ended).await.map(drop) } => changed?,
         }
     }
 }
 
 /// The segments that replay needs next, and that the primary says it has archived.
 fn wanted(archiver: &Archiver) -> Option<(Timeline, Segment, Segment)> {
-    let at = starving_at(&archiver.outlooks.borrow())?;
-    let (first, archived) = (segment(at.lsn), segment((*archiver.desk.archived.borrow())?));
+    let at = starving_at(&archiver.statuses.borrow())?;
+    let (first, archived) = (segment(at.lsn), segment((*archiver.handle.archived.borrow())?));
     (first < archived).then(|| (timeline(at.timeline), first, archived.min(Segment(first.0 + WINDOW))))
 }
 
 /// Returns when replay has had all that the repository offers, or makes no use of it.
 async fn feed(archiver: &Archiver) -> Result<()> {
     let (Some(config), Some((head, ..))) = (archiver.config(), wanted(archiver)) else { return Ok(()) };
-    let record = archiver.outlooks.borrow().as_ref().and_then(|outlook| outlook.report.record.clone());
+    let record = archiver.statuses.borrow().as_ref().and_then(|agent| agent.report.record.clone());
     let repository = repository::open(&config.repository, &archiver.layout, &*archiver.secrets).await?;
     let line = repository.line(&record.context("there is no record")?.archived_as().0.parse()?);
     let lineage = line.lineage(head).await?;
-    let (mut outlooks, mut fetched) = (archiver.outlooks.clone(), Segment(0));
+    let (mut statuses, mut fetched) = (archiver.statuses.clone(), Segment(0));
     while let Some((_, first, end)) = wanted(archiver).filter(|(_, _, end)| *end > fetched) {
         let names = (first.max(fetched).0..end.0).map(|number| lineage.name_of(Segment(number)));
         deliver(archiver, &line, names.collect()).await?;
         fetched = end;
-        let moved = |outlook: &Option<Outlook>| starving_at(outlook).is_some_and(|at| segment(at.lsn) > first);
-        let _stuck = timeout(GRACE * 10, outlooks.wait_for(moved)).await.map(drop);
+        let moved = |agent: &Option<AgentStatus>| starving_at(agent).is_some_and(|at| segment(at.lsn) > first);
+        let _stuck = timeout(GRACE * 10, statuses.wait_for(moved)).await.map(drop);
     }
     Ok(())
 }
 
 /// A file that this replaces holds a prefix of the same WAL, so the member loses nothing that it has acknowledged.
 async fn deliver(archiver: &Archiver, line: &Line, names: Vec<SegmentName>) -> Result<()> {
-    let Archiver { volume, layout, outlooks, .. } = archiver;
-    let heading = starving_at(&outlooks.borrow()).map(|at| at.timeline);
+    let Archiver { volume, layout, statuses, .. } = archiver;
+    let heading = starving_at(&statuses.borrow()).map(|at| at.timeline);
     volume.with(|layout| files::remove(&spool(layout)).and_then(|()| Ok(fs::create_dir(spool(layout))?))).await?;
     let get = |name: SegmentName| async move {
         ensure!(line.get_segment(name, &spool(layout).join(name.to_string())).await?, "it lacks segment {name}");
@@ -91,12 +92,12 @@ async fn deliver(archiver: &Archiver, line: &Line, names: Vec<SegmentName>) -> R
     };
     try_join_all(names.iter().copied().map(get)).await?;
     tracing::info!(last = names.last().map(ToString::to_string), "fetched WAL from the repository");
-    let outlooks = outlooks.clone();
+    let statuses = statuses.clone();
     let install = move |layout: &Layout| {
         for name in names.iter().map(ToString::to_string) {
             let path = spool(layout).join(&name);
             File::open(&path)?.sync_all()?;
-            ensure!(starving_at(&outlooks.borrow()).map(|at| at.timeline) == heading, "it is no longer wanted");
+            ensure!(starving_at(&statuses.borrow()).map(|at| at.timeline) == heading, "it is no longer wanted");
             files::rename(&path, &layout.wal().join(name))?;
         }
         files::remove(&spool(layout))

@@ -8,26 +8,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use howdah_contract::config::AgentConfig;
 use howdah_contract::report::FinalFlush;
-use howdah_quorum::Duty;
 use tokio::time::{sleep, timeout};
 
-use super::{Archiver, Desk, LONGEST_PAUSE, reign};
-use crate::postgres::{AFTERMATH, DEADLINE, conf, sql};
-use crate::{Layout, repository};
+use super::{Archiver, ArchiverHandle, LONGEST_PAUSE, reign};
+use crate::Layout;
+use crate::clients::repository;
+use crate::postgres::conf::FINAL_FLUSH;
+use crate::postgres::{AFTERMATH, DEADLINE, sql};
 
-/// A session that has this parameter was forked after `pg_hba.conf` had stopped admitting clients.
-const MARKER: &str = "howdah.final_flush";
-
-/// For `postgresql.conf`. They stop the writers that `pg_hba.conf` does not: scheduled jobs, and subscriptions, whose
-/// workers are started again only after the retry interval.
-pub fn parameters(id: &str, duty: &Duty) -> String {
-    let mut lines = vec![conf::line(MARKER, id), conf::line("default_transaction_read_only", "on")];
-    lines.extend(matches!(duty, Duty::Lead { .. }).then(|| conf::line("wal_retrieve_retry_interval", "20d")));
-    lines.concat()
-}
-
-pub fn status(config: &AgentConfig, desk: &Desk) -> Option<FinalFlush> {
-    config.final_flush.clone().map(|id| FinalFlush { done: desk.finally_flushed.borrow().as_ref() == Some(&id), id })
+pub fn status(config: &AgentConfig, handle: &ArchiverHandle) -> Option<FinalFlush> {
+    config.final_flush.clone().map(|id| FinalFlush { done: handle.finally_flushed.borrow().as_ref() == Some(&id), id })
 }
 
 pub(super) async fn keep(archiver: &Archiver) -> Result<Infallible> {
@@ -44,7 +34,7 @@ pub(super) async fn keep(archiver: &Archiver) -> Result<Infallible> {
             never = work => match never {},
             changed = async { configuration.wait_for(|it| it.latest.final_flush != asked).await.map(drop) } => changed?,
         }
-        archiver.desk.finally_flushed.send_replace(None);
+        archiver.handle.finally_flushed.send_replace(None);
     }
 }
 
@@ -56,14 +46,14 @@ async fn persist(archiver: &Archiver, id: &str) {
         pause = (pause * 2).min(LONGEST_PAUSE);
     }
     tracing::info!("clients are kept out, and every commit is archived");
-    archiver.desk.finally_flushed.send_replace(Some(id.to_owned()));
+    archiver.handle.finally_flushed.send_replace(Some(id.to_owned()));
 }
 
 async fn attempt(archiver: &Archiver, id: &str) -> Result<()> {
-    let record = reign(&*archiver.outlooks.clone().wait_for(|it| reign(it).is_some()).await?).cloned();
+    let record = reign(&*archiver.statuses.clone().wait_for(|it| reign(it).is_some()).await?).cloned();
     let (record, config) = record.zip(archiver.config()).context("the cluster has no spec.backup.repository")?;
     timeout(DEADLINE, end_sessions(&archiver.layout, id)).await.context("sessions are still open")??;
-    archiver.desk.flush().await.map_err(|why| anyhow!(why))?;
+    archiver.handle.flush().await.map_err(|why| anyhow!(why))?;
     // WAL is of no use behind a gap, or with no backup before it.
     let repository = repository::open(&config.repository, &archiver.layout, &*archiver.secrets).await?;
     let summary = repository.window(&record.archived_as().0.parse()?).await?;
@@ -74,7 +64,7 @@ async fn attempt(archiver: &Archiver, id: &str) -> Result<()> {
 async fn end_sessions(layout: &Layout, id: &str) -> Result<()> {
     loop {
         let client = sql::connect(layout).await?;
-        let loaded = client.query_one("SELECT current_setting($1, true)", &[&MARKER]).await?;
+        let loaded = client.query_one("SELECT current_setting($1, true)", &[&FINAL_FLUSH]).await?;
         if loaded.try_get::<_, Option<&str>>(0)? == Some(id) {
             return sql::end_writers(&client).await;
         }

@@ -13,23 +13,23 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use super::Archiver;
-use crate::net::server::Outlook;
 use crate::postgres::{AFTERMATH, DEADLINE, sql};
+use crate::state::status::AgentStatus;
 
 const SLOT: &str = "howdah_archive";
 /// A slot that has outrun `max_slot_wal_keep_size` is found, and replaced, within this time.
 const PERIOD: Duration = Duration::from_secs(60);
 
-pub fn answers(outlook: &Option<Outlook>) -> bool {
-    let phase = outlook.as_ref().map(|outlook| outlook.status.phase());
+pub fn answers(agent: &Option<AgentStatus>) -> bool {
+    let phase = agent.as_ref().map(|agent| agent.status.phase());
     matches!(phase, Some(Phase::Serving | Phase::Blocked | Phase::Streaming | Phase::Detached))
 }
 
 pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
-    let (mut outlooks, mut configuration) = (archiver.outlooks.clone(), archiver.configuration.clone());
-    let mut archived = archiver.desk.archived.subscribe();
+    let (mut statuses, mut configuration) = (archiver.statuses.clone(), archiver.configuration.clone());
+    let mut archived = archiver.handle.archived.subscribe();
     loop {
-        outlooks.wait_for(answers).await?;
+        statuses.wait_for(answers).await?;
         sleep(AFTERMATH).await;
         let wanted = configuration.borrow_and_update().latest.archive.is_some();
         let from = *archived.borrow_and_update();
@@ -41,7 +41,7 @@ pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
         tokio::select! {
             changed = configuration.changed() => changed?,
             changed = archived.changed() => changed?,
-            stopped = async { outlooks.wait_for(|outlook| !answers(outlook)).await.map(drop) } => stopped?,
+            stopped = async { statuses.wait_for(|agent| !answers(agent)).await.map(drop) } => stopped?,
             () = sleep(if settled { PERIOD } else { AFTERMATH * 4 }), if wanted || !settled => {}
         }
     }

@@ -5,13 +5,13 @@
 
 mod backlog;
 mod copies;
-mod desk;
 mod fetch;
 pub mod final_flush;
+mod handle;
 mod hold;
 pub mod peers;
+mod refresh;
 mod ship;
-mod survey;
 pub mod tenancy;
 mod upload;
 
@@ -27,18 +27,17 @@ use howdah_quorum::Record;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use self::desk::Flush;
 use self::peers::Peers;
 use self::ship::Shipper;
 use crate::Layout;
 use crate::config::Configuration;
 use crate::control::SecretSource;
-use crate::net::server::{Outlook, Outlooks};
 use crate::postgres::AFTERMATH;
-use crate::volume::Volume;
+use crate::state::status::{AgentStatus, StatusWatch};
+use crate::storage::volume::Volume;
 
-pub use self::desk::Desk;
 pub use self::fetch::spool;
+pub use self::handle::{ArchiverHandle, Flush};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
@@ -48,15 +47,15 @@ pub struct Archiver {
     pub volume: Volume,
     pub secrets: Arc<dyn SecretSource>,
     pub configuration: watch::Receiver<Configuration>,
-    pub outlooks: Outlooks,
-    pub desk: Desk,
+    pub statuses: StatusWatch,
+    pub handle: ArchiverHandle,
     pub peers: Peers,
 }
 
 /// The record under which this instance admits clients. Only then is its timeline sure to be the cluster's.
-fn reign(outlook: &Option<Outlook>) -> Option<&Record> {
-    let outlook = outlook.as_ref().filter(|it| matches!(it.status.phase(), Phase::Serving | Phase::Blocked))?;
-    outlook.report.record.as_ref().filter(|record| record.replica.is_none())
+fn reign(agent: &Option<AgentStatus>) -> Option<&Record> {
+    let agent = agent.as_ref().filter(|it| matches!(it.status.phase(), Phase::Serving | Phase::Blocked))?;
+    agent.report.record.as_ref().filter(|record| record.replica.is_none())
 }
 
 fn timeline(timeline: howdah_quorum::Timeline) -> Timeline {
@@ -84,9 +83,9 @@ impl Archiver {
     }
 
     async fn ship_while_leading(&self, mut flushes: mpsc::Receiver<Flush>) -> Result<Infallible> {
-        let (mut outlooks, mut configuration) = (self.outlooks.clone(), self.configuration.clone());
+        let (mut statuses, mut configuration) = (self.statuses.clone(), self.configuration.clone());
         loop {
-            let (config, record) = (self.config(), reign(&outlooks.borrow()).cloned());
+            let (config, record) = (self.config(), reign(&statuses.borrow()).cloned());
             let term = |record: &Record| (record.epoch, record.archived_as().clone());
             let current = record.as_ref().map(term);
             let work = async {
@@ -96,14 +95,14 @@ impl Archiver {
                     (_, None) => refuse(&mut flushes, "this instance is not the primary").await,
                 }
             };
-            let deposed = |outlook: &Option<Outlook>| reign(outlook).map(term) != current;
+            let deposed = |agent: &Option<AgentStatus>| reign(agent).map(term) != current;
             tokio::select! {
                 never = work => match never {},
-                changed = async { outlooks.wait_for(deposed).await.map(drop) } => changed?,
+                changed = async { statuses.wait_for(deposed).await.map(drop) } => changed?,
                 changed = async { configuration.wait_for(|it| it.latest.archive != config).await.map(drop) } => changed?,
             }
-            self.desk.status.send_replace(None);
-            self.desk.survey_failure.send_replace(None);
+            self.handle.status.send_replace(None);
+            self.handle.refresh_failure.send_replace(None);
         }
     }
 
@@ -114,7 +113,7 @@ impl Archiver {
         loop {
             let Err(error) = shipper.ship(flushes).await else { continue };
             let failure = format!("{error:#}");
-            let again = self.desk.status.borrow().as_ref().is_some_and(|status| status.failure == failure);
+            let again = self.handle.status.borrow().as_ref().is_some_and(|status| status.failure == failure);
             if !again {
                 tracing::error!("cannot archive WAL: {failure}");
             }

@@ -24,9 +24,9 @@ use tonic::{Code, Status};
 
 use super::{Archiver, copies};
 use crate::Layout;
-use crate::net::peers::{self, Addresses};
-use crate::net::server::Outlooks;
+use crate::clients::peers::{self, Addresses};
 use crate::secrets::Secrets;
+use crate::state::status::StatusWatch;
 
 const LIST_DEADLINE: Duration = Duration::from_secs(5);
 const READ_DEADLINE: Duration = Duration::from_secs(60);
@@ -131,8 +131,8 @@ fn whole(ours: &Lineage, theirs: &Lineage, begun: &BTreeSet<SegmentName>) -> Vec
     begun.iter().copied().filter(is_whole).collect()
 }
 
-fn check_incarnation(outlooks: &Outlooks, incarnation: &str) -> Result<(), Status> {
-    match outlooks.borrow().as_ref().and_then(|outlook| outlook.report.record.as_ref()) {
+fn check_incarnation(statuses: &StatusWatch, incarnation: &str) -> Result<(), Status> {
+    match statuses.borrow().as_ref().and_then(|agent| agent.report.record.as_ref()) {
         Some(record) if record.archived_as().0 == incarnation => Ok(()),
         Some(_) => Err(Status::failed_precondition("this instance is of another incarnation")),
         None => Err(Status::unavailable("this instance has no record yet")),
@@ -153,10 +153,10 @@ pub fn file_names(layout: &Layout) -> std::io::Result<Vec<String>> {
 
 pub async fn list(
     layout: Arc<Layout>,
-    outlooks: &Outlooks,
+    statuses: &StatusWatch,
     request: ListWalRequest,
 ) -> Result<ListWalResponse, Status> {
-    check_incarnation(outlooks, &request.incarnation)?;
+    check_incarnation(statuses, &request.incarnation)?;
     let list = move || {
         let mut names = match file_names(&layout) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => vec![],
@@ -183,10 +183,10 @@ fn is_begun(path: &Path, name: SegmentName) -> bool {
 
 pub async fn read(
     layout: Arc<Layout>,
-    outlooks: &Outlooks,
+    statuses: &StatusWatch,
     request: ReadWalRequest,
 ) -> Result<BoxStream<'static, Result<ReadWalResponse, Status>>, Status> {
-    check_incarnation(outlooks, &request.incarnation)?;
+    check_incarnation(statuses, &request.incarnation)?;
     let name = request.segment.parse().map_err(|_| Status::invalid_argument("segment must name a WAL segment"))?;
     let opened = spawn_blocking(move || File::open(path_of(&layout, name))).await;
     let file = tokio::fs::File::from_std(opened.map_err(|error| Status::internal(error.to_string()))??);

@@ -11,14 +11,15 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::backlog::{Backlog, MARK_PATIENCE, MARK_PERIOD, Mark};
-use super::desk::{Flush, MOST_FLUSHES};
-use super::survey::Survey;
+use super::handle::{Flush, MOST_FLUSHES};
+use super::refresh::Refresh;
 use super::upload::{Uploaded, Uploader};
 use super::{Archiver, hold, segment, tenancy};
-use crate::net::server::Outlook;
+use crate::Layout;
+use crate::clients::repository;
 use crate::postgres::{DEADLINE, sql};
 use crate::problem::BadSpec;
-use crate::{Layout, repository};
+use crate::state::status::AgentStatus;
 
 /// While WAL is being written, a changed Secret is noticed within this time. A flush looks at once.
 const SECRETS_PERIOD: Duration = Duration::from_secs(300);
@@ -40,8 +41,8 @@ pub struct Shipper<'a> {
     is_outrun: bool,
 }
 
-fn horizon(outlook: &Option<Outlook>) -> Segment {
-    outlook.as_ref().and_then(|outlook| outlook.secured).map_or(Segment(0), |secured| segment(secured.lsn))
+fn horizon(agent: &Option<AgentStatus>) -> Segment {
+    agent.as_ref().and_then(|agent| agent.secured).map_or(Segment(0), |secured| segment(secured.lsn))
 }
 
 impl<'a> Shipper<'a> {
@@ -89,23 +90,23 @@ impl<'a> Shipper<'a> {
     pub async fn ship(&mut self, flushes: &mut mpsc::Receiver<Flush>) -> Result<()> {
         self.read_secrets().await?;
         let repository = Repository::open(self.access.clone().context("the Secrets have not been read")?.0)?;
-        let survey = Survey::prepare(self.archiver, self.config, self.record, repository).await?;
-        let (archiver, line) = (self.archiver, survey.line());
+        let refresh = Refresh::prepare(self.archiver, self.config, self.record, repository).await?;
+        let (archiver, line) = (self.archiver, refresh.line());
         let held = Lsn(briefly(hold::held_from(self.archiver)).await?.0);
-        let backlog = Backlog::resume(survey.lineage(), survey.stored_progress().await?, held);
+        let backlog = Backlog::resume(refresh.lineage(), refresh.stored_progress().await?, held);
         self.archived_until = backlog.progress().time;
         tracing::info!(from = %backlog.progress().through, "archiving WAL");
         tokio::select! {
             result = self.follow(&line, backlog, flushes) => result,
-            error = survey.keep() => Err(error),
+            error = refresh.keep() => Err(error),
             never = tenancy::announce(archiver, &line) => match never {},
         }
     }
 
     async fn follow(&mut self, line: &Line, mut backlog: Backlog, flushes: &mut mpsc::Receiver<Flush>) -> Result<()> {
-        let (layout, mut outlooks) = (&*self.archiver.layout, self.archiver.outlooks.clone());
+        let (layout, mut statuses) = (&*self.archiver.layout, self.archiver.statuses.clone());
         self.waiting.iter_mut().for_each(|(_, mark)| *mark = None);
-        let (mut snapshot, mut mark_due, mut surveyed) = (None, Instant::now(), false);
+        let (mut snapshot, mut mark_due, mut refreshed) = (None, Instant::now(), false);
         loop {
             let asked = self.waiting.iter().any(|(_, mark)| mark.is_none());
             if asked || Instant::now() >= mark_due {
@@ -113,30 +114,30 @@ impl<'a> Shipper<'a> {
                 if let Some((mark, seen)) = briefly(mark(layout, snapshot.as_deref().filter(|_| !asked))).await? {
                     let stale = self.access.as_ref().is_some_and(|(_, read)| read.elapsed() >= SECRETS_PERIOD);
                     // They may be going with the namespace.
-                    let is_parting = *self.archiver.desk.is_parting.borrow();
-                    if (asked || stale) && !is_parting && self.read_secrets().await? {
+                    let is_stopping = *self.archiver.handle.is_stopping.borrow();
+                    if (asked || stale) && !is_stopping && self.read_secrets().await? {
                         return Ok(());
                     }
                     snapshot = Some(seen);
                     backlog.note_mark(mark);
                 }
             }
-            let now = horizon(&outlooks.borrow());
+            let now = horizon(&statuses.borrow());
             if asked || backlog.wants_switch(now) {
                 let end = briefly(switch(layout)).await?;
                 backlog.note_switch(end);
                 self.waiting.iter_mut().for_each(|(_, mark)| *mark = mark.or(Some(end)));
             }
             if backlog.is_behind(now) {
-                let lost = self.upload(line, &mut backlog, now, surveyed).await?;
-                if lost || !std::mem::replace(&mut surveyed, true) {
-                    self.archiver.desk.call_for_survey();
+                let lost = self.upload(line, &mut backlog, now, refreshed).await?;
+                if lost || !std::mem::replace(&mut refreshed, true) {
+                    self.archiver.handle.call_for_refresh();
                 }
             }
             tokio::select! {
                 biased;
                 Some(flush) = flushes.recv(), if self.waiting.len() < MOST_FLUSHES => self.add(flush),
-                behind = async { outlooks.wait_for(|it| backlog.is_behind(horizon(it))).await.map(drop) } => behind?,
+                behind = async { statuses.wait_for(|it| backlog.is_behind(horizon(it))).await.map(drop) } => behind?,
                 () = std::future::ready(()), if backlog.wants_switch(now) => {}
                 () = sleep_until(mark_due) => {}
             }
@@ -162,11 +163,11 @@ impl<'a> Shipper<'a> {
         let progress = backlog.progress();
         line.put_progress(progress).await?;
 
-        // Beyond a gap nothing can be restored, as the survey that follows will say.
+        // Beyond a gap nothing can be restored, as the refresh that follows will say.
         self.archived_until = if batch.lost > 0 { self.archived_until } else { progress.time };
-        self.archiver.desk.archived.send_replace(Some(howdah_quorum::Lsn(progress.through.0)));
+        self.archiver.handle.archived.send_replace(Some(howdah_quorum::Lsn(progress.through.0)));
         self.is_outrun |= was_outrun || (is_later && batch.lost > 0);
-        self.is_outrun &= backlog.is_behind(self::horizon(&archiver.outlooks.borrow()));
+        self.is_outrun &= backlog.is_behind(self::horizon(&archiver.statuses.borrow()));
         let is_slow = self.is_outrun || backlog.overdue_at().is_some_and(|at| at <= Instant::now());
         self.report(is_slow.then_some(TOO_SLOW));
         for (flush, _) in self.waiting.extract_if(.., |(_, mark)| mark.is_some_and(|lsn| lsn <= progress.through)) {
@@ -177,9 +178,9 @@ impl<'a> Shipper<'a> {
 }
 
 fn report(archiver: &Archiver, failure: Option<&str>, archived_until: Option<Timestamp>) {
-    let unsurveyed = archiver.desk.survey_failure.borrow().clone();
+    let unsurveyed = archiver.handle.refresh_failure.borrow().clone();
     let failure = failure.or(unsurveyed.as_deref());
-    archiver.desk.report(|status| {
+    archiver.handle.report(|status| {
         status.archived_until_micros = failure.and(archived_until).map(Timestamp::as_microsecond);
         failure.unwrap_or_default().clone_into(&mut status.failure);
     });

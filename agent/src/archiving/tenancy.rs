@@ -34,20 +34,20 @@ pub async fn admit(archiver: &Archiver, repository: &Repository, record: &Record
 
 /// A heartbeat that fails holds up no WAL.
 pub async fn announce(archiver: &Archiver, line: &Line) -> Infallible {
-    let (mut is_parting, mut has_parted) = (archiver.desk.is_parting.subscribe(), false);
+    let (mut is_stopping, mut may_stop) = (archiver.handle.is_stopping.subscribe(), false);
     loop {
         let Some(own) = archiver.configuration.borrow().latest.identity.clone() else {
             tokio::time::sleep(RETRY).await;
             continue;
         };
-        let state = match (has_parted, own.hibernates) {
+        let state = match (may_stop, own.hibernates) {
             (false, _) => WriterState::Running,
             (true, false) => WriterState::Stopped,
             (true, true) => WriterState::Hibernating,
         };
         let pause = say(line, own, state).await;
-        let parts = async { is_parting.wait_for(|is_parting| *is_parting && !has_parted).await.is_ok() };
-        has_parted |= timeout(pause, parts).await == Ok(true);
+        let parts = async { is_stopping.wait_for(|is_stopping| *is_stopping && !may_stop).await.is_ok() };
+        may_stop |= timeout(pause, parts).await == Ok(true);
     }
 }
 

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use howdah_agent::Layout;
 use howdah_agent::runner::forward::Forward;
-use howdah_agent::runner::{Post, fetch};
+use howdah_agent::runner::{RunnerKind, fetch};
 use howdah_contract::pod;
 
 /// The first process of a Howdah instance's PostgreSQL container. It starts and stops postgres for the agent.
@@ -18,14 +18,14 @@ struct Args {
     #[arg(long, default_value = pod::RUN_DIR)]
     run: PathBuf,
     /// Which of a pod's runners this is.
-    #[arg(long, value_enum, default_value_t)]
-    post: Post,
+    #[arg(long = "post", value_enum, default_value_t)]
+    kind: RunnerKind,
     #[command(subcommand)]
-    errand: Option<Errand>,
+    command: Option<Command>,
 }
 
 #[derive(Subcommand)]
-enum Errand {
+enum Command {
     /// Gets one WAL file from the agent. PostgreSQL runs this during a restore.
     FetchWal {
         #[arg(long, env = fetch::SOCKET_VARIABLE)]
@@ -38,12 +38,12 @@ enum Errand {
 }
 
 fn main() -> ExitCode {
-    let Args { volume, run, post, errand } = Args::parse();
-    match errand {
-        Some(Errand::FetchWal { socket, name, destination }) => return fetch::fetch(&socket, &name, &destination),
-        Some(Errand::Forward(forward)) => return forward.run(),
+    let Args { volume, run, kind, command } = Args::parse();
+    match command {
+        Some(Command::FetchWal { socket, name, destination }) => return fetch::fetch(&socket, &name, &destination),
+        Some(Command::Forward(forward)) => return forward.run(),
         None => {}
     }
     howdah_agent::init_logging();
-    howdah_agent::main_with(howdah_agent::runner::serve(Layout { volume, run, ..Layout::default() }, post))
+    howdah_agent::main_with(howdah_agent::runner::serve(Layout { volume, run, ..Layout::default() }, kind))
 }

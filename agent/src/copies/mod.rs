@@ -8,7 +8,6 @@
 mod advice;
 pub mod detach;
 mod lookout;
-pub mod marker;
 pub mod presence;
 pub mod promotion;
 mod volumes;
@@ -25,11 +24,17 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::detach::Ledger;
+use crate::config::Configuration;
+use crate::postgres::{AFTERMATH, DEADLINE, conf, sql};
+use crate::runner::client::Runner;
+use crate::secrets::Secrets;
+use crate::state::source::SourceState;
+use crate::state::status::{AgentStatus, StatusWatch};
+use crate::storage::marker::Marker;
+use crate::storage::volume::Volume;
+use crate::{ControlPlane, Layout, files};
+
 pub use self::lookout::Lookout;
-use self::marker::Marker;
-use crate::net::server::{Outlook, Outlooks};
-use crate::postgres::{AFTERMATH, DEADLINE, Postgres, conf, sql};
-use crate::{Layout, files};
 
 const PERIOD: Duration = Duration::from_secs(3);
 const REVIEW_PERIOD: Duration = Duration::from_secs(15);
@@ -86,62 +91,74 @@ impl Copies {
 }
 
 #[derive(Clone, PartialEq)]
-enum Post {
+enum Place {
     Primary(Box<Record>),
     Standby,
 }
 
-fn post(outlook: &Option<Outlook>) -> Option<Post> {
-    let outlook = outlook.as_ref()?;
-    let record = outlook.report.record.clone()?.into();
-    match outlook.status.phase() {
-        Phase::Serving if !outlook.is_replica() => Some(Post::Primary(record)),
-        Phase::Streaming => Some(Post::Standby),
+fn place(agent: &Option<AgentStatus>) -> Option<Place> {
+    let agent = agent.as_ref()?;
+    let record = agent.report.record.clone()?.into();
+    match agent.status.phase() {
+        Phase::Serving if !agent.is_replica() => Some(Place::Primary(record)),
+        Phase::Streaming => Some(Place::Standby),
         _ => None,
     }
 }
 
-pub async fn keep(postgres: Arc<Postgres>, mut outlooks: Outlooks) -> Result<Infallible> {
+pub struct Detacher {
+    pub layout: Arc<Layout>,
+    pub volume: Volume,
+    pub runner: Runner,
+    pub configuration: watch::Receiver<Configuration>,
+    pub secrets: watch::Receiver<Arc<Secrets>>,
+    pub control: Arc<dyn ControlPlane>,
+    pub copies: Arc<Copies>,
+    pub source: Arc<SourceState>,
+    pub restarting: watch::Sender<Option<u32>>,
+}
+
+pub async fn keep(detacher: Arc<Detacher>, mut statuses: StatusWatch) -> Result<Infallible> {
     loop {
-        let now = post(&outlooks.borrow());
-        if !matches!(now, Some(Post::Primary(_))) {
-            postgres.copies.detached.send_replace(None);
+        let now = place(&statuses.borrow());
+        if !matches!(now, Some(Place::Primary(_))) {
+            detacher.copies.detached.send_replace(None);
         }
         let work = async {
-            let Some(post) = &now else { return std::future::pending().await };
-            if !postgres.copies.is_marked() {
+            let Some(place) = &now else { return std::future::pending().await };
+            if !detacher.copies.is_marked() {
                 sleep(AFTERMATH).await;
             }
-            resolve(&postgres, post).await;
-            tokio::join!(lift_holds(&postgres), async {
-                if matches!(post, Post::Primary(_)) {
-                    report(&postgres).await;
+            resolve(&detacher, place).await;
+            tokio::join!(lift_holds(&detacher), async {
+                if matches!(place, Place::Primary(_)) {
+                    report(&detacher).await;
                 }
             });
             std::future::pending::<Infallible>().await
         };
         tokio::select! {
             never = work => match never {},
-            changed = async { outlooks.wait_for(|it| post(it) != now).await.map(drop) } => changed?,
+            changed = async { statuses.wait_for(|it| place(it) != now).await.map(drop) } => changed?,
         }
     }
 }
 
 /// Returns once the volume has no marker.
-async fn resolve(postgres: &Postgres, post: &Post) {
+async fn resolve(detacher: &Detacher, place: &Place) {
     let began = Instant::now();
     loop {
-        let Some(marker) = postgres.copies.marker.borrow().clone() else { return };
+        let Some(marker) = detacher.copies.marker.borrow().clone() else { return };
         let attempt = async {
-            match post {
-                Post::Standby if volumes::follows_an_original(postgres).await? => {}
-                Post::Standby => return Ok(()),
+            match place {
+                Place::Standby if volumes::follows_an_original(detacher).await? => {}
+                Place::Standby => return Ok(()),
                 // The marker stays until this agent has seen the new record, since the archiver goes by both.
-                Post::Primary(record) if *record.archived_as() == postgres.copies.fork() => {}
-                Post::Primary(record) => return volumes::settle(postgres, &marker, record, began).await,
+                Place::Primary(record) if *record.archived_as() == detacher.copies.fork() => {}
+                Place::Primary(record) => return volumes::settle(detacher, &marker, record, began).await,
             }
-            postgres.volume.with(Marker::remove).await?;
-            postgres.copies.note_marker(None);
+            detacher.volume.with(Marker::remove).await?;
+            detacher.copies.note_marker(None);
             Ok(())
         };
         if let Err(error) = timeout(SETTLE_DEADLINE, attempt).await.context("it takes too long").flatten() {
@@ -149,32 +166,32 @@ async fn resolve(postgres: &Postgres, post: &Post) {
                 "The volumes are copies of another cluster's. Subscriptions, scheduled jobs and archiving wait until \
                  it is known whether that one is gone: {error:#}"
             )];
-            if postgres.copies.detached.send_replace(Some(message.clone())) != Some(message) {
+            if detacher.copies.detached.send_replace(Some(message.clone())) != Some(message) {
                 tracing::warn!("cannot tell yet what the copied volumes are: {error:#}");
             }
         }
-        if postgres.copies.is_marked() {
+        if detacher.copies.is_marked() {
             sleep(PERIOD).await;
         }
     }
 }
 
 /// Whether a subscription meets this condition, or a library that matches this pattern is loaded.
-async fn has_work(postgres: &Postgres, condition: &'static str, libraries: &str) -> Result<bool> {
+async fn has_work(detacher: &Detacher, condition: &'static str, libraries: &str) -> Result<bool> {
     let query = &format!(
         "SELECT EXISTS (SELECT FROM pg_subscription WHERE {condition}) OR current_setting('shared_preload_libraries') ~ $1"
     );
-    let ask = async { Ok(sql::connect(&postgres.layout).await?.query_one(query, &[&libraries]).await?.try_get(0)?) };
+    let ask = async { Ok(sql::connect(&detacher.layout).await?.query_one(query, &[&libraries]).await?.try_get(0)?) };
     timeout(DEADLINE, ask).await.context("postgres does not answer")?
 }
 
 /// Restarts a postgres that was started with its workers held, once it has work for them.
-async fn lift_holds(postgres: &Postgres) {
-    while held_file(&postgres.layout).exists() {
-        let pid = postgres.runner.postgres_pid();
-        if has_work(postgres, "subenabled", "timescaledb").await.unwrap_or(false) {
+async fn lift_holds(detacher: &Detacher) {
+    while held_file(&detacher.layout).exists() {
+        let pid = detacher.runner.postgres_pid();
+        if has_work(detacher, "subenabled", "timescaledb").await.unwrap_or(false) {
             tracing::info!("restarting postgres, to give it the workers that were held");
-            postgres.restarting.send_replace(pid);
+            detacher.restarting.send_replace(pid);
             return;
         }
         sleep(PERIOD).await;
@@ -182,13 +199,13 @@ async fn lift_holds(postgres: &Postgres) {
 }
 
 /// Returns once nothing is switched off.
-async fn report(postgres: &Postgres) {
+async fn report(detacher: &Detacher) {
     loop {
-        let review = async { advice::review(Ledger::open(&postgres.layout).await?).await };
+        let review = async { advice::review(Ledger::open(&detacher.layout).await?).await };
         match timeout(DEADLINE * 4, review).await.context("it takes too long").flatten() {
             Ok(sentences) => {
                 let is_done = sentences.is_empty();
-                postgres.copies.detached.send_replace(Some(sentences));
+                detacher.copies.detached.send_replace(Some(sentences));
                 if is_done {
                     return;
                 }

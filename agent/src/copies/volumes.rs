@@ -13,38 +13,39 @@ use howdah_quorum::{Address, Fork, Record};
 use postgres_protocol::escape::escape_literal as literal;
 use tokio::time::{Instant, timeout};
 
+use super::Detacher;
 use super::detach::{Ledger, Subscription};
-use super::marker::{self, Marker};
-use crate::postgres::{DEADLINE, Postgres, args, probe, sql};
-use crate::repository;
+use crate::clients::repository;
+use crate::postgres::{DEADLINE, args, probe, sql};
+use crate::storage::marker::{self, Marker};
 
 /// A publisher notices within `wal_sender_timeout`, by default a minute, that a subscriber has died.
 const SLOT_PATIENCE: Duration = Duration::from_secs(90);
 
 /// On the primary. It ends once the record has the fork, and fails while it is too early to say. `began` is when it was
 /// first tried.
-pub async fn settle(postgres: &Postgres, marker: &Marker, record: &Record, began: Instant) -> Result<()> {
-    let mut ledger = Ledger::open(&postgres.layout).await?;
+pub async fn settle(detacher: &Detacher, marker: &Marker, record: &Record, began: Instant) -> Result<()> {
+    let mut ledger = Ledger::open(&detacher.layout).await?;
     ledger.detach(Some(&marker.incarnation)).await?;
-    let config = postgres.configuration.borrow().latest.clone();
-    let succeeds = takes_place(postgres, &config, marker, &mut ledger, began).await?;
+    let config = detacher.configuration.borrow().latest.clone();
+    let succeeds = takes_place(detacher, &config, marker, &mut ledger, began).await?;
     if succeeds {
         ledger.reattach(&marker.incarnation).await?;
     }
     let succeeds = succeeds.then(|| marker.incarnation.clone());
     tracing::info!(original = %marker.incarnation, is_gone = succeeds.is_some(), "the volumes are copies");
-    let fork = Fork { incarnation: postgres.copies.fork(), succeeds };
+    let fork = Fork { incarnation: detacher.copies.fork(), succeeds };
     let swap = async {
-        let stored = postgres.control.read().await?;
+        let stored = detacher.control.read().await?;
         ensure!(stored.epoch == record.epoch, "there has been an election");
-        let refusal = postgres.control.swap(stored.serial, &stored.forked(fork)).await?;
+        let refusal = detacher.control.swap(stored.serial, &stored.forked(fork)).await?;
         refusal.is_none().then_some(()).context("the record has changed")
     };
     timeout(DEADLINE, swap).await.context("the Kubernetes API does not answer")?
 }
 
 async fn takes_place(
-    postgres: &Postgres,
+    detacher: &Detacher,
     config: &AgentConfig,
     marker: &Marker,
     ledger: &mut Ledger<'_>,
@@ -62,8 +63,8 @@ async fn takes_place(
         if !is_shared && !is_namesake {
             return Ok(false);
         }
-        let repository = repository::open(&archive.repository, &postgres.layout, &*postgres.control).await?;
-        let lookout = &postgres.copies.lookout;
+        let repository = repository::open(&archive.repository, &detacher.layout, &*detacher.control).await?;
+        let lookout = &detacher.copies.lookout;
         if let Some(original) = lookout.note(repository.line(&marker.incarnation.0.parse()?).last_writer().await)? {
             let is_gone = lookout.is_gone(&repository, &original.cluster, own).await?;
             if is_shared || !is_gone {
@@ -77,7 +78,7 @@ async fn takes_place(
     for subscription in
         ledger.detached.subscriptions.iter_mut().filter(|it| it.from.as_ref() == Some(&marker.incarnation))
     {
-        match is_in_use(postgres, subscription).await {
+        match is_in_use(detacher, subscription).await {
             Some(false) => {}
             // Its publisher may be long gone. It alone stays detached.
             None if !subscription.was_enabled => subscription.from = None,
@@ -91,7 +92,7 @@ async fn takes_place(
 
 /// Whether someone streams from the slot, if the publisher says. The connection string, which may hold a password,
 /// never leaves psql. One that a superuser did not write is not followed.
-async fn is_in_use(postgres: &Postgres, Subscription { oid, slot, .. }: &Subscription) -> Option<bool> {
+async fn is_in_use(detacher: &Detacher, Subscription { oid, slot, .. }: &Subscription) -> Option<bool> {
     let script = format!(
         "SELECT subconninfo FROM pg_catalog.pg_subscription it JOIN pg_catalog.pg_roles ON pg_roles.oid = subowner
          WHERE it.oid = {oid} AND rolsuper \\gset
@@ -100,19 +101,19 @@ async fn is_in_use(postgres: &Postgres, Subscription { oid, slot, .. }: &Subscri
         literal(slot)
     );
     let mut options = args!["--no-password", "-XAtq", "-v", "ON_ERROR_STOP=1", "-U", "postgres", "-d", "postgres"];
-    options.extend(args!["-h", postgres.layout.run.display(), "-p", POSTGRES_PORT]);
-    let asked = postgres.runner.run_with("psql", options, &script, &[("PGCONNECT_TIMEOUT", "5")]);
+    options.extend(args!["-h", detacher.layout.run.display(), "-p", POSTGRES_PORT]);
+    let asked = detacher.runner.run_with("psql", options, &script, &[("PGCONNECT_TIMEOUT", "5")]);
     timeout(DEADLINE, asked).await.ok()?.ok().filter(|it| it.success).map(|it| it.stdout.trim() == "t")
 }
 
 /// On a standby that streams: whether its primary's volume has no marker, because that has been dealt with, or because
 /// only this one came from a snapshot.
-pub async fn follows_an_original(postgres: &Postgres) -> Result<bool> {
+pub async fn follows_an_original(detacher: &Detacher) -> Result<bool> {
     let senders = "SELECT sender_host FROM pg_stat_wal_receiver WHERE sender_host IS NOT NULL";
-    let Some(host) = sql::column(&sql::connect(&postgres.layout).await?, senders).await?.pop() else {
+    let Some(host) = sql::column(&sql::connect(&detacher.layout).await?, senders).await?.pop() else {
         return Ok(false);
     };
-    let secrets = postgres.secrets.borrow().clone();
+    let secrets = detacher.secrets.borrow().clone();
     let query = format!("SELECT pg_catalog.pg_stat_file('{}', true) IS NULL", marker::FILE);
     probe::holds(&secrets, &Address(host), &query).await
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::FutureExt;
 use howdah_contract::report::VolumeUse;
 use howdah_quorum::Disk;
 use tokio::sync::watch;
@@ -19,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use self::space::Space;
 use crate::Layout;
 use crate::config::Configuration;
+use crate::supervision::Tasks;
 
 pub use self::space::{Squeeze, free_last_reserve};
 
@@ -44,7 +46,11 @@ impl Volumes {
     }
 }
 
-pub fn watch(layout: Arc<Layout>, configuration: watch::Receiver<Configuration>) -> watch::Receiver<Volumes> {
+pub fn watch(
+    layout: Arc<Layout>,
+    configuration: watch::Receiver<Configuration>,
+    tasks: &mut Tasks,
+) -> watch::Receiver<Volumes> {
     let (publish, receiver) = watch::channel(Volumes {
         disk: Disk::Tight,
         squeeze: Squeeze::None,
@@ -53,8 +59,8 @@ pub fn watch(layout: Arc<Layout>, configuration: watch::Receiver<Configuration>)
         uses: Vec::new(),
     });
     let (refuse, refusing) = watch::channel(Vec::new());
-    tokio::spawn(watch_writes(layout.clone(), publish.clone(), refuse));
-    tokio::spawn(watch_space(layout, configuration, publish, refusing));
+    tasks.spawn("writing to the volumes", watch_writes(layout.clone(), publish.clone(), refuse).map(Ok));
+    tasks.spawn("measuring the volumes", watch_space(layout, configuration, publish, refusing).map(Ok));
     receiver
 }
 

@@ -13,7 +13,7 @@ use howdah_quorum::{Incarnation, Lsn, Record};
 use tokio::time::timeout;
 use tonic::transport::Channel;
 
-use crate::net::peers;
+use crate::clients::peers;
 use crate::secrets::Secrets;
 
 const BRIEFLY: Duration = Duration::from_secs(5);

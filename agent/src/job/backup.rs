@@ -19,7 +19,7 @@ use super::agents::{Agent, Agents};
 use super::plane::{once, persistently};
 use super::{GaveUp, Job, base, upkeep};
 use crate::postgres::probe;
-use crate::restore::is_lasting;
+use crate::problem::is_lasting;
 
 /// The pauses between attempts.
 const PAUSES: [Duration; 4] =

@@ -21,8 +21,9 @@ use howdah_contract::job::{GAVE_UP, JobConfig, Task};
 use tokio::time::{Instant, sleep};
 
 use self::agents::Agents;
+use crate::clients::repository;
 use crate::secrets::Secrets;
-use crate::{Layout, repository, runner};
+use crate::{Layout, runner};
 
 pub use self::plane::{JobPlane, Kubernetes};
 

@@ -10,6 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::plane::persistently;
 use super::{GaveUp, Job};
+use crate::problem::is_lasting;
 use crate::restore;
 
 const FAILOVER: Duration = Duration::from_secs(15);
@@ -25,7 +26,7 @@ pub(super) async fn run(job: &Job, name: &str, goal: &Goal, incarnation: &str) -
             let plan = Some(RestorePlan { caveat: caveat.clone(), ..plan });
             report(job, name, PostgresRestoreStatus { plan, message: caveat, ..checking }).await
         }
-        Err(error) if restore::is_lasting(&error) => {
+        Err(error) if is_lasting(&error) => {
             let reason = format!("spec.target cannot be reached: {error:#}");
             let sentences = [reason.trim_end_matches('.'), "Nothing was changed"];
             let message = sentences.into_iter().chain(caveat.as_deref()).collect::<Vec<_>>().join(". ") + ".";

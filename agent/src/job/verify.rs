@@ -17,11 +17,12 @@ use super::plane::persistently;
 use super::{GaveUp, Job};
 use crate::postgres::check::image_version;
 use crate::postgres::{DEADLINE, args};
+use crate::problem::{Lasting, is_lasting};
 use crate::restore::detour::damage_behind;
-use crate::restore::{self, Lasting, Progress, Server, Site};
-use crate::runner::Post;
+use crate::restore::{self, Progress, Server, Site};
+use crate::runner::RunnerKind;
 use crate::runner::client::Runner;
-use crate::volume::Volume;
+use crate::storage::volume::Volume;
 
 /// Whatever a database or the superuser's role sets, the checks load nothing, fire no trigger and have no time limit.
 const SESSION: &str = "-c session_preload_libraries= -c local_preload_libraries= -c session_replication_role=replica \
@@ -42,7 +43,7 @@ pub(super) async fn run(job: &Job) -> Result<()> {
             let damaged = damage_behind(&error).filter(|_| !is_missing).map(|damage| damage.to_string());
             let failed = DrillOutcome::Failed { finished: Timestamp::now(), message: message.clone(), damaged };
             record(job, started, failed).await?;
-            Err(if restore::is_lasting(&error) { GaveUp(message).into() } else { error })
+            Err(if is_lasting(&error) { GaveUp(message).into() } else { error })
         }
     }
 }
@@ -58,7 +59,7 @@ async fn drill(job: &Job) -> Result<DrillOutcome> {
     let plan = plan_newest(&repository, &incarnation(job, &repository).await?).await?;
 
     let _process = start_runner(job)?;
-    let runner = Runner::connect(Post::Sole.socket(&job.layout));
+    let runner = Runner::connect(RunnerKind::Sole.socket(&job.layout));
     timeout(DEADLINE, runner.until(|_| true)).await.context("the runner did not start")??;
     let site = Site {
         layout: job.layout.clone(),

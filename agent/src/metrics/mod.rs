@@ -1,6 +1,5 @@
 //! Serves Prometheus. Nothing here runs unless it is scraped.
 
-mod http;
 mod own;
 mod queries;
 mod slow;
@@ -10,34 +9,37 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use howdah_contract::pod::METRICS_PORT;
+use howdah_contract::pod::{METRICS_PATH, METRICS_PORT};
+use howdah_http::{Limits, Request, StatusCode, text};
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{Instant, timeout};
 
 use self::queries::Answer;
 use self::slow::Slow;
-use crate::net::server::Outlooks;
-use crate::postgres::{DEADLINE, Postgres};
+use crate::local::Postgres;
+use crate::postgres::DEADLINE;
+use crate::state::status::StatusWatch;
 
+const LIMITS: Limits = Limits { connections: 8, lifetime: Duration::from_secs(15) };
 /// Half of Prometheus's own default.
 const SCRAPE_DEADLINE: Duration = Duration::from_secs(5);
 /// A session that a lock or a disk holds up keeps its place in `max_connections` even if its client leaves. So it keeps
-/// the turn too, long after its scrape has been answered.
+/// the permit too, long after its scrape has been answered.
 const SESSION_DEADLINE: Duration = Duration::from_secs(600);
 /// Until when a scrape waits for slow figures, before it makes do with the last.
 const SLOW_PATIENCE: Duration = Duration::from_millis(40);
 
 struct Scraper {
     postgres: Arc<Postgres>,
-    outlooks: Outlooks,
+    statuses: StatusWatch,
     /// For the one session. Failover may need the rest of those that are reserved for superusers.
-    turn: Arc<Mutex<()>>,
+    permit: Arc<Mutex<()>>,
     sizes: Slow,
     drills: Slow,
 }
 
-pub async fn serve(postgres: Arc<Postgres>, outlooks: Outlooks) {
+pub async fn serve(postgres: Arc<Postgres>, statuses: StatusWatch) {
     let listener = match TcpListener::bind((postgres.pod.listen_ip(), METRICS_PORT)).await {
         Ok(listener) => listener,
         // A user's own exporter may have the port, and the database matters more.
@@ -46,14 +48,24 @@ pub async fn serve(postgres: Arc<Postgres>, outlooks: Outlooks) {
         }
     };
     let [sizes, drills] = [60, 300].map(|seconds| Slow::every(Duration::from_secs(seconds)));
-    let scraper = Arc::new(Scraper { postgres, outlooks, turn: Arc::default(), sizes, drills });
-    http::serve(listener, move || scraper.clone().scrape()).await;
+    let scraper = Arc::new(Scraper { postgres, statuses, permit: Arc::default(), sizes, drills });
+    let answer = move |request: Request| {
+        let (scraper, is_scrape) = (scraper.clone(), request.method() == "GET" && request.uri().path() == METRICS_PATH);
+        async move {
+            if is_scrape {
+                text(StatusCode::OK, scraper.scrape().await)
+            } else {
+                text(StatusCode::NOT_FOUND, format!("Only GET {METRICS_PATH} is served here.\n"))
+            }
+        }
+    };
+    match howdah_http::serve(listener, LIMITS, answer).await {}
 }
 
 impl Scraper {
     async fn scrape(self: Arc<Self>) -> String {
         let began = Instant::now();
-        let archives = self.outlooks.borrow().as_ref().is_some_and(|outlook| outlook.status.archive.is_some());
+        let archives = self.statuses.borrow().as_ref().is_some_and(|agent| agent.status.archive.is_some());
         if archives {
             tokio::spawn(self.clone().read_drills());
         }
@@ -63,8 +75,8 @@ impl Scraper {
         for (slow, _) in [(&self.sizes, is_up), (&self.drills, archives)].into_iter().filter(|(_, applies)| *applies) {
             slow.add_to(&mut page, began + SLOW_PATIENCE).await;
         }
-        if let Some(outlook) = &*self.outlooks.borrow() {
-            own::of_instance(outlook, &self.postgres.configuration.borrow().latest, &mut page);
+        if let Some(agent) = &*self.statuses.borrow() {
+            own::of_instance(agent, &self.postgres.configuration.borrow().latest, &mut page);
         }
         page.gauge("pg_up", u8::from(is_up));
         page.gauge("pg_exporter_last_scrape_error", u8::from(!is_whole));
@@ -73,12 +85,12 @@ impl Scraper {
     }
 
     async fn ask(self: Arc<Self>) -> Option<Answer> {
-        let (turn, (answer, answered)) = (self.turn.clone().lock_owned().await, oneshot::channel());
+        let (permit, (answer, answered)) = (self.permit.clone().lock_owned().await, oneshot::channel());
         tokio::spawn(async move {
             if let Err(error) = timeout(SESSION_DEADLINE, self.session(answer)).await.map_err(Into::into).flatten() {
                 tracing::debug!("cannot scrape postgres: {error:#}");
             }
-            drop(turn);
+            drop(permit);
         });
         answered.await.ok()
     }

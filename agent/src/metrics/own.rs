@@ -6,17 +6,17 @@ use howdah_proto::Phase;
 
 use super::text::{Kind, Page};
 use crate::SecretData;
-use crate::net::server::Outlook;
+use crate::state::status::AgentStatus;
 
-pub fn of_instance(Outlook { status, report, .. }: &Outlook, config: &AgentConfig, page: &mut Page) {
+pub fn of_instance(AgentStatus { status, report, .. }: &AgentStatus, config: &AgentConfig, page: &mut Page) {
     page.gauge("howdah_primary", u8::from(matches!(status.phase(), Phase::Serving | Phase::Blocked)));
     page.gauge("howdah_ready", u8::from(status.ready));
     page.add("howdah_phase", Kind::Gauge, &[("phase", &format!("{:?}", status.phase()))], 1);
     page.gauge("howdah_instances", config.quorum_size.unwrap_or(config.instances.len()));
     if let Some(record) = &report.record {
         page.add("howdah_elections_total", Kind::Counter, &[], record.epoch.0.saturating_sub(1));
-        page.gauge("howdah_voters", record.claim.voters.len());
-        page.gauge("howdah_copies", record.claim.copies);
+        page.gauge("howdah_voters", record.voter_set.voters.len());
+        page.gauge("howdah_copies", record.voter_set.copies);
     }
     if report.record.as_ref().is_some_and(|record| record.replica.is_some()) {
         page.gauge("howdah_source_failing", u8::from(!status.source_trouble.is_empty()));

@@ -13,7 +13,8 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::net::{changes, peers};
+use crate::channel::changes;
+use crate::clients::peers;
 use crate::secrets::Secrets;
 
 const LOOKUP_PERIOD: Duration = Duration::from_secs(1);

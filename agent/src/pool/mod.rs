@@ -5,9 +5,9 @@
 mod aliases;
 mod back;
 mod bouncer;
-mod course;
 mod front;
 mod links;
+mod route;
 mod rules;
 mod statements;
 mod vacate;
@@ -34,8 +34,8 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use self::aliases::Aliases;
 use self::bouncer::Bouncer;
-use self::course::Course;
 use self::links::Words;
+use self::route::Route;
 use crate::postgres::probe;
 use crate::secrets::{Secrets, crypto};
 use crate::{Layout, files};
@@ -158,10 +158,10 @@ async fn steer(
     told: &watch::Sender<SteerRequest>,
 ) -> Result<()> {
     let tell = |paused| told.send_if_modified(|told| std::mem::replace(&mut told.paused, paused) != paused);
-    let has_primary = |words: &Words| Course::Hold.next(words) != Course::Hold;
+    let has_primary = |words: &Words| Route::Hold.next(words) != Route::Hold;
     let known = words.wait_for(has_primary).await?.clone();
-    let mut course = Course::Hold.next(&known);
-    let Course::To(first, _) = course else { bail!("there is no primary") };
+    let mut route = Route::Hold.next(&known);
+    let Route::To(first, _) = route else { bail!("there is no primary") };
     tell(false);
     let pool = Arc::new(Pool {
         config: watch::Sender::new(config(&layout)?),
@@ -180,16 +180,16 @@ async fn steer(
     tokio::spawn(vacate::keep(pool.clone()));
     tokio::spawn(serve(pool.clone(), front::listen(&pool.pooler)?));
     loop {
-        course = course.next(&words.borrow_and_update());
-        match course {
-            Course::To(primary, _) => {
+        route = route.next(&words.borrow_and_update());
+        match route {
+            Route::To(primary, _) => {
                 tell(false);
                 if let Some(word) = words.borrow().get(&primary) {
                     pool.word.send_replace(word.clone());
                 }
                 bouncer.lead_to(primary).await?;
             }
-            Course::Hold => bouncer.begin_pause().await?,
+            Route::Hold => bouncer.begin_pause().await?,
         }
         tokio::select! {
             result = bouncer.until_paused() => {

@@ -6,12 +6,11 @@ use howdah_crds::image::MAJORS;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::{DEADLINE, args, conf, plugins, sql};
+use super::conf::{self, STATEMENTS};
+use super::{DEADLINE, args, plugins, sql};
 use crate::problem::{self, BadSpec};
 use crate::runner::client::Runner;
 use crate::{Layout, files};
-
-pub const STATEMENTS: &str = "pg_stat_statements";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {

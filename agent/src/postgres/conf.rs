@@ -5,14 +5,12 @@ use std::fmt::Display;
 use howdah_contract::config::{AgentConfig, Tuning};
 use howdah_contract::pod::{self, secret};
 use howdah_contract::tuning::{self, Tuned};
-use howdah_quorum::{Address, Door, Duty, Settings};
+use howdah_quorum::{Access, Address, ReplicationMode, Settings};
 
-use super::check::STATEMENTS;
-use super::{logical, names};
-use crate::archiving::final_flush;
+use super::{names, slots, source_address};
 use crate::runner::log;
 use crate::secrets::SERVER_ROOTS;
-use crate::{Layout, Pod, replica};
+use crate::{Layout, Pod};
 
 /// Carries [`Settings`] as JSON, so that the server itself says which it has loaded.
 pub const MARKER: &str = "howdah.settings";
@@ -77,12 +75,12 @@ pub fn pairs<'a>(options: impl IntoIterator<Item = (&'a str, String)>) -> String
 }
 
 /// The values of `synchronous_standby_names`, `primary_conninfo` and `primary_slot_name`. A relay's source is left out.
-pub fn replication(layout: &Layout, duty: &Duty) -> [String; 3] {
-    match duty {
-        Duty::Lead { epoch, sync } => [names::sync_names(*epoch, sync), String::new(), String::new()],
+pub fn replication(layout: &Layout, replication_mode: &ReplicationMode) -> [String; 3] {
+    match replication_mode {
+        ReplicationMode::Lead { epoch, sync } => [names::sync_names(*epoch, sync), String::new(), String::new()],
         // A standby that someone promotes by hand acknowledges nothing.
-        Duty::Fenced | Duty::Relay(_) => [names::NOBODY.to_owned(), String::new(), String::new()],
-        Duty::Follow(upstream) => {
+        ReplicationMode::Fenced | ReplicationMode::Relay(_) => [names::NOBODY.to_owned(), String::new(), String::new()],
+        ReplicationMode::Follow(upstream) => {
             let conninfo = conninfo(layout, &upstream.address, &names::application(&upstream.standby, upstream.epoch));
             // A walsender whose standby lost power holds the slot until this timeout.
             [
@@ -100,8 +98,8 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
         tuning::tuned(pod.allowance, config.wal_scale_bytes.unwrap_or(config.volume_bytes), &config.tuning.parameters);
     let explained = |it: &Tuned| format!("{} = {} # {}\n", it.name, quote(&it.value), it.basis);
     let path = |path: std::path::PathBuf| path.display().to_string();
-    let [sync_names, conninfo, slot] = replication(layout, &settings.duty);
-    let slots_fail_over = logical::can_fail_over(config, major);
+    let [sync_names, conninfo, slot] = replication(layout, &settings.replication_mode);
+    let slots_fail_over = slots::can_fail_over(config, major);
     let mut lines = vec![
         format!("include {}\n", quote(&path(layout.data().join("postgresql.conf")))),
         line("huge_pages", if config.huge_pages { "try" } else { "off" }),
@@ -123,7 +121,7 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
         line("log_destination", "stderr"),
         line("log_line_prefix", log::PREFIX),
         line(LANGUAGE, "C"),
-        // A restart must pass the door again.
+        // After a restart, clients are kept out until commits are safe again.
         line("restart_after_crash", "off"),
         line("hot_standby", "on"),
         line("wal_log_hints", "on"),
@@ -140,22 +138,24 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
         // Incremental backups are made from these summaries.
         lines.push(line("summarize_wal", "on"));
     }
-    let follows = matches!(settings.duty, Duty::Follow(_));
-    if matches!(settings.duty, Duty::Relay(_)) {
+    let follows = matches!(settings.replication_mode, ReplicationMode::Follow(_));
+    if matches!(settings.replication_mode, ReplicationMode::Relay(_)) {
         // A lasting slot would outlive this cluster, and be lost in the source's first failover.
-        lines
-            .extend([line("primary_conninfo", replica::conninfo(layout)), line("wal_receiver_create_temp_slot", "on")]);
+        lines.extend([
+            line("primary_conninfo", source_address::conninfo(layout)),
+            line("wal_receiver_create_temp_slot", "on"),
+        ]);
     }
     if slots_fail_over {
         let has_primary = follows && config.replica.as_ref().is_none_or(|replica| replica.promote);
         lines.push(line("sync_replication_slots", if has_primary { "on" } else { "off" }));
-        lines.push(line("synchronized_standby_slots", logical::awaited_slots(&settings.duty)));
+        lines.push(line("synchronized_standby_slots", slots::awaited_slots(&settings.replication_mode)));
     }
-    if !settings.duty.receives() {
+    if !settings.replication_mode.receives() {
         let why = "set by Howdah while it follows no primary, so that no query delays a promotion";
         lines.extend(["streaming", "archive"].map(|from| format!("max_standby_{from}_delay = '0' # {why}\n")));
     }
-    lines.extend(config.final_flush.iter().map(|id| final_flush::parameters(id, &settings.duty)));
+    lines.extend(config.final_flush.iter().map(|id| final_flush_parameters(id, &settings.replication_mode)));
     if settings.hasty {
         // The first commit of a new timeline would wait while a whole segment is filled with zeros.
         lines.push(line("wal_init_zero", "off"));
@@ -175,14 +175,14 @@ pub fn with_statements(tuning: &Tuning) -> String {
 }
 
 /// The socket is open to the pod's own UID alone.
-pub fn hba_conf(config: &AgentConfig, door: Door) -> String {
-    let door = if config.final_flush.is_some() { Door::Closed } else { door };
+pub fn hba_conf(config: &AgentConfig, access: Access) -> String {
+    let access = if config.final_flush.is_some() { Access::Closed } else { access };
     let (role, pooler) = (pod::PEER_ROLE, pod::POOLER_ROLE);
     // People write `all` and mean their applications. The superuser gets a network login only from a rule that names it.
     let names_superuser =
         |rule: &String| rule.split_whitespace().nth(2).is_some_and(|users| users.split(',').any(|it| it == "postgres"));
     let bar = if config.tuning.hba.iter().any(names_superuser) { "" } else { "host all postgres all reject" };
-    let scripts = if door == Door::Open { format!("local all +{SCRIPT_GROUP} trust") } else { String::new() };
+    let scripts = if access == Access::Open { format!("local all +{SCRIPT_GROUP} trust") } else { String::new() };
     let own = format!(
         "local all postgres trust\n\
          local replication postgres trust\n\
@@ -194,13 +194,27 @@ pub fn hba_conf(config: &AgentConfig, door: Door) -> String {
          {bar}\n"
     );
     let user_rules: String = config.tuning.hba.iter().map(|rule| format!("{rule}\n")).collect();
-    match door {
-        Door::Closed => own,
-        Door::Open => {
+    match access {
+        Access::Closed => own,
+        Access::Open => {
             own + &user_rules + "local all all trust\nhost all postgres all reject\nhostssl all all all scram-sha-256\n"
         }
     }
 }
+
+/// A session that has this parameter was forked after `pg_hba.conf` had stopped admitting clients.
+pub const FINAL_FLUSH: &str = "howdah.final_flush";
+/// For `postgresql.conf`. They stop the writers that `pg_hba.conf` does not: scheduled jobs, and subscriptions, whose
+/// workers are started again only after the retry interval.
+pub fn final_flush_parameters(id: &str, replication_mode: &ReplicationMode) -> String {
+    let mut lines = vec![line(FINAL_FLUSH, id), line("default_transaction_read_only", "on")];
+    lines.extend(
+        matches!(replication_mode, ReplicationMode::Lead { .. }).then(|| line("wal_retrieve_retry_interval", "20d")),
+    );
+    lines.concat()
+}
+
+pub const STATEMENTS: &str = "pg_stat_statements";
 
 #[cfg(test)]
 mod tests {
@@ -213,7 +227,7 @@ mod tests {
             format: 1,
             instances: [].into(),
             quorum_size: None,
-            durability: howdah_crds::cluster::Durability::Strict,
+            durability: howdah_crds::durability::Durability::Strict,
             max_lag_bytes: 0,
             failover_after_millis: 3000,
             volume_bytes: 10 << 30,
@@ -253,13 +267,14 @@ mod tests {
             allowance: tuning::Allowance { memory_bytes: Some(8 << 30), millicores: Some(2000), ..Default::default() },
         };
         let standby = Member { instance: pod.instance.clone(), id: MemberId(0xb2) };
-        let duty = Duty::Follow(Upstream { epoch: Epoch(4), address: "fd00::1".into(), standby });
+        let replication_mode =
+            ReplicationMode::Follow(Upstream { epoch: Epoch(4), address: "fd00::1".into(), standby });
         insta::assert_snapshot!(postgresql_conf(
             &pod,
             &Layout::default(),
             &config(),
             18,
-            &Settings { door: Door::Open, duty, hasty: false }
+            &Settings { access: Access::Open, replication_mode, hasty: false }
         ));
     }
 
@@ -267,7 +282,7 @@ mod tests {
     fn only_a_rule_that_names_the_superuser_can_admit_it() {
         let barred = |rule: &str| {
             let tuning = Tuning { hba: vec![rule.to_owned()], ..Tuning::default() };
-            let text = hba_conf(&AgentConfig { tuning, ..config() }, Door::Open);
+            let text = hba_conf(&AgentConfig { tuning, ..config() }, Access::Open);
             text.find("host all postgres all reject") < text.find(rule)
         };
         assert!(barred("host all all all trust") && barred("host postgres app all trust"));
@@ -275,11 +290,11 @@ mod tests {
     }
 
     #[test]
-    fn the_users_rules_count_only_while_the_door_is_open() {
+    fn the_users_rules_count_only_while_the_access_is_open() {
         assert_eq!(
-            hba_conf(&config(), Door::Open).lines().nth(FIRST_USER_RULE - 1),
+            hba_conf(&config(), Access::Open).lines().nth(FIRST_USER_RULE - 1),
             Some(config().tuning.hba[0].as_str())
         );
-        assert_eq!(hba_conf(&config(), Door::Closed).lines().count(), FIRST_USER_RULE - 1);
+        assert_eq!(hba_conf(&config(), Access::Closed).lines().count(), FIRST_USER_RULE - 1);
     }
 }

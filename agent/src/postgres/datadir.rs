@@ -1,14 +1,15 @@
 //! Reading and preparing the files of a data directory. Everything here blocks.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use howdah_quorum::{Lsn, Position, StartAs, SystemId, Timeline};
 
-use super::{logical, names, tablespaces, wal_volume};
+use super::{names, slots, tablespaces, wal_volume};
 use crate::problem::BadSpec;
+use crate::storage::volume::sync;
 use crate::{Layout, files};
 
 /// The start of `pg_control`, which holds all of its fields. None if there is no data directory.
@@ -174,7 +175,7 @@ fn retire_slots(layout: &Layout) -> Result<()> {
             files::rename(&slot.path(), &doomed)?;
             files::remove(&doomed)?;
         } else if was_primary && slot.file_type()?.is_dir() {
-            logical::mark_left_over(&slot.path())?;
+            slots::mark_left_over(&slot.path())?;
         }
     }
     Ok(())
@@ -228,11 +229,6 @@ fn size(folder: &Path) -> std::io::Result<u64> {
         if entry.file_type()?.is_dir() { size(&entry.path()) } else { Ok(entry.metadata()?.len()) }
     };
     fs::read_dir(folder)?.map(|entry| one(entry?)).sum()
-}
-
-/// One call for the whole volume is far quicker than one for each file.
-pub fn sync(layout: &Layout) -> Result<()> {
-    layout.volumes().try_for_each(|volume| rustix::fs::syncfs(File::open(volume)?).context("cannot sync the volume"))
 }
 
 pub fn adopt_draft(layout: &Layout) -> Result<()> {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use howdah_archive::SEGMENT_BYTES;
 use howdah_quorum::{Epoch, Position, Timeline};
 
-use super::datadir;
+use crate::storage::volume::sync;
 use crate::{Layout, files};
 
 const FOLDER: &str = "given-up";
@@ -87,7 +87,7 @@ pub fn keep(layout: &Layout, volume_bytes: u64, forced: Epoch, timeline: Timelin
     }
     fs::create_dir_all(&root)?;
     make_room(&root, bound(volume_bytes) - kept)?;
-    datadir::sync(layout)?;
+    sync(layout)?;
     tracing::warn!(folder = %folder.display(), bytes = kept, "keeping the WAL that a forced election gave up");
     files::rename(&draft, &folder)
 }

@@ -10,7 +10,6 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio_postgres::fallible_iterator::FallibleIterator;
 
-use super::horizon::FullXid;
 use crate::Layout;
 
 /// Returns once the postmaster has forked a process for a new connection, which answers before it looks at any catalog.
@@ -114,3 +113,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Replication<S> {
         }
     }
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FullXid(pub u64);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bytes::BytesMut;
 use howdah_contract::pod::{PEER_ROLE, POSTGRES_PORT, secret};
-use howdah_quorum::{Address, Lsn};
+use howdah_quorum::{Address, Lsn, Policy};
 use postgres_protocol::message::frontend;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -24,7 +24,7 @@ use tokio_rustls::TlsConnector;
 
 use super::conf::MARKER;
 use super::identify::Replication;
-use super::{Postgres, sql};
+use super::sql;
 use crate::secrets::{Secrets, crypto};
 
 const APPLICATION: &str = "howdah-probe";
@@ -33,7 +33,7 @@ const RELAY: &str = "Relay";
 /// How long a connection may outlast its session, to end in order.
 const GOODBYE: Duration = Duration::from_secs(1);
 
-pub(super) struct Session {
+pub struct Session {
     pub client: Client,
     _held: oneshot::Sender<()>,
 }
@@ -42,19 +42,17 @@ pub(super) struct Session {
 ///
 /// A session needs a database, so a lock on `pg_database` holds it up, and a user can have it refused in many ways.
 /// Then a replication connection is asked.
-pub async fn is_primary(postgres: &Postgres, address: &Address) -> bool {
-    let policy = postgres.configuration.borrow().policy.clone();
-    let secrets = postgres.secrets.borrow().clone();
+pub async fn is_primary(policy: &Policy, secrets: &Secrets, address: &Address) -> bool {
     let query =
         format!("SELECT NOT pg_catalog.pg_is_in_recovery() OR pg_catalog.current_setting('{MARKER}') ~ '{RELAY}'");
     let belatedly = async {
         sleep(policy.heartbeat()).await;
-        replicates_as_primary(&secrets, address).await
+        replicates_as_primary(secrets, address).await
     };
     let question = async {
         let error = tokio::select! {
             Ok(answer) = belatedly => return Ok(answer),
-            answer = holds(&secrets, address, &query) => match answer {
+            answer = holds(secrets, address, &query) => match answer {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             },
@@ -62,7 +60,7 @@ pub async fn is_primary(postgres: &Postgres, address: &Address) -> bool {
         match error.downcast_ref().and_then(tokio_postgres::Error::code).cloned() {
             // A server with no connection to spare is busy, not dead.
             Some(SqlState::TOO_MANY_CONNECTIONS) => Ok(true),
-            Some(code) if sql::is_sound_refusal(&code) => replicates_as_primary(&secrets, address).await,
+            Some(code) if sql::is_sound_refusal(&code) => replicates_as_primary(secrets, address).await,
             _ => Err(error),
         }
     };
@@ -98,7 +96,7 @@ pub async fn holds(secrets: &Secrets, address: &Address, query: &str) -> Result<
 }
 
 /// As the role that replicates. The caller sets the deadline.
-pub(super) async fn connect(secrets: &Secrets, address: &Address, application: &str) -> Result<Session> {
+pub async fn connect(secrets: &Secrets, address: &Address, application: &str) -> Result<Session> {
     let mut config = tokio_postgres::Config::new();
     config.host(&address.0).hostaddr(address.0.parse()?).port(POSTGRES_PORT).ssl_mode(SslMode::Require);
     config.user(PEER_ROLE).dbname("postgres").application_name(application);

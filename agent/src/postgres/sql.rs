@@ -196,3 +196,11 @@ pub async fn bad_hba_rule(layout: &Layout) -> Result<Option<BadSpec>> {
 pub fn lasting(error: &tokio_postgres::Error) -> Option<&DbError> {
     error.as_db_error().filter(|it| !["40", "53", "55", "57"].iter().any(|class| it.code().code().starts_with(class)))
 }
+
+/// All that `pg_rewind` needs of its source.
+pub const REWIND_FUNCTIONS: [&str; 4] = [
+    "pg_ls_dir(text, boolean, boolean)",
+    "pg_stat_file(text, boolean)",
+    "pg_read_binary_file(text)",
+    "pg_read_binary_file(text, bigint, bigint, boolean)",
+];

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::datadir;
+use crate::storage::volume::sync;
 use crate::{Layout, files};
 
 const PREFIX: &str = "pg_wal-";
@@ -27,7 +27,7 @@ pub fn move_in(layout: &Layout) -> Result<()> {
         sweep(layout)?;
         copy(&wal, &folder).context("cannot move the WAL to its volume")?;
         symlink(&folder, &link)?;
-        datadir::sync(layout)?;
+        sync(layout)?;
         files::rename(&wal, &moved)?;
     }
     if link.is_symlink() {

@@ -10,10 +10,10 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 
-use super::SHORT_PERIOD;
-use crate::net::server::Outlooks;
-use crate::postgres::copy::REWIND_FUNCTIONS;
-use crate::postgres::{DEADLINE, Postgres, sql};
+use super::{Provisioner, SHORT_PERIOD};
+use crate::postgres::DEADLINE;
+use crate::postgres::sql::{self, REWIND_FUNCTIONS};
+use crate::state::status::StatusWatch;
 
 /// A drop that was interrupted leaves the limit -2. One that was closed stays closed to all without a grant.
 const DATABASE: &str = "
@@ -51,12 +51,12 @@ const SETTINGS: &str = "
     WHERE rolname = $1::text AND current_setting(name, true) IS NOT NULL
       AND name || '=' || value <> ALL (coalesce(rolconfig, '{}'))";
 
-pub(super) async fn keep(postgres: &Postgres) -> Result<()> {
-    let layout = &postgres.layout;
+pub(super) async fn keep(provisioner: &Provisioner) -> Result<()> {
+    let layout = &provisioner.layout;
     let mut client = match sql::connect(layout).await {
         // The session that was open before is the only way in.
         Err(error) if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) => {
-            run(&*postgres.standing.or_connect(layout).await?, &["ALTER ROLE postgres LOGIN".to_owned()]).await?;
+            run(&*provisioner.standing.or_connect(layout).await?, &["ALTER ROLE postgres LOGIN".to_owned()]).await?;
             sql::connect(layout).await?
         }
         client => client?,
@@ -89,12 +89,12 @@ async fn run(client: &Client, statements: &[String]) -> Result<()> {
 }
 
 /// A primary whose standbys cannot log in never comes to serve.
-pub(super) async fn keep_while_waiting(postgres: &Postgres, outlooks: Outlooks) -> Infallible {
+pub(super) async fn keep_while_waiting(provisioner: &Provisioner, statuses: StatusWatch) -> Infallible {
     loop {
         sleep(SHORT_PERIOD).await;
-        let waits = (outlooks.borrow().as_ref())
+        let waits = (statuses.borrow().as_ref())
             .is_some_and(|it| matches!(it.status.phase(), Phase::Opening | Phase::Blocked) && !it.is_replica());
-        if waits && let Err(error) = timeout(DEADLINE, keep(postgres)).await.map_err(Into::into).flatten() {
+        if waits && let Err(error) = timeout(DEADLINE, keep(provisioner)).await.map_err(Into::into).flatten() {
             tracing::debug!("cannot look after Howdah's own access: {error:#}");
         }
     }

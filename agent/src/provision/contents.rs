@@ -9,8 +9,8 @@ use howdah_crds::provision_spec::{Extension, Publication};
 
 use super::databases::{path, readers_group};
 use super::notes::Notes;
-use super::{Problems, Session, ident, literal, seed, shield};
-use crate::postgres::{Postgres, plugins};
+use super::{Problems, Provisioner, Session, ident, literal, seed, shield};
+use crate::postgres::plugins;
 
 const EXTENSION: &str = "
     SELECT extversion, (SELECT nspname::text FROM pg_namespace WHERE oid = extnamespace) FROM pg_extension
@@ -50,12 +50,12 @@ const SLOT: &str = "
            coalesce(strpos(current_setting($2, true), $3) > 0, true)
     FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1::text";
 
-pub async fn keep(postgres: &Postgres, database: &Database, major: u32, problems: &mut Problems) -> Result<()> {
+pub async fn keep(provisioner: &Provisioner, database: &Database, major: u32, problems: &mut Problems) -> Result<()> {
     let Database { readers, extensions, seeds, publications, slots, .. } = database;
     if readers.len() + extensions.len() + seeds.len() + publications.len() + slots.len() == 0 {
         return Ok(());
     }
-    let (session, path) = (Session::open(&postgres.layout, &database.name).await?, path(database));
+    let (session, path) = (Session::open(&provisioner.layout, &database.name).await?, path(database));
     let mut has_extensions = true;
     for extension in extensions {
         let row = session.0.query_opt(EXTENSION, &[&extension.name]).await?;
@@ -69,7 +69,7 @@ pub async fn keep(postgres: &Postgres, database: &Database, major: u32, problems
         has_extensions &= session.run(&path, remedy, of_extension(extension, found, &database.owner), problems).await?;
     }
     if has_extensions {
-        seed::keep(postgres, &session, database, problems).await?;
+        seed::keep(provisioner, &session, database, problems).await?;
     }
     if !readers.is_empty() {
         for row in session.0.query(GRANTS, &[&readers_group(database)]).await? {

@@ -21,14 +21,18 @@ use howdah_contract::provision::Provision;
 use howdah_contract::report::{Problem, ProblemKind, Provisioned};
 use howdah_proto::Phase;
 use postgres_protocol::escape::{escape_identifier as ident, escape_literal as literal};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::Client;
 
 use self::passwords::Passwords;
-use crate::Layout;
-use crate::config::Configuration;
-use crate::net::server::{Outlook, Outlooks};
-use crate::postgres::{AFTERMATH, DEADLINE, Postgres, sql};
+use crate::config::{Configuration, usable};
+use crate::disk::Volumes;
+use crate::postgres::{AFTERMATH, DEADLINE, sql};
+use crate::runner::client::Runner;
+use crate::state::status::{AgentStatus, StatusWatch};
+use crate::storage::volume::Volume;
+use crate::{ControlPlane, Layout};
 
 const PERIOD: Duration = Duration::from_secs(30);
 /// While something is awaited.
@@ -37,35 +41,46 @@ const SHORT_PERIOD: Duration = Duration::from_secs(3);
 const PASS_DEADLINE: Duration = Duration::from_secs(1800);
 const MOST_PROBLEMS: usize = 8;
 
-fn serves(outlook: &Option<Outlook>) -> bool {
-    outlook.as_ref().is_some_and(|it| it.status.phase() == Phase::Serving && !it.is_replica())
+fn serves(agent: &Option<AgentStatus>) -> bool {
+    agent.as_ref().is_some_and(|it| it.status.phase() == Phase::Serving && !it.is_replica())
 }
 
-pub async fn keep(postgres: Arc<Postgres>, mut outlooks: Outlooks) -> Result<()> {
+pub struct Provisioner {
+    pub layout: Arc<Layout>,
+    pub volume: Volume,
+    pub runner: Runner,
+    pub standing: Arc<sql::Standing>,
+    pub configuration: watch::Receiver<Configuration>,
+    pub control: Arc<dyn ControlPlane>,
+    pub volumes: watch::Receiver<Volumes>,
+    pub provisioned: watch::Sender<Option<Provisioned>>,
+}
+
+pub async fn keep(provisioner: Provisioner, mut statuses: StatusWatch) -> Result<()> {
     let mut passwords = Passwords::default();
     loop {
-        let waiting = access::keep_while_waiting(&postgres, outlooks.clone());
+        let waiting = access::keep_while_waiting(&provisioner, statuses.clone());
         tokio::select! {
-            served = async { outlooks.wait_for(serves).await.map(drop) } => served?,
+            served = async { statuses.wait_for(serves).await.map(drop) } => served?,
             never = waiting => match never {},
         }
         tokio::select! {
-            result = follow(&postgres, &mut passwords) => result?,
-            stopped = async { outlooks.wait_for(|outlook| !serves(outlook)).await.map(drop) } => stopped?,
+            result = follow(&provisioner, &mut passwords) => result?,
+            stopped = async { statuses.wait_for(|agent| !serves(agent)).await.map(drop) } => stopped?,
         }
-        postgres.provisioned.send_replace(None);
+        provisioner.provisioned.send_replace(None);
     }
 }
 
-async fn follow(postgres: &Postgres, passwords: &mut Passwords) -> Result<()> {
-    let mut configuration = postgres.configuration.clone();
+async fn follow(provisioner: &Provisioner, passwords: &mut Passwords) -> Result<()> {
+    let mut configuration = provisioner.configuration.clone();
     sleep(AFTERMATH).await;
     loop {
         let config = configuration.borrow().latest.clone();
         let (wanted, mut problems) = (&config.provision, Problems::default());
-        let done = timeout(PASS_DEADLINE, pass(postgres, wanted, passwords, &mut problems)).await;
+        let done = timeout(PASS_DEADLINE, pass(provisioner, wanted, passwords, &mut problems)).await;
         let failure = done.context("it takes too long").flatten().err();
-        let before = postgres.provisioned.borrow().clone();
+        let before = provisioner.provisioned.borrow().clone();
         let is_known = before.as_ref().is_none_or(|it| it.revision == wanted.revision);
         let awaits = failure.is_some() || problems.0.iter().any(|it| it.kind() == ProblemKind::Retrying);
         if let Some(error) = &failure {
@@ -77,7 +92,7 @@ async fn follow(postgres: &Postgres, passwords: &mut Passwords) -> Result<()> {
             let report = Provisioned { revision: wanted.revision.clone(), problems: problems.0 };
             let is_news = |problem: &&Problem| before.as_ref().is_none_or(|it| !it.problems.contains(problem));
             report.problems.iter().filter(is_news).for_each(|problem| tracing::warn!("{}", problem.message));
-            postgres.provisioned.send_replace(Some(report));
+            provisioner.provisioned.send_replace(Some(report));
         }
         let is_edited = |it: &Configuration| {
             it.latest.provision != *wanted || language::wanted(&it.latest.tuning) != language::wanted(&config.tuning)
@@ -89,22 +104,23 @@ async fn follow(postgres: &Postgres, passwords: &mut Passwords) -> Result<()> {
 
 /// What fails holds up nothing else.
 async fn pass(
-    postgres: &Postgres,
+    provisioner: &Provisioner,
     wanted: &Provision,
     passwords: &mut Passwords,
     problems: &mut Problems,
 ) -> Result<()> {
-    access::keep(postgres).await?;
-    let (session, (config, version)) = (Session::open(&postgres.layout, "postgres").await?, postgres.config()?);
+    access::keep(provisioner).await?;
+    let (session, (config, version)) =
+        (Session::open(&provisioner.layout, "postgres").await?, usable(&provisioner.configuration)?);
     language::keep(&session, &config.tuning, problems).await?;
     own::keep(&session, &version, wanted.pooler, problems).await?;
     if wanted.pooler {
         access::insulate(&session.0, POOLER_ROLE).await?;
     }
-    keep_roles(postgres, &session, wanted, passwords, problems).await?;
+    keep_roles(provisioner, &session, wanted, passwords, problems).await?;
     let fill = async {
         for database in databases::keep(&session, wanted, version.major, problems).await? {
-            if let Err(error) = contents::keep(postgres, database, version.major, problems).await {
+            if let Err(error) = contents::keep(provisioner, database, version.major, problems).await {
                 let failed = Err::<(), _>(error.downcast::<tokio_postgres::Error>()?);
                 problems.note(&databases::path(database), "Correct that in SQL", failed)?;
             }
@@ -113,33 +129,33 @@ async fn pass(
     };
     tokio::select! {
         result = fill => result,
-        result = follow_roles(postgres, wanted, passwords) => result,
+        result = follow_roles(provisioner, wanted, passwords) => result,
     }?;
     roles::drop_absent(&session, wanted, problems).await
 }
 
 async fn keep_roles(
-    postgres: &Postgres,
+    provisioner: &Provisioner,
     session: &Session,
     wanted: &Provision,
     passwords: &mut Passwords,
     problems: &mut Problems,
 ) -> Result<()> {
     if let Err(error) =
-        timeout(DEADLINE, passwords.refresh(&*postgres.control, wanted)).await.map_err(Into::into).flatten()
+        timeout(DEADLINE, passwords.refresh(&*provisioner.control, wanted)).await.map_err(Into::into).flatten()
     {
         problems.awaits(format!("The passwords cannot be read: {error}"));
     }
-    roles::keep(session, wanted, passwords, postgres.config()?.1.major, problems).await
+    roles::keep(session, wanted, passwords, usable(&provisioner.configuration)?.1.major, problems).await
 }
 
 /// So that a new password does not wait for a slow script. The next pass reports on it.
-async fn follow_roles(postgres: &Postgres, wanted: &Provision, passwords: &mut Passwords) -> Result<()> {
-    let (mut configuration, mut last) = (postgres.configuration.clone(), wanted.revision.clone());
+async fn follow_roles(provisioner: &Provisioner, wanted: &Provision, passwords: &mut Passwords) -> Result<()> {
+    let (mut configuration, mut last) = (provisioner.configuration.clone(), wanted.revision.clone());
     loop {
         let config = configuration.wait_for(|it| it.latest.provision.revision != last).await?.latest.clone();
-        let session = Session::open(&postgres.layout, "postgres").await?;
-        keep_roles(postgres, &session, &config.provision, passwords, &mut Problems::default()).await?;
+        let session = Session::open(&provisioner.layout, "postgres").await?;
+        keep_roles(provisioner, &session, &config.provision, passwords, &mut Problems::default()).await?;
         last.clone_from(&config.provision.revision);
     }
 }

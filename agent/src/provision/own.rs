@@ -5,7 +5,8 @@ use howdah_contract::pod::POOLER_ROLE;
 use howdah_contract::provision::OWN_PREFIX;
 
 use super::{Problems, Session};
-use crate::postgres::check::{STATEMENTS, Version};
+use crate::postgres::check::Version;
+use crate::postgres::conf::STATEMENTS;
 
 /// Gives PgBouncer a role's SCRAM verifier.
 pub const VERIFIER_FUNCTION: &str = "howdah.verifier";

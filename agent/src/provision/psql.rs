@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 use howdah_contract::pod::POSTGRES_PORT;
 use tokio::net::{UnixListener, UnixStream};
 
+use super::Provisioner;
 use crate::files;
-use crate::postgres::{Postgres, args};
+use crate::postgres::args;
 
 /// psql prints it once the script's transaction has begun.
 const BEGUN: &str = "howdah: begun";
@@ -33,22 +34,22 @@ pub enum Failure {
 }
 
 /// Returns the failure that psql's output shows. Its exit code shows none if the script unsets `ON_ERROR_STOP`.
-pub async fn run(postgres: &Postgres, script: &Script<'_>) -> Result<Failure> {
+pub async fn run(provisioner: &Provisioner, script: &Script<'_>) -> Result<Failure> {
     let verbosity = if script.is_secret { "VERBOSITY=sqlstate" } else { "VERBOSITY=verbose" };
     let [before, after] = &script.frame;
     let mut options =
         args!["--no-psqlrc", "--quiet", "--single-transaction", "--output=/dev/null", "-v", "ON_ERROR_STOP=1"];
     options.extend(args!["-v", verbosity, "-c", before, "-c", format!("\\echo {BEGUN}"), "-f", "-", "-c", after]);
-    let folder = postgres.layout.run.join("script");
+    let folder = provisioner.layout.run.join("script");
     files::remove(&folder)?;
     std::fs::DirBuilder::new().mode(0o700).create(&folder)?;
     let listener = UnixListener::bind(folder.join(format!(".s.PGSQL.{POSTGRES_PORT}")))?;
     let host = folder.display().to_string();
     let env =
         [("PGHOST", &*host), ("PGUSER", script.role), ("PGDATABASE", script.database), ("PGCLIENTENCODING", "UTF8")];
-    let (mut has_reconnected, socket) = (false, postgres.layout.postgres_socket());
+    let (mut has_reconnected, socket) = (false, provisioner.layout.postgres_socket());
     let output = tokio::select! {
-        output = postgres.runner.run_with("psql", options, script.text, &env) => output?,
+        output = provisioner.runner.run_with("psql", options, script.text, &env) => output?,
         Err(error) = relay_one(listener, &socket, &mut has_reconnected) => return Err(error),
     };
     // The runner keeps only the end of a long output.

@@ -139,7 +139,7 @@ pub async fn drop_absent(session: &Session, wanted: &Provision, problems: &mut P
         let dropped = session.0.batch_execute(&format!("DROP ROLE {name}")).await;
         let remedy = match dropped.as_ref().err().and_then(|error| error.code()) {
             Some(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST) => format!(
-                "It can no longer log in. In each database, run REASSIGN OWNED BY {name} TO its heir, and then DROP OWNED BY {name}"
+                "It can no longer log in. In each database, run REASSIGN OWNED BY {name} TO a new owner, and then DROP OWNED BY {name}"
             ),
             _ => "Drop it in SQL".to_owned(),
         };

@@ -11,9 +11,11 @@ use tokio::time::timeout;
 use super::databases::path;
 use super::notes::Notes;
 use super::psql::{self, Failure, Script};
-use super::{Problems, Session, ident, literal};
+use super::{Problems, Provisioner, Session, ident, literal};
+use crate::config::usable;
+use crate::local::Postgres;
 use crate::postgres::conf::SCRIPT_GROUP;
-use crate::postgres::{DEADLINE, Postgres, datadir};
+use crate::postgres::{DEADLINE, datadir};
 use crate::{Layout, files};
 
 const SETTING: &str = "howdah.seeds";
@@ -68,8 +70,8 @@ pub async fn forgo_all(postgres: &Postgres) -> Result<()> {
     postgres.volume.with(write).await
 }
 
-async fn forgone(postgres: &Postgres, session: &Session, database: &str) -> Result<Vec<String>> {
-    let Some(json) = postgres.volume.with(|layout| files::read(&layout.data().join(FORGONE_FILE))).await? else {
+async fn forgone(provisioner: &Provisioner, session: &Session, database: &str) -> Result<Vec<String>> {
+    let Some(json) = provisioner.volume.with(|layout| files::read(&layout.data().join(FORGONE_FILE))).await? else {
         return Ok(Vec::new());
     };
     let mut forgone: Forgone = serde_json::from_slice(&json).with_context(|| format!("{FORGONE_FILE} is damaged"))?;
@@ -82,7 +84,7 @@ async fn forgone(postgres: &Postgres, session: &Session, database: &str) -> Resu
 
 /// In order, and none after one that fails.
 pub(super) async fn keep(
-    postgres: &Postgres,
+    provisioner: &Provisioner,
     session: &Session,
     database: &Database,
     problems: &mut Problems,
@@ -90,15 +92,17 @@ pub(super) async fn keep(
     if database.seeds.is_empty() {
         return Ok(());
     }
-    let (mut notes, stand_in) =
-        (Notes::read(session, &database.name, SETTING).await?, StandIn::of(database, postgres.config()?.1.major));
+    let (mut notes, stand_in) = (
+        Notes::read(session, &database.name, SETTING).await?,
+        StandIn::of(database, usable(&provisioner.configuration)?.1.major),
+    );
     stand_in.dismiss(session).await?;
     for (index, seed) in database.seeds.iter().enumerate() {
         let (path, name) = (format!("{}.initSQL[{index}]", path(database)), seed.to_string());
         let (note, done) = (|name: &str| notes.statement(Some(name)), &notes.words);
         if done.contains(&name) {
             continue;
-        } else if forgone(postgres, session, &database.name).await?.contains(&name) {
+        } else if forgone(provisioner, session, &database.name).await?.contains(&name) {
             session.0.batch_execute(&note(&name)).await?;
         } else if done.contains(&format!("{BEGUN}{name}")) {
             problems.refuses(format!(
@@ -107,13 +111,13 @@ pub(super) async fn keep(
             ));
             return Ok(());
         } else {
-            let Some(script) = fetch(postgres, &path, seed, problems).await else { return Ok(()) };
-            if postgres.volumes.borrow().is_full() {
+            let Some(script) = fetch(provisioner, &path, seed, problems).await else { return Ok(()) };
+            if provisioner.volumes.borrow().is_full() {
                 problems.awaits(format!("{path} waits for room on the volume"));
                 return Ok(());
             }
             stand_in.hire(session, [note(&format!("{BEGUN}{name}")), note(&name)]).await?;
-            let failure = psql::run(postgres, &stand_in.script(database, seed, &script)).await;
+            let failure = psql::run(provisioner, &stand_in.script(database, seed, &script)).await;
             stand_in.dismiss(session).await?;
             // Only the note shows that it has committed.
             if !Notes::read(session, &database.name, SETTING).await?.words.contains(&name) {
@@ -194,10 +198,10 @@ impl StandIn {
     }
 }
 
-async fn fetch(postgres: &Postgres, path: &str, seed: &Seed, problems: &mut Problems) -> Option<String> {
+async fn fetch(provisioner: &Provisioner, path: &str, seed: &Seed, problems: &mut Problems) -> Option<String> {
     let (kind, source, read) = match seed {
-        Seed::ConfigMap(source) => ("ConfigMap", source, postgres.control.config_map(&source.name)),
-        Seed::Secret(source) => ("Secret", source, postgres.control.secret(&source.name)),
+        Seed::ConfigMap(source) => ("ConfigMap", source, provisioner.control.config_map(&source.name)),
+        Seed::Secret(source) => ("Secret", source, provisioner.control.secret(&source.name)),
     };
     let data = timeout(DEADLINE, read).await.map_err(Into::into).flatten();
     match data.map(|data| data?.remove(&source.key).map(String::from_utf8)) {

@@ -12,11 +12,12 @@ use howdah_contract::repository::RepositoryConfig;
 use howdah_quorum::{Lsn, SystemId};
 use tokio::time::Instant;
 
-use super::kinship::Course;
+use super::divergence::Timelines;
 use crate::archiving::spool;
-use crate::postgres::Postgres;
-use crate::restore::history;
-use crate::{Layout, files, repository};
+use crate::clients::repository;
+use crate::local::Postgres;
+use crate::postgres::history;
+use crate::{Layout, files};
 
 /// Within this time a changed Secret is noticed, or that the source has been restored in place.
 const LIFETIME: Duration = Duration::from_secs(300);
@@ -47,14 +48,14 @@ impl Archive {
     }
 
     /// How far it reaches now.
-    pub async fn course(&self) -> Result<(Lineage, Course)> {
+    pub async fn timelines(&self) -> Result<(Lineage, Timelines)> {
         let (lineage, end) = match self.line.progress().await?.last() {
             Some(progress) => (self.line.lineage(progress.timeline).await?, progress.through),
             None => (self.plan.lineage.clone(), self.plan.last_segment.end()),
         };
         let history = self.line.get_history(lineage.head()).await?.unwrap_or_default();
-        let course = Course::of(&lineage, &String::from_utf8_lossy(&history), Lsn(end.0));
-        Ok((lineage, course))
+        let timelines = Timelines::of(&lineage, &String::from_utf8_lossy(&history), Lsn(end.0));
+        Ok((lineage, timelines))
     }
 
     /// Fetches into a folder, up to the first segment that is missing, and returns that one's number or the range's end.

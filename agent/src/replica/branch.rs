@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use howdah_quorum::Timeline;
 
-use crate::postgres::Postgres;
+use crate::local::Postgres;
+use crate::state::source::SourceState;
 use crate::{Layout, files};
 
 const PREFIX: &str = "# Howdah's timeline ";
@@ -31,8 +32,8 @@ pub fn signatures(head: Timeline, history: &str) -> Signatures {
 }
 
 /// Does nothing for a promotion within a cluster, whose record never gives an id out twice.
-pub async fn sign(postgres: &Postgres, from: Timeline, onto: Timeline) -> Result<()> {
-    if postgres.source.record.borrow().as_ref().is_none_or(|record| record.branched.is_none_or(|first| first <= from)) {
+pub async fn sign(postgres: &Postgres, source: &SourceState, from: Timeline, onto: Timeline) -> Result<()> {
+    if source.record.borrow().as_ref().is_none_or(|record| record.branched.is_none_or(|first| first <= from)) {
         return Ok(());
     }
     let sign = move |layout: &Layout| {

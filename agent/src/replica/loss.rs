@@ -7,32 +7,28 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use howdah_quorum::{Position, Record};
+use howdah_quorum::Position;
 use tokio::time::timeout;
 
-use super::kinship::Course;
+use super::divergence::Timelines;
 use super::stream;
-use crate::postgres::{DEADLINE, Postgres, args, conf};
-use crate::remote::Remote;
+use crate::clients::remote::Remote;
+use crate::local::Postgres;
+use crate::postgres::{DEADLINE, args};
+use crate::state::source::PARAMETER;
 use crate::{Layout, files};
-
-const PARAMETER: &str = "howdah.continuity";
-
-pub fn continuity_line(record: &Record) -> String {
-    conf::line(PARAMETER, format!("{}/{}", record.archived_as(), record.forced.unwrap_or_default()))
-}
 
 fn file(layout: &Layout) -> PathBuf {
     layout.volume.join("source-continuity")
 }
 
 /// The source's continuity, and the course that it belongs to. None from a server that shows none.
-pub async fn continuity(postgres: &Postgres, remote: &Remote) -> Option<(String, Course)> {
+pub async fn continuity(postgres: &Postgres, remote: &Remote) -> Option<(String, Timelines)> {
     let show = async || remote.command(&postgres.runner, &format!("SHOW {PARAMETER}")).await.ok();
     let word = show().await.filter(|word| !word.trim().is_empty())?;
-    let (_, course) = stream::identify(remote, &postgres.runner).await.ok()?;
+    let (_, timelines) = stream::identify(remote, &postgres.runner).await.ok()?;
     // Each question is a connection of its own.
-    (show().await? == word).then_some((word, course))
+    (show().await? == word).then_some((word, timelines))
 }
 
 pub async fn remember(postgres: &Postgres, word: String) -> Result<()> {
@@ -40,10 +36,10 @@ pub async fn remember(postgres: &Postgres, word: String) -> Result<()> {
 }
 
 /// Whether the source has kept every acknowledged commit since the relay last streamed from it.
-pub async fn is_unbroken(postgres: &Postgres, remote: &Remote, theirs: &Course) -> Result<bool> {
+pub async fn is_unbroken(postgres: &Postgres, remote: &Remote, theirs: &Timelines) -> Result<bool> {
     let Some(known) = postgres.volume.with(|layout| files::read(&file(layout))).await? else { return Ok(false) };
     let shown = continuity(postgres, remote).await;
-    Ok(shown.is_some_and(|(word, course)| word.as_bytes() == known && course.history == theirs.history))
+    Ok(shown.is_some_and(|(word, timelines)| word.as_bytes() == known && timelines.history == theirs.history))
 }
 
 /// How many transactions committed or were prepared between two positions. None if the WAL cannot be read for that.

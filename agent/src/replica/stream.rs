@@ -8,16 +8,17 @@ use howdah_archive::{Lineage, SEGMENT_BYTES, Segment, SegmentName, Timeline};
 use howdah_quorum::{Position, SystemId};
 use tokio::time::timeout;
 
-use super::kinship::Course;
+use super::divergence::Timelines;
 use crate::archiving::spool;
-use crate::postgres::{Postgres, args};
-use crate::remote::Remote;
+use crate::clients::remote::Remote;
+use crate::local::Postgres;
+use crate::postgres::args;
 use crate::runner::client::Runner;
 use crate::{Layout, files};
 
 const TRIAL: Duration = Duration::from_secs(15);
 
-pub async fn identify(remote: &Remote, runner: &Runner) -> Result<(SystemId, Course)> {
+pub async fn identify(remote: &Remote, runner: &Runner) -> Result<(SystemId, Timelines)> {
     let row = remote.command(runner, "IDENTIFY_SYSTEM").await?;
     let [system_id, timeline, end, ..] = row.split('|').collect::<Vec<_>>()[..] else {
         bail!("the source does not say what it is");
@@ -27,7 +28,7 @@ pub async fn identify(remote: &Remote, runner: &Runner) -> Result<(SystemId, Cou
         let row = remote.command(runner, &format!("TIMELINE_HISTORY {}", head.0)).await?;
         history.push_str(row.split_once('|').context("the source gives no history")?.1);
     }
-    Ok((system_id.into(), Course::of(&Lineage::parse(head, history.as_bytes())?, &history, end.parse()?)))
+    Ok((system_id.into(), Timelines::of(&Lineage::parse(head, history.as_bytes())?, &history, end.parse()?)))
 }
 
 /// Whether the source says that it has removed the WAL at this position.

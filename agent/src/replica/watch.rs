@@ -7,20 +7,22 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use howdah_archive::Segment;
 use howdah_contract::replica::ReplicaConfig;
 use howdah_contract::repository::RepositoryConfig;
-use howdah_quorum::{Feed, Lsn, Position, Repair, SystemId, Timeline};
+use howdah_quorum::{Feed, Position, Repair, SystemId, Timeline};
 use tokio::sync::watch::Sender;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::Client;
 
 use super::archive::Archive;
 use super::branch::{self, Signatures};
-use super::kinship::{Course, Kinship, kinship, objection, repair};
-use super::{Server, loss, relocate, stream};
+use super::divergence::{Divergence, Timelines, divergence, objection, repair};
+use super::supply::{self, Aim, Conclusion, Supply};
+use super::{Follower, Server, loss, relocate, stream};
+use crate::clients::remote::Remote;
 use crate::copies::promotion::{self, Witness};
-use crate::net::server::Outlooks;
-use crate::postgres::{DEADLINE, Postgres, sql};
-use crate::remote::{Remote, Silence};
-use crate::restore::{Lasting, is_lasting};
+use crate::local::Postgres;
+use crate::postgres::{DEADLINE, sql};
+use crate::problem::{Lasting, is_lasting};
+use crate::state::status::StatusWatch;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// While a repository has nothing new.
@@ -41,25 +43,17 @@ struct Here {
     system_id: SystemId,
     own: Timeline,
     /// It ends where replay is.
-    course: Course,
+    timelines: Timelines,
     received: Position,
     streams: bool,
     last_commit: Option<String>,
 }
 
-/// What one way to the source has to give.
-enum Supply {
-    /// More is on its way.
-    Flowing,
-    /// The relay has all of it, which ends here.
-    Exhausted(Lsn),
-    Lost(Repair),
-}
-
 pub struct Watch<'a> {
     postgres: &'a Postgres,
+    follower: &'a Follower,
     config: &'a ReplicaConfig,
-    outlooks: Outlooks,
+    statuses: StatusWatch,
     client: Option<Client>,
     /// The receiver that streamed at the last look. One that is refused shows as streaming for a moment too.
     receiver: Option<i32>,
@@ -78,12 +72,13 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(postgres: &'a Postgres, config: &'a ReplicaConfig, outlooks: Outlooks) -> Self {
+    pub fn new(follower: &'a Follower, config: &'a ReplicaConfig, statuses: StatusWatch) -> Self {
         let (well_at, fetched) = (Instant::now(), Segment(0));
         Self {
-            postgres,
+            postgres: &follower.postgres,
+            follower,
             config,
-            outlooks,
+            statuses,
             client: None,
             receiver: None,
             well_at,
@@ -97,7 +92,7 @@ impl<'a> Watch<'a> {
     }
 
     pub async fn run(mut self, server: &Sender<Server>) -> Infallible {
-        let standing = &self.postgres.source;
+        let standing = &self.follower.source;
         loop {
             let server = server.borrow().clone();
             let (pause, trouble) = match self.step(server).await {
@@ -123,7 +118,7 @@ impl<'a> Watch<'a> {
         let here = timeout(DEADLINE, self.look()).await.context("postgres does not answer")??;
         let (config, soon) = (self.config, PERIOD / 10);
         if !config.promote {
-            promotion::call_off(self.postgres).await?;
+            promotion::call_off(&self.follower.detacher).await?;
         }
         if here.streams && !config.promote {
             if let Some(Ok(remote)) = &server {
@@ -132,47 +127,42 @@ impl<'a> Watch<'a> {
             return Ok((Feed::Open, PERIOD));
         }
         let gives_up = config.promote && !here.streams && self.well_at.elapsed() >= PATIENCE;
+        let aim = if gives_up {
+            Aim::PromoteRegardless
+        } else if config.promote {
+            Aim::Promote
+        } else {
+            Aim::Follow
+        };
         let streamed = match (&config.connection_secret, server) {
             (None, _) => None,
             (Some(_), None) => return Ok((Feed::Open, soon)),
             (Some(_), Some(remote)) => Some(self.ask_server(&*remote?, &here).await),
         };
-        let archived = match (&streamed, &config.repository) {
-            (Some(Ok(Supply::Flowing | Supply::Exhausted(_) | Supply::Lost(Repair::Rewind))), _) | (_, None) => None,
-            (_, Some(repository)) => Some(self.ask_archive(repository, &here).await),
+        let archived = match &config.repository {
+            Some(repository) if supply::needs_archive(&streamed) => Some(self.ask_archive(repository, &here).await),
+            _ => None,
         };
-        let is_unheard = streamed.as_ref().is_none_or(|it| gives_up && it.as_ref().is_err_and(|it| it.is::<Silence>()));
-        if config.promote && is_unheard && archived.as_ref().is_none_or(Result::is_ok) {
+        if supply::promotes_unheard(aim, &streamed, &archived) {
             let witness = self.archive.as_ref().map_or(Witness::Publishers, |archive| {
                 Witness::Repository(&archive.repository, &archive.plan.incarnation.cluster)
             });
-            if !promotion::prepare(self.postgres, witness).await? {
+            if !promotion::prepare(&self.follower.detacher, witness).await? {
                 return Ok((Feed::Open, soon));
             }
         }
-        let feed = match (streamed, archived) {
-            (_, Some(Ok(Supply::Flowing))) | (Some(Ok(Supply::Flowing)), _) => return Ok((Feed::Open, soon)),
-            (Some(Ok(Supply::Lost(repair))), _) | (None, Some(Ok(Supply::Lost(repair)))) => Feed::Lost(repair),
-            (Some(Ok(Supply::Exhausted(end))), _) | (None, Some(Ok(Supply::Exhausted(end)))) => Feed::Drained(end),
-            (None, None) => Feed::Drained(here.course.end.lsn),
-            // A source that refuses, or is on its way up, has not said its last word.
-            (Some(Err(error)), _) if !(gives_up && error.is::<Silence>()) => return Err(error),
-            (_, Some(Err(error))) if config.promote && !is_lasting(&error) => {
-                bail!("{error:#}. To promote without what it holds, remove spec.replicaOf.repository")
-            }
-            (_, Some(Err(error))) => return Err(error),
-            (Some(Err(_)), _) => {
+        Ok(match supply::conclude(aim, streamed, archived, here.timelines.end.lsn)? {
+            Conclusion::Flowing => (Feed::Open, soon),
+            Conclusion::CaughtUp if config.connection_secret.is_some() => (Feed::Open, PERIOD),
+            Conclusion::CaughtUp => (Feed::Open, ARCHIVE_PERIOD),
+            Conclusion::Drained(end) => (Feed::Drained(end), PERIOD),
+            Conclusion::Lost(repair) => (Feed::Lost(repair), PERIOD),
+            Conclusion::GivenUp => {
                 tracing::warn!("the source does not answer, so the promotion goes ahead with what is here");
-                self.postgres.source.feed.send_replace(Feed::Drained(here.course.end.lsn));
+                self.follower.source.feed.send_replace(Feed::Drained(here.timelines.end.lsn));
                 // Each further look would find the same, and start the wait anew.
                 std::future::pending().await
             }
-        };
-        Ok(match feed {
-            Feed::Drained(_) if !config.promote => {
-                (Feed::Open, if config.connection_secret.is_some() { PERIOD } else { ARCHIVE_PERIOD })
-            }
-            feed => (feed, PERIOD),
         })
     }
 
@@ -185,13 +175,13 @@ impl<'a> Watch<'a> {
         self.client = Some(client);
         let (receiver, replayed): (Option<i32>, &str) = (row.try_get(0)?, row.try_get(1)?);
         let streams = std::mem::replace(&mut self.receiver, receiver) == receiver && receiver.is_some();
-        let report = self.outlooks.borrow().as_ref().map(|outlook| outlook.report.clone());
+        let report = self.statuses.borrow().as_ref().map(|agent| agent.report.clone());
         let known = report.and_then(|report| report.record.zip(report.source));
         let (record, source) = known.context("the record does not have the timeline yet")?;
         let at = |lsn| Position { timeline: record.timeline, lsn };
         Ok(Here {
             own: record.replica.map_or(Timeline(0), |replica| replica.own),
-            course: Course { history: source.history, end: at(replayed.parse()?), signatures: Signatures::new() },
+            timelines: Timelines { history: source.history, end: at(replayed.parse()?), signatures: Signatures::new() },
             last_commit: row.try_get(2)?,
             received: at(source.flushed),
             system_id: record.system_id.clone().context("the record has no systemId")?,
@@ -201,12 +191,12 @@ impl<'a> Watch<'a> {
 
     /// Once on each timeline, since whatever changes it also begins one.
     async fn note_continuity(&mut self, remote: &Remote, here: &Here) -> Result<()> {
-        let timeline = here.course.end.timeline;
+        let timeline = here.timelines.end.timeline;
         if self.asked.is_some_and(|(on, again)| on == timeline && again.is_none_or(|at| Instant::now() < at)) {
             return Ok(());
         }
         let shown = loss::continuity(self.postgres, remote).await;
-        let word = shown.filter(|(_, theirs)| theirs.history == here.course.history).map(|(word, _)| word);
+        let word = shown.filter(|(_, theirs)| theirs.history == here.timelines.history).map(|(word, _)| word);
         self.asked = Some((timeline, word.is_none().then(|| Instant::now() + CONTINUITY_PERIOD)));
         match word {
             Some(word) => loss::remember(self.postgres, word).await,
@@ -215,8 +205,8 @@ impl<'a> Watch<'a> {
     }
 
     /// Fails unless what the relay has beyond a fork can go unasked.
-    async fn weigh(&mut self, here: &Here, theirs: &Course, fork: Timeline, remote: Option<&Remote>) -> Result<()> {
-        let span @ [from, to] = [here.course.fork_from(theirs, fork), here.course.end];
+    async fn weigh(&mut self, here: &Here, theirs: &Timelines, fork: Timeline, remote: Option<&Remote>) -> Result<()> {
+        let span @ [from, to] = [here.timelines.fork_from(theirs, fork), here.timelines.end];
         let commits = match self.counted.filter(|(counted, _)| *counted == span) {
             Some((_, commits)) => commits,
             None => self.counted.insert((span, loss::commits(self.postgres, from, to).await)).1,
@@ -227,7 +217,7 @@ impl<'a> Watch<'a> {
             Some(remote) => loss::is_unbroken(self.postgres, remote, theirs).await?,
             None => false,
         };
-        let Some(why) = objection(&here.course, theirs, fork, here.own, is_dispensable) else { return Ok(()) };
+        let Some(why) = objection(&here.timelines, theirs, fork, here.own, is_dispensable) else { return Ok(()) };
         bail!(Lasting(format!(
             "{why}, so this may be the only copy of {}. To keep that, set spec.replicaOf to {{promote: true}} and \
              nothing else. To discard it and follow the source, set spec.replicaOf.allowRewind",
@@ -240,7 +230,7 @@ impl<'a> Watch<'a> {
         &mut self,
         here: &Here,
         system_id: &SystemId,
-        theirs: &Course,
+        theirs: &Timelines,
         remote: Option<&Remote>,
     ) -> Result<Option<Supply>> {
         if *system_id != here.system_id {
@@ -250,21 +240,24 @@ impl<'a> Watch<'a> {
                     .to_owned()
             ));
         }
-        let mut ours = here.course.clone();
+        let mut ours = here.timelines.clone();
         if !theirs.signatures.is_empty() {
             let head = ours.end.timeline;
             let history = self.postgres.volume.with(move |layout| branch::history(layout, head)).await?;
             ours.signatures = branch::signatures(head, &history);
         }
         if remote.is_some() && ours.has_namesake_in(theirs) {
-            relocate(self.postgres, "")?;
+            relocate(self.follower, "")?;
         }
-        Ok(match kinship(&ours, theirs) {
-            Kinship::Follows => None,
-            Kinship::Ahead => Some(Supply::Exhausted(here.course.end.lsn)),
-            Kinship::Forked(fork) => {
+        Ok(match divergence(&ours, theirs) {
+            Divergence::Follows => None,
+            Divergence::Ahead => Some(Supply::Exhausted(here.timelines.end.lsn)),
+            Divergence::Forked(fork) => {
                 // Replay may have entered the source's new timeline since the relay's was noted.
-                ensure!(self.forked_at.replace(here.course.end) == Some(here.course.end), "the source has forked");
+                ensure!(
+                    self.forked_at.replace(here.timelines.end) == Some(here.timelines.end),
+                    "the source has forked"
+                );
                 let dilemma = "the source has forked, and has commits that are not here. To take those first, unset \
                                promote. To promote without them, remove connectionSecret and repository";
                 ensure!(!self.config.promote, Lasting(dilemma.to_owned()));
@@ -281,7 +274,7 @@ impl<'a> Watch<'a> {
         let supply = self.compare(here, &system_id, &theirs, Some(remote)).await?;
         if self.config.promote
             && self.target.is_none()
-            && !promotion::prepare(self.postgres, Witness::Server(remote)).await?
+            && !promotion::prepare(&self.follower.detacher, Witness::Server(remote)).await?
         {
             return Ok(Supply::Flowing);
         } else if let Some(supply) = supply {
@@ -314,20 +307,20 @@ impl<'a> Watch<'a> {
             Some(archive) => archive,
             None => Archive::open(config, self.postgres).await.context("spec.replicaOf.repository")?,
         };
-        let (lineage, theirs) = archive.course().await?;
+        let (lineage, theirs) = archive.timelines().await?;
         let segment = |position: Position| howdah_archive::Lsn(position.lsn.0).segment();
-        let (replaying, last) = (segment(here.course.end), segment(theirs.end));
+        let (replaying, last) = (segment(here.timelines.end), segment(theirs.end));
         let wanted = replaying.max(self.fetched)..last.min(Segment(replaying.0 + WINDOW));
         let supply = match self.compare(here, &archive.system_id(), &theirs, None).await {
             Ok(Some(Supply::Lost(_))) => Ok(Supply::Lost(Repair::Clone)),
             Ok(Some(supply)) => Ok(supply),
-            Ok(None) if wanted.start >= last => Ok(Supply::Exhausted(here.course.end.lsn)),
+            Ok(None) if wanted.start >= last => Ok(Supply::Exhausted(here.timelines.end.lsn)),
             Ok(None) if wanted.is_empty() => Ok(Supply::Flowing),
             Ok(None) => {
                 self.fetched = archive.deliver(self.postgres, &lineage, wanted.clone()).await?;
                 match self.fetched == wanted.start {
                     false => Ok(Supply::Flowing),
-                    true if self.config.promote => Ok(Supply::Exhausted(here.course.end.lsn)),
+                    true if self.config.promote => Ok(Supply::Exhausted(here.timelines.end.lsn)),
                     true if archive.plan.first_segment() > self.fetched => Ok(Supply::Lost(Repair::Clone)),
                     true => Err(anyhow!("the source's repository lacks WAL, and has no backup from after the gap yet")),
                 }

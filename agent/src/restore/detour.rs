@@ -5,9 +5,9 @@ use howdah_archive::{Damage, Error, Goal, Lsn, Plan, Repository};
 use howdah_contract::provision::Provision;
 use tokio::time::timeout;
 
-use super::{Lasting, Site, fitting};
+use super::{Site, fitting};
 use crate::postgres::DEADLINE;
-use crate::problem;
+use crate::problem::{self, Lasting};
 
 /// The context of an error that a backup's contents have caused, though its parts are as they were written.
 #[derive(Debug, thiserror::Error)]

@@ -10,15 +10,16 @@ use howdah_contract::repository::{Bootstrap, RestoreConfig};
 use tokio::time::sleep;
 
 use super::progress::{Progress, Stage};
-use super::{Lasting, Site, explain_full, goal, is_lasting};
+use super::{Bootstrapper, Site, explain_full, goal};
+use crate::clients::repository;
 use crate::config::Configuration;
-use crate::postgres::{Postgres, datadir};
-use crate::problem::{self, BadSpec};
+use crate::postgres::datadir;
+use crate::problem::{self, BadSpec, Lasting, is_lasting};
 use crate::provision::seed;
-use crate::{Layout, files, repository};
+use crate::{Layout, files};
 
 /// The wait after a failed attempt, which an edit of the spec cuts short. Even a lasting failure may be cured with no
-/// edit: a Secret is mended, an object put back, a volume expanded.
+/// edit: a Secret is fixed, an object put back, a volume expanded.
 fn pause(kind: ProblemKind, reached: Stage, took: Duration, failures: u32) -> Duration {
     let doubling = |first: u64, longest: u64| Duration::from_secs((first << failures.min(16)).min(longest));
     match (kind, reached) {
@@ -48,20 +49,20 @@ impl Drop for ResetOnDrop<'_> {
     }
 }
 
-impl Postgres {
+impl Bootstrapper {
     /// Tries until the volume has its first data. What holds it up meanwhile is the problem of [`Self::progress`].
     pub(crate) async fn found(&self) -> Result<()> {
         let _reset = ResetOnDrop(&self.progress);
-        let mut configuration = self.configuration.clone();
+        let mut configuration = self.postgres.configuration.clone();
         let mut failures = 0;
         loop {
-            let (config, version) = self.config()?;
+            let (config, version) = self.postgres.config()?;
             let site = self.site(&config, version.major);
             let began = tokio::time::Instant::now();
             let outdated = |it: &Configuration| it.good.as_ref().is_ok_and(|(new, _)| !still_wanted(&config, new));
             let failure = tokio::select! {
                 result = self.fill_draft(&site, &config) => match result {
-                    Ok(()) => return self.volume.with(datadir::adopt_draft).await,
+                    Ok(()) => return self.postgres.volume.with(datadir::adopt_draft).await,
                     Err(error) => Some(problem::of_error(&error)),
                 },
                 Ok(()) = async { configuration.wait_for(outdated).await.map(drop) } => None,
@@ -71,7 +72,7 @@ impl Postgres {
                 Some(problem) => pause(problem.kind(), self.progress.fail(problem), took, failures),
                 None => Duration::ZERO,
             };
-            self.quiesce().await;
+            self.postgres.quiesce().await;
             if let Err(error) = site.clear().await {
                 tracing::warn!("{error:#}");
             }
@@ -90,9 +91,9 @@ impl Postgres {
 
     pub(super) fn site(&self, config: &AgentConfig, major: u32) -> Site {
         Site {
-            layout: self.layout.clone(),
-            volume: self.volume.clone(),
-            runner: self.runner.clone(),
+            layout: self.postgres.layout.clone(),
+            volume: self.postgres.volume.clone(),
+            runner: self.postgres.runner.clone(),
             major,
             libraries: howdah_contract::job::library_parameters(&config.tuning.parameters),
             progress: self.progress.clone(),
@@ -108,21 +109,21 @@ impl Postgres {
         }
         site.begin().await?;
         match &config.bootstrap {
-            Bootstrap::Initdb => self.initdb().await?,
+            Bootstrap::Initdb => self.postgres.initdb().await?,
             Bootstrap::InitdbIfNew => self.initdb_if_new(config).await?,
             Bootstrap::Restore(restore) => {
                 let restored = self.restore(site, restore, config).await;
                 if restored.map_err(|error| blame("spec.bootstrap.restore", error))? {
-                    seed::forgo_all(self).await?;
+                    seed::forgo_all(&self.postgres).await?;
                 } else {
                     // The cluster's own repository may be another.
                     self.initdb_if_new(config).await?;
                 }
             }
             Bootstrap::Clone(source) => {
-                let cloned = site.clone_cluster(source, &config.provision, &*self.control).await;
+                let cloned = site.clone_cluster(source, &config.provision, &*self.postgres.control).await;
                 cloned.map_err(|error| blame("spec.bootstrap.clone", error))?;
-                seed::forgo_all(self).await?;
+                seed::forgo_all(&self.postgres).await?;
             }
             Bootstrap::Replica => {
                 // It has been promoted in an earlier life, and its own backups are newer than its source.
@@ -134,16 +135,17 @@ impl Postgres {
                     ));
                 }
                 self.copy_source(site, None).await.map_err(|error| blame("spec.replicaOf", error))?;
-                seed::forgo_all(self).await?;
+                seed::forgo_all(&self.postgres).await?;
             }
             Bootstrap::Import(import) => {
                 let imported = async {
-                    let origin = site.examine(import, &*self.control).await?;
-                    self.initdb().await?;
-                    site.import(origin, self.pod.allowance.millicores.map_or(2, |it| (it / 1000).clamp(2, 8))).await
+                    let origin = site.examine(import, &*self.postgres.control).await?;
+                    self.postgres.initdb().await?;
+                    site.import(origin, self.postgres.pod.allowance.millicores.map_or(2, |it| (it / 1000).clamp(2, 8)))
+                        .await
                 };
                 imported.await.map_err(|error| blame("spec.bootstrap.import", error))?;
-                seed::forgo_all(self).await?;
+                seed::forgo_all(&self.postgres).await?;
             }
         }
         site.clear_scratch().await
@@ -152,7 +154,8 @@ impl Postgres {
     async fn has_backups(&self, config: &AgentConfig) -> Result<bool> {
         let Some(archive) = &config.archive else { return Ok(false) };
         let ask = async {
-            let repository = repository::open(&archive.repository, &self.layout, &*self.control).await?;
+            let repository =
+                repository::open(&archive.repository, &self.postgres.layout, &*self.postgres.control).await?;
             anyhow::Ok(repository.holds_backups().await?)
         };
         let holds = ask.await.context("cannot tell whether the repository holds backups, so no empty database is made");
@@ -167,12 +170,12 @@ impl Postgres {
                     .to_owned()
             ));
         }
-        self.initdb().await
+        self.postgres.initdb().await
     }
 
     /// Returns false if there is nothing to restore, and initdb is to run instead.
     async fn restore(&self, site: &Site, restore: &RestoreConfig, config: &AgentConfig) -> Result<bool> {
-        let repository = repository::open(&restore.repository, &self.layout, &*self.control).await?;
+        let repository = repository::open(&restore.repository, &self.postgres.layout, &*self.postgres.control).await?;
         self.await_vacancy(&repository, restore, config).await?;
         if !repository.holds_backups().await? {
             if restore.initialize_if_empty {
@@ -199,7 +202,10 @@ impl Postgres {
         let restored_from = Some(RestoredFrom { incarnation: source, lsn });
         let origin = Origin { restored_from, ..succession.origin };
         let origin = serde_json::to_vec(&origin)?;
-        self.volume.with(|layout| files::replace(&datadir::draft(layout).join(Layout::ORIGIN_FILE), origin)).await?;
+        self.postgres
+            .volume
+            .with(|layout| files::replace(&datadir::draft(layout).join(Layout::ORIGIN_FILE), origin))
+            .await?;
         Ok(true)
     }
 }

@@ -4,9 +4,9 @@
 //! so one can be given up, or killed, at any instant.
 
 mod clone;
+pub mod copy;
 pub mod detour;
 mod founder;
-pub mod history;
 mod import;
 mod progress;
 mod replica;
@@ -28,10 +28,12 @@ use howdah_contract::repository;
 use self::progress::Stage;
 use self::settings::Settings;
 use self::wal::Supply;
-use crate::postgres::datadir;
-use crate::problem::{self, BadSpec};
+use crate::copies::Copies;
+use crate::local::Postgres;
+use crate::postgres::{datadir, history};
+use crate::problem::{self, BadSpec, Lasting};
 use crate::runner::client::Runner;
-use crate::volume::Volume;
+use crate::storage::volume::Volume;
 use crate::{Layout, files};
 
 pub use self::progress::Progress;
@@ -39,17 +41,6 @@ pub use self::server::Server;
 
 /// The least WAL that replay and promotion have on the volume at once.
 const WAL_BYTES: u64 = 4 * SEGMENT_BYTES;
-
-/// A failure that the same attempt would meet again. Its text gives the remedy.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Lasting(pub String);
-
-pub fn is_lasting(error: &anyhow::Error) -> bool {
-    error.is::<Lasting>()
-        || error.is::<BadSpec>()
-        || error.downcast_ref::<howdah_archive::Error>().is_some_and(|error| !error.is_transient())
-}
 
 /// A volume may fill at any step, and each tells of it in its own way.
 pub fn explain_full(error: anyhow::Error) -> anyhow::Error {
@@ -88,6 +79,13 @@ pub fn fitting(plan: Plan, room: u64) -> Plan {
         Some(uncombined) if plan.needed_bytes.saturating_add(WAL_BYTES) > room => *uncombined,
         _ => plan,
     }
+}
+
+/// Gives a founder its first data, and a replica's leader its source's.
+pub struct Bootstrapper {
+    pub postgres: Arc<Postgres>,
+    pub progress: Progress,
+    pub copies: Arc<Copies>,
 }
 
 /// A volume, and the PostgreSQL that works on it.
@@ -206,16 +204,16 @@ impl Site {
         self.stop(server).await?;
         let (wal, followed) = (self.draft().join("pg_wal"), plan.lineage.head());
         let lineage = plan.lineage.clone();
-        let mend = move |_: &Layout| {
+        let fix = move |_: &Layout| {
             let path = wal.join(Timeline(followed.0.saturating_add(1)).history_name());
             let written = files::read(&path)?.unwrap_or_default();
-            let mended = history::mend(&String::from_utf8_lossy(&written), followed);
-            let (end, text) = mended.context("postgres was not promoted onto the next timeline")?;
+            let fixed = history::fix(&String::from_utf8_lossy(&written), followed);
+            let (end, text) = fixed.context("postgres was not promoted onto the next timeline")?;
             files::replace(&path, text)?;
             let mut unreached = lineage.timelines().filter(|(_, begins)| *begins >= end);
             unreached.try_for_each(|(timeline, _)| files::remove(&wal.join(timeline.history_name()))).map(|()| end)
         };
-        self.volume.with(mend).await
+        self.volume.with(fix).await
     }
 }
 

@@ -9,9 +9,10 @@ use howdah_quorum::{Repair, SystemId};
 use serde::Deserialize;
 
 use super::founder::ResetOnDrop;
-use super::{Lasting, Site, fitting};
-use crate::postgres::{Postgres, args, datadir, libraries};
-use crate::remote::{Remote, judge};
+use super::{Bootstrapper, Site, fitting};
+use crate::clients::remote::{Remote, judge};
+use crate::postgres::{args, datadir, libraries};
+use crate::problem::Lasting;
 use crate::replica::archive::{Archive, write_histories};
 use crate::replica::{locate, stream};
 use crate::{Layout, files};
@@ -58,22 +59,23 @@ impl Survey {
     }
 }
 
-impl Postgres {
+impl Bootstrapper {
     /// Leaves a draft that starts as a standby. Data that it is to replace may go first, and so must have `system_id`.
     pub(super) async fn copy_source(&self, site: &Site, system_id: Option<&SystemId>) -> Result<()> {
-        let config = self.configuration.borrow().latest.replica.clone().unwrap_or_default();
+        let config = self.postgres.configuration.borrow().latest.replica.clone().unwrap_or_default();
         let make_room = async |theirs: SystemId| {
             ensure!(system_id.is_none_or(|ours| *ours == theirs), Lasting("the source is another database".to_owned()));
-            self.volume.with(datadir::begin_draft).await
+            self.postgres.volume.with(datadir::begin_draft).await
         };
-        if let Some(remote) = locate(self, &config).await? {
-            let survey: Survey = remote.ask(&self.runner, &Survey::query()).await?;
+        if let Some(remote) = locate(&self.postgres, &config).await? {
+            let survey: Survey = remote.ask(&self.postgres.runner, &Survey::query()).await?;
             site.check_major("the source", survey.major)?;
             survey.objection().map_or(Ok(()), |objection| Err(Lasting(objection)))?;
-            make_room(stream::identify(&remote, &self.runner).await?.0).await?;
+            make_room(stream::identify(&remote, &self.postgres.runner).await?.0).await?;
             site.stream_copy(&remote, survey.bytes).await?;
         } else {
-            let mut archive = Archive::open(config.repository.as_ref().context("there is no source")?, self).await?;
+            let mut archive =
+                Archive::open(config.repository.as_ref().context("there is no source")?, &self.postgres).await?;
             make_room(archive.system_id()).await?;
             let (repository, goal) = (archive.repository.clone(), howdah_archive::Goal::default());
             let mut detour = super::detour::Detour::new(&repository, &goal);
@@ -84,22 +86,22 @@ impl Postgres {
             }
         }
         site.disown_draft().await?;
-        self.volume.with(|layout| adapt(&datadir::draft(layout))).await
+        self.postgres.volume.with(|layout| adapt(&datadir::draft(layout))).await
     }
 
     pub(crate) async fn realign(&self, repair: Repair, system_id: &SystemId) -> Result<()> {
         let _reset = ResetOnDrop(&self.progress);
-        let (config, version) = self.config()?;
-        let remote = locate(self, &config.replica.clone().unwrap_or_default()).await?;
+        let (config, version) = self.postgres.config()?;
+        let remote = locate(&self.postgres, &config.replica.clone().unwrap_or_default()).await?;
         if let Some(remote) = remote.filter(|_| repair == Repair::Rewind) {
-            self.rewind(remote.conninfo()).await?;
-            return self.volume.with(|layout| adapt(&layout.data())).await;
+            self.postgres.rewind(remote.conninfo()).await?;
+            return self.postgres.volume.with(|layout| adapt(&layout.data())).await;
         }
         let site = self.site(&config, version.major);
         site.begin().await?;
         self.copy_source(&site, Some(system_id)).await?;
         site.clear_scratch().await?;
-        self.volume.with(datadir::adopt_draft).await
+        self.postgres.volume.with(datadir::adopt_draft).await
     }
 }
 

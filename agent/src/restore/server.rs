@@ -12,13 +12,14 @@ use howdah_proto::RunResponse;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::Site;
 use super::settings::Settings;
 use super::wal::Supply;
-use super::{Lasting, Site, is_lasting};
 use crate::copies::detach::Ledger;
-use crate::copies::marker;
 use crate::postgres::{args, datadir};
+use crate::problem::{Lasting, is_lasting};
 use crate::runner::fetch;
+use crate::storage::marker;
 use crate::{Layout, files};
 
 const POLL: Duration = Duration::from_millis(10);

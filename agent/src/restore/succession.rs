@@ -9,8 +9,8 @@ use howdah_contract::config::AgentConfig;
 use howdah_contract::repository::RestoreConfig;
 use tokio::time::sleep;
 
+use super::Bootstrapper;
 use crate::archiving::tenancy;
-use crate::postgres::Postgres;
 
 pub(super) struct Succession {
     pub origin: Origin,
@@ -33,7 +33,7 @@ fn last_of_line(first: &IncarnationId, incarnations: &[Incarnation]) -> Incarnat
     line.pop().unwrap_or(first).clone()
 }
 
-impl Postgres {
+impl Bootstrapper {
     /// Fails while the cluster would go on to archive to the repository that it restores from, and that is another's.
     pub(super) async fn await_vacancy(
         &self,

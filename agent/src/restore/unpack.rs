@@ -7,9 +7,10 @@ use howdah_archive::{BackupId, Damage, Line, Plan};
 
 use super::detour::Unsound;
 use super::progress::{Stage, percent};
-use super::{Lasting, Site, needed_bytes};
+use super::{Site, needed_bytes};
 use crate::files;
 use crate::postgres::args;
+use crate::problem::Lasting;
 use crate::runner::client::last_lines;
 
 impl Site {

@@ -17,7 +17,7 @@ use super::{Site, free_bytes};
 use crate::Layout;
 use crate::postgres::datadir;
 use crate::runner::fetch::Answer;
-use crate::volume::Volume;
+use crate::storage::volume::Volume;
 
 /// Each download holds a segment in memory.
 const MOST_AHEAD: u64 = 4;

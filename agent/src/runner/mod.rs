@@ -35,14 +35,14 @@ const LAST_STOP: Duration = Duration::from_secs(10);
 
 /// For a major upgrade, a pod has the old version and the new in a container each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Post {
+pub enum RunnerKind {
     #[default]
     Sole,
     New,
     Old,
 }
 
-impl Post {
+impl RunnerKind {
     /// Whatever containers a twin pod has, it lacks the lock for the version that runs here.
     fn locks(self) -> &'static [&'static str] {
         match self {
@@ -57,7 +57,7 @@ impl Post {
     }
 }
 
-pub async fn serve(layout: Layout, post: Post) -> Result<()> {
+pub async fn serve(layout: Layout, post: RunnerKind) -> Result<()> {
     let stop = crate::stop_signal()?;
     let service = Service { children: Children::adopt()?, released: Arc::default() };
     let listen = async {
@@ -140,7 +140,7 @@ impl Runner for Service {
     type WatchStream = BoxStream<'static, Result<RunnerState, Status>>;
 
     async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        Ok(Response::new(crate::net::changes(self.children.watch()).map(Ok).boxed()))
+        Ok(Response::new(crate::channel::changes(self.children.watch()).map(Ok).boxed()))
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Result<Response<RunnerState>, Status> {

@@ -19,8 +19,8 @@ use crate::Layout;
 /// An unlogged relation's init fork is not among them, because `pg_upgrade` makes a new one.
 const FORKS: [&str; 3] = ["", "_fsm", "_vm"];
 
-pub fn path(workshop: &Layout) -> PathBuf {
-    workshop.volume.join("bundle.tar.zst")
+pub fn path(staging: &Layout) -> PathBuf {
+    staging.volume.join("bundle.tar.zst")
 }
 
 /// The relation that a file in a database's folder is a linked fork of.

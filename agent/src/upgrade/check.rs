@@ -9,12 +9,12 @@ use howdah_contract::report::UpgradeTaskStage::{Checked, Checking};
 use tokio::time::{sleep, timeout};
 
 use super::Upgrader;
-use super::workshop::{self, Mode, Workshop};
+use super::staging::{self, Mode, Staging};
 use crate::config::Configuration;
-use crate::postgres::copy::run_initdb;
 use crate::postgres::libraries::{self, Libraries};
 use crate::postgres::{args, check, sql};
 use crate::problem::{self, BadSpec};
+use crate::restore::copy::run_initdb;
 use crate::runner::client::{Runner, last_lines};
 use crate::{Layout, files, restore};
 
@@ -68,12 +68,12 @@ pub async fn keep(upgrader: &Upgrader, next: &Runner) -> Result<Infallible> {
         lives.mark_unchanged();
         let (checked, began) = (inputs(&configuration.borrow()), tokio::time::Instant::now());
         let verdict = async {
-            let workshop = Workshop::open(postgres, next).await?;
-            workshop.check().await?;
-            timeout(DEADLINE, workshop.rehearse()).await.context("copying the schema took too long")?
+            let staging = Staging::open(postgres, next).await?;
+            staging.check().await?;
+            timeout(DEADLINE, staging.rehearse()).await.context("copying the schema took too long")?
         }
         .await;
-        let verdict = verdict.and(workshop::clear(&postgres.layout, Some(next)).await);
+        let verdict = verdict.and(staging::clear(&postgres.layout, Some(next)).await);
         upgrader.tell(if verdict.is_ok() { Checked } else { Checking }, verdict.as_ref().err());
         tokio::select! {
             changed = async { configuration.wait_for(|it| inputs(it) != checked).await.map(drop) } => changed?,
@@ -88,7 +88,7 @@ fn refusal(why: String) -> BadSpec {
     BadSpec(format!("spec.postgres.version: {why}"))
 }
 
-impl Workshop<'_> {
+impl Staging<'_> {
     /// Leaves an empty cluster of the new version, ready for `pg_upgrade`.
     pub async fn check(&self) -> Result<()> {
         let work = async {

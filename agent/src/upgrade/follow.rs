@@ -14,12 +14,13 @@ use tonic::transport::Channel;
 
 use super::{Attempt, Upgrader, bundle, in_time};
 use crate::Layout;
-use crate::net::peers;
+use crate::clients::peers;
 use crate::postgres::{CHECKPOINT_DEADLINE, datadir, sql};
+use crate::storage::volume::sync;
 
 const REPLAY_DEADLINE: Duration = Duration::from_secs(30);
 
-/// A standby's end of the [relay](super::relay).
+/// A standby's end of the [coordinator](super::coordinator).
 struct Link {
     client: AgentClient<Channel>,
     own: watch::Sender<UpgradeStep>,
@@ -42,7 +43,7 @@ impl Attempt<'_> {
         let link = Link { client: AgentClient::new(channel), own: Default::default(), primary: Default::default() };
         let work = async {
             let prepare = async {
-                self.workshop.check_room().await?;
+                self.staging.check_room().await?;
                 sql::checkpoint(&postgres.layout).await
             };
             timeout(CHECKPOINT_DEADLINE, prepare).await??;
@@ -76,21 +77,21 @@ impl Attempt<'_> {
         let stopped = link.await_primary(UpgradeStep::Stopped).await?;
         let replayed = timeout(REPLAY_DEADLINE, replay_past(&postgres.layout, Lsn(stopped.checkpoint_lsn))).await;
         replayed.context("it has not replayed all of the primary's WAL")??;
-        postgres.stop(Shutdown::Clean).await?;
+        self.upgrader.server.stop(Shutdown::Clean).await?;
         // With less, it would stream on happily, and lack rows.
         let own = self.ending("shut down in recovery").await?.control;
         ensure!(own == stopped.control, "its data ends at {own}, and the primary's at {}", stopped.control);
 
         link.await_primary(UpgradeStep::Converted).await?;
         self.fetch_bundle(link).await?;
-        let new = self.workshop.layout.clone();
+        let new = self.staging.layout.clone();
         let unpack = move |old: &Layout| {
             bundle::unpack(&bundle::path(&new), &old.data(), &new.data())?;
             datadir::set_role(&new, StartAs::Standby)
         };
         postgres.volume.with(unpack).await?;
-        self.workshop.trial(async { Ok(()) }).await?;
-        postgres.volume.with(datadir::sync).await?;
+        self.staging.trial(async { Ok(()) }).await?;
+        postgres.volume.with(sync).await?;
         link.own.send_replace(UpgradeStep::Converted);
         pending().await
     }
@@ -98,7 +99,7 @@ impl Attempt<'_> {
     async fn fetch_bundle(&self, link: &Link) -> Result<()> {
         let request = BundleRequest { incarnation: self.into.to_string() };
         let mut chunks = timeout(self.patience(), link.client.clone().bundle(request)).await??.into_inner();
-        let mut file = tokio::fs::File::create(bundle::path(&self.workshop.layout)).await?;
+        let mut file = tokio::fs::File::create(bundle::path(&self.staging.layout)).await?;
         while let Some(chunk) = timeout(self.patience(), chunks.message()).await?? {
             file.write_all(&chunk.data).await?;
         }

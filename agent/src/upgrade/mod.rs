@@ -4,15 +4,15 @@
 //! building the new data beside the old. However an attempt ends, the agent starts afresh, and [settles](settle) its
 //! volume as the record has decided. So an agent that is killed takes the same path as one that is not.
 
-mod aftercare;
 mod bundle;
 mod check;
+mod coordinator;
 mod follow;
 mod lead;
-mod relay;
+mod post_upgrade;
 mod runners;
 mod settle;
-mod workshop;
+mod staging;
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -23,23 +23,25 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
 use howdah_contract::report::{UpgradeTask, UpgradeTaskStage};
 use howdah_proto::Phase;
-use howdah_quorum::{Door, Incarnation, Lsn, Record};
+use howdah_quorum::{Access, Incarnation, Lsn, Record};
 use rustix::process::Signal;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use self::settle::Journal;
-use self::workshop::Workshop;
-use crate::archiving::Desk;
-use crate::driver::within_deadline;
-use crate::net::peers::Addresses;
-use crate::net::server::Outlook;
-use crate::postgres::{AFTERMATH, DEADLINE, Postgres, args, conf, datadir, sql};
+use self::staging::Staging;
+use crate::archiving::ArchiverHandle;
+use crate::clients::peers::Addresses;
+use crate::control::within_deadline;
+use crate::local::Postgres;
+use crate::postgres::{AFTERMATH, DEADLINE, args, conf, datadir, sql};
 use crate::problem::{self, BadSpec};
 use crate::runner::client::Runner;
+use crate::server::Server;
+use crate::state::status::AgentStatus;
 use crate::{ControlPlane, files};
 
-pub use self::relay::Relay;
+pub use self::coordinator::Coordinator;
 pub use self::runners::Runners;
 pub use self::settle::settle;
 
@@ -48,22 +50,24 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(3600);
 const LONGEST_REASON: usize = 1000;
 
 pub struct Upgrader {
-    postgres: Arc<Postgres>,
+    pub postgres: Arc<Postgres>,
+    pub server: Arc<Server>,
+    pub task: watch::Sender<Option<UpgradeTask>>,
     /// The runner of the version to upgrade to.
-    next: Option<Runner>,
-    relay: Relay,
-    addresses: Addresses,
-    desk: Desk,
-    outlook: watch::Sender<Option<Outlook>>,
-    halting: Notify,
+    pub next: Option<Runner>,
+    pub coordinator: Coordinator,
+    pub addresses: Addresses,
+    pub handle: ArchiverHandle,
+    pub agent: watch::Sender<Option<AgentStatus>>,
+    pub halting: Notify,
 }
 
-fn record_of(outlook: &Option<Outlook>) -> Option<&Record> {
-    outlook.as_ref()?.report.record.as_ref()
+fn record_of(agent: &Option<AgentStatus>) -> Option<&Record> {
+    agent.as_ref()?.report.record.as_ref()
 }
 
-fn is_in(phase: Phase) -> impl Fn(&Option<Outlook>) -> bool {
-    move |outlook| outlook.as_ref().is_some_and(|it| it.status.phase() == phase)
+fn is_in(phase: Phase) -> impl Fn(&Option<AgentStatus>) -> bool {
+    move |agent| agent.as_ref().is_some_and(|it| it.status.phase() == phase)
 }
 
 /// Waits for the API for as long as it is down.
@@ -82,17 +86,6 @@ async fn swap(control: &dyn ControlPlane, from: &Record, to: &Record) {
 }
 
 impl Upgrader {
-    pub fn new(
-        postgres: Arc<Postgres>,
-        next: Option<Runner>,
-        relay: Relay,
-        addresses: Addresses,
-        desk: Desk,
-        outlook: watch::Sender<Option<Outlook>>,
-    ) -> Self {
-        Self { postgres, next, relay, addresses, desk, outlook, halting: Notify::new() }
-    }
-
     /// Lets `protocol` run until an upgrade needs postgres stopped. Returns when that attempt is over.
     pub async fn run(self, protocol: impl Future<Output = Result<()>>) -> Result<()> {
         let drive = async {
@@ -100,9 +93,9 @@ impl Upgrader {
                 result = protocol => return result,
                 () = self.halting.notified() => {}
             }
-            let record = record_of(&self.outlook.borrow()).cloned();
-            let id = self.outlook.borrow().as_ref().and_then(|it| it.report.id);
-            self.outlook.send_replace(Some(settle::halted(&self.postgres.pod, id, record)));
+            let record = record_of(&self.agent.borrow()).cloned();
+            let id = self.agent.borrow().as_ref().and_then(|it| it.report.id);
+            self.agent.send_replace(Some(settle::halted(&self.postgres.pod, id, record)));
             pending().await
         };
         tokio::select! {
@@ -111,14 +104,14 @@ impl Upgrader {
         }
     }
 
-    /// Does the chores until the API confirms that an upgrade is under way.
+    /// Does the tasks until the API confirms that an upgrade is under way.
     async fn order(&self) -> Result<Record> {
-        let mut outlooks = self.outlook.subscribe();
+        let mut statuses = self.agent.subscribe();
         loop {
-            let under_way = |it: &Option<Outlook>| record_of(it).is_some_and(|it| it.upgrading_into().is_some());
+            let under_way = |it: &Option<AgentStatus>| record_of(it).is_some_and(|it| it.upgrading_into().is_some());
             let known = tokio::select! {
-                failed = self.chores() => match failed? {},
-                known = async { outlooks.wait_for(under_way).await.map(|it| record_of(&it).cloned()) } => known?,
+                failed = self.run_tasks() => match failed? {},
+                known = async { statuses.wait_for(under_way).await.map(|it| record_of(&it).cloned()) } => known?,
             };
             let record = read_record(&*self.postgres.control).await;
             if known.as_ref() == Some(&record) {
@@ -128,35 +121,35 @@ impl Upgrader {
         }
     }
 
-    async fn chores(&self) -> Result<Infallible> {
+    async fn run_tasks(&self) -> Result<Infallible> {
         sleep(AFTERMATH).await;
-        if let Err(error) = workshop::clear(&self.postgres.layout, self.next.as_ref()).await {
+        if let Err(error) = staging::clear(&self.postgres.layout, self.next.as_ref()).await {
             tracing::warn!("cannot clear what an upgrade left: {error:#}");
         }
-        let mut outlooks = self.outlook.subscribe();
+        let mut statuses = self.agent.subscribe();
         loop {
             let serves = is_in(Phase::Serving);
-            let record = record_of(&*outlooks.wait_for(&serves).await?).cloned().context("there is no record")?;
+            let record = record_of(&*statuses.wait_for(&serves).await?).cloned().context("there is no record")?;
             let work = async {
                 match &self.next {
                     Some(next) => check::keep(self, next).await,
-                    None if record.upgraded_to().is_some() => aftercare::keep(self, &record.incarnation).await,
+                    None if record.upgraded_to().is_some() => post_upgrade::keep(self, &record.incarnation).await,
                     None => pending().await,
                 }
             };
-            let deposed = |it: &Option<Outlook>| !serves(it) && !is_in(Phase::Blocked)(it);
+            let deposed = |it: &Option<AgentStatus>| !serves(it) && !is_in(Phase::Blocked)(it);
             tokio::select! {
                 failed = work => return failed,
-                changed = async { outlooks.wait_for(deposed).await.map(drop) } => changed?,
+                changed = async { statuses.wait_for(deposed).await.map(drop) } => changed?,
             }
-            self.postgres.upgrade_task.send_replace(None);
+            self.task.send_replace(None);
         }
     }
 
     fn tell(&self, stage: UpgradeTaskStage, failure: Option<&anyhow::Error>) {
-        let chore = Some(UpgradeTask { stage: stage.into(), problem: failure.map(problem::of_error) });
-        if self.postgres.upgrade_task.send_replace(chore.clone()) != chore {
-            tracing::info!(?stage, failure = failure.map(|it| format!("{it:#}")), "a chore of the major upgrade");
+        let task = Some(UpgradeTask { stage: stage.into(), problem: failure.map(problem::of_error) });
+        if self.task.send_replace(task.clone()) != task {
+            tracing::info!(?stage, failure = failure.map(|it| format!("{it:#}")), "a task of the major upgrade");
         }
     }
 
@@ -181,12 +174,12 @@ impl Upgrader {
     }
 
     async fn take_part(&self, record: &Record) -> Result<()> {
-        let id = self.outlook.borrow().as_ref().and_then(|it| it.report.id);
-        let id = id.filter(|id| record.claim.lists(*id)).context("it does not vote")?;
+        let id = self.agent.borrow().as_ref().and_then(|it| it.report.id);
+        let id = id.filter(|id| record.voter_set.lists(*id)).context("it does not vote")?;
         let next = self.next.as_ref().context("its pod lacks the new version")?;
         let into = record.upgrading_into().context("no upgrade is under way")?;
-        let workshop = Workshop::open(&self.postgres, next).await?;
-        let attempt = Attempt { upgrader: self, record, into, workshop };
+        let staging = Staging::open(&self.postgres, next).await?;
+        let attempt = Attempt { upgrader: self, record, into, staging };
         if record.is_led_by(id) { attempt.lead().await } else { attempt.follow(id).await }
     }
 }
@@ -196,7 +189,7 @@ struct Attempt<'a> {
     upgrader: &'a Upgrader,
     record: &'a Record,
     into: &'a Incarnation,
-    workshop: Workshop<'a>,
+    staging: Staging<'a>,
 }
 
 /// The part of a stopped server's control file on which all instances must agree.
@@ -214,7 +207,7 @@ impl Attempt<'_> {
     /// The next agent writes `pg_hba.conf` anew.
     async fn shut_out_clients(&self) -> Result<()> {
         let postgres = &self.upgrader.postgres;
-        files::replace(&postgres.layout.hba_conf(), conf::hba_conf(&self.workshop.config, Door::Closed))?;
+        files::replace(&postgres.layout.hba_conf(), conf::hba_conf(&self.staging.config, Access::Closed))?;
         postgres.runner.signal(Signal::HUP).await?;
         let work = async { sql::end_writers(&sql::connect(&postgres.layout).await?).await };
         timeout(DEADLINE, work).await.context("a session does not end")?
@@ -222,11 +215,11 @@ impl Attempt<'_> {
 
     /// From here on, nothing but the record's decision starts postgres again.
     async fn halt(&self) -> Result<()> {
-        let Upgrader { postgres, outlook, halting, .. } = self.upgrader;
+        let Upgrader { postgres, agent, halting, .. } = self.upgrader;
         let journal = Journal::new(self.record.incarnation.clone(), self.into.clone());
         postgres.volume.with(move |layout| journal.save(layout)).await?;
         halting.notify_one();
-        Ok(outlook.subscribe().wait_for(is_in(Phase::Upgrading)).await.map(drop)?)
+        Ok(agent.subscribe().wait_for(is_in(Phase::Upgrading)).await.map(drop)?)
     }
 
     async fn ending(&self, state: &str) -> Result<Ending> {

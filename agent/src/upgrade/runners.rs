@@ -6,9 +6,9 @@ use tokio::time::timeout;
 
 use super::read_record;
 use crate::postgres::{DEADLINE, datadir};
-use crate::runner::Post;
+use crate::runner::RunnerKind;
 use crate::runner::client::Runner;
-use crate::volume::Volume;
+use crate::storage::volume::Volume;
 use crate::{ControlPlane, Layout, Pod};
 
 pub struct Runners {
@@ -20,8 +20,8 @@ pub struct Runners {
 impl Runners {
     /// Waits for either, since the image that is not needed now may be one that does not start.
     pub async fn connect(pod: &Pod, layout: &Layout) -> Result<Self> {
-        let main = Runner::connect(Post::Sole.socket(layout));
-        let runners = Self { main, old: pod.upgrade_to.map(|_| Runner::connect(Post::Old.socket(layout))) };
+        let main = Runner::connect(RunnerKind::Sole.socket(layout));
+        let runners = Self { main, old: pod.upgrade_to.map(|_| Runner::connect(RunnerKind::Old.socket(layout))) };
         futures::future::select_all(runners.all().map(|runner| Box::pin(runner.until(|_| true)))).await.0?;
         Ok(runners)
     }

@@ -9,10 +9,10 @@ use howdah_quorum::{Address, Condition, Incarnation, MemberId, Record, Report};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Runners, read_record, swap, workshop};
-use crate::net::server::Outlook;
-use crate::net::wire;
-use crate::volume::{MemberFile, Volume};
+use super::{Runners, read_record, staging, swap};
+use crate::clients::wire;
+use crate::state::status::AgentStatus;
+use crate::storage::volume::{MemberFile, Volume};
 use crate::{ControlPlane, Layout, Pod, files};
 
 const FORMAT: u32 = 1;
@@ -25,9 +25,30 @@ pub(super) struct Journal {
     into: Incarnation,
 }
 
+/// What a record says of the attempt that a journal is of.
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Upgraded,
+    Abandoned,
+    UnderWay,
+    Unrelated,
+}
+
 impl Journal {
     pub fn new(from: Incarnation, into: Incarnation) -> Self {
         Self { format: FORMAT, from, into }
+    }
+
+    fn verdict(&self, incarnation: &Incarnation, upgrading_into: Option<&Incarnation>) -> Verdict {
+        if *incarnation == self.into {
+            Verdict::Upgraded
+        } else if upgrading_into == Some(&self.into) {
+            Verdict::UnderWay
+        } else if *incarnation == self.from {
+            Verdict::Abandoned
+        } else {
+            Verdict::Unrelated
+        }
     }
 
     fn path(layout: &Layout) -> PathBuf {
@@ -47,7 +68,7 @@ impl Journal {
 }
 
 /// What an agent says while the protocol does not run. The operator needs it to rebuild a lost record.
-pub(super) fn halted(pod: &Pod, id: Option<MemberId>, record: Option<Record>) -> Outlook {
+pub(super) fn halted(pod: &Pod, id: Option<MemberId>, record: Option<Record>) -> AgentStatus {
     let report = Report {
         instance: pod.instance.clone(),
         address: Address(pod.ip.to_string()),
@@ -72,7 +93,7 @@ pub(super) fn halted(pod: &Pod, id: Option<MemberId>, record: Option<Record>) ->
         phase: Phase::Upgrading.into(),
         ..StatusResponse::default()
     };
-    Outlook { report, status, secured: None, starving_at: None, archived: None }
+    AgentStatus { report, status, secured: None, starving_at: None, archived: None }
 }
 
 pub async fn settle(
@@ -81,12 +102,12 @@ pub async fn settle(
     runners: &Runners,
     control: &dyn ControlPlane,
     mut file: MemberFile,
-    outlook: &watch::Sender<Option<Outlook>>,
+    agent: &watch::Sender<Option<AgentStatus>>,
 ) -> Result<MemberFile> {
     let Some(journal) = volume.with(Journal::load).await? else { return Ok(file) };
     let mut record = file.member.record.clone();
-    outlook.send_replace(Some(halted(pod, file.member.id, record.clone())));
-    let is_done = |record: &Record| record.incarnation == journal.into;
+    agent.send_replace(Some(halted(pod, file.member.id, record.clone())));
+    let is_done = |record: &Record| journal.verdict(&record.incarnation, record.upgrading_into()) == Verdict::Upgraded;
     if !record.as_ref().is_some_and(is_done) {
         record = Some(decision(pod, &journal, control).await);
     }
@@ -111,28 +132,30 @@ pub async fn settle(
 async fn decision(pod: &Pod, journal: &Journal, control: &dyn ControlPlane) -> Record {
     loop {
         let record = read_record(control).await;
-        if record.upgrading_into() == Some(&journal.into) {
-            swap(control, &record, &record.abandoned(&format!("{}: it restarted", pod.instance), false)).await;
-        } else if record.incarnation == journal.into || record.incarnation == journal.from {
-            return record;
-        } else {
-            tracing::warn!("the record is another cluster's, and does not say how this one's upgrade ended");
-            tokio::time::sleep(Duration::from_secs(30)).await;
+        match journal.verdict(&record.incarnation, record.upgrading_into()) {
+            Verdict::Upgraded | Verdict::Abandoned => return record,
+            Verdict::UnderWay => {
+                swap(control, &record, &record.abandoned(&format!("{}: it restarted", pod.instance), false)).await;
+            }
+            Verdict::Unrelated => {
+                tracing::warn!("the record is another cluster's, and does not say how this one's upgrade ended");
+                tokio::time::sleep(Duration::from_secs(30)).await;
+            }
         }
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }
 
-/// The old data is left in the workshop, which is cleared once clients are served.
+/// The old data is left in the staging folder, which is cleared once clients are served.
 fn adopt(layout: &Layout) -> Result<()> {
-    let workshop = workshop::layout(layout);
-    if !workshop.data().try_exists()? {
+    let staging = staging::layout(layout);
+    if !staging.data().try_exists()? {
         return Ok(());
     }
     if layout.data().try_exists()? {
-        files::rename(&layout.data(), &workshop.volume.join("replaced"))?;
+        files::rename(&layout.data(), &staging.volume.join("replaced"))?;
     }
-    files::rename(&workshop.data(), &layout.data())
+    files::rename(&staging.data(), &layout.data())
 }
 
 /// `pg_upgrade` renames the control file before it links, and no server has touched a linked file since.
@@ -156,12 +179,28 @@ mod tests {
     }
 
     #[test]
+    fn only_the_record_of_either_incarnation_ends_an_attempt() {
+        let journal = Journal::new("old".into(), "new".into());
+        for (incarnation, upgrading_into, expected) in [
+            ("new", None, Verdict::Upgraded),
+            ("new", Some("newer"), Verdict::Upgraded),
+            ("old", Some("new"), Verdict::UnderWay),
+            ("old", None, Verdict::Abandoned),
+            ("old", Some("another attempt's"), Verdict::Abandoned),
+            ("a stranger's", None, Verdict::Unrelated),
+        ] {
+            let verdict = journal.verdict(&incarnation.into(), upgrading_into.map(Incarnation::from).as_ref());
+            assert_eq!(verdict, expected, "{incarnation} into {upgrading_into:?}");
+        }
+    }
+
+    #[test]
     fn the_new_data_is_adopted_from_wherever_a_kill_left_it() {
         for renames in 0..3 {
             let dir = tempfile::tempdir().unwrap();
             let layout = Layout { volume: dir.path().to_owned(), ..Layout::default() };
-            let workshop = workshop::layout(&layout);
-            let (data, draft, replaced) = (layout.data(), workshop.data(), workshop.volume.join("replaced"));
+            let staging = staging::layout(&layout);
+            let (data, draft, replaced) = (layout.data(), staging.data(), staging.volume.join("replaced"));
             let (old, new) = [(&data, &draft), (&replaced, &draft), (&replaced, &data)][renames];
             std::fs::create_dir_all(old.join("old")).unwrap();
             std::fs::create_dir_all(new.join("new")).unwrap();

@@ -1,7 +1,7 @@
 //! Elections, switchovers, and the faults that must cause neither.
 
 use anyhow::Context;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::status::Role;
 use howdah_proto::Phase;
 use howdah_quorum::{Epoch, Timeline, Verb};
@@ -112,10 +112,10 @@ async fn a_stopping_primary_hands_over_and_returns_without_a_rewind() {
 #[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_requested_switchover_goes_to_the_named_standby_once() {
     let cluster = Cluster::running(3, |_| {}).await;
-    for (epoch, heir) in [(2, 2), (3, 1), (4, 0)] {
-        cluster.ask(Verb::Switchover, heir);
+    for (epoch, candidate) in [(2, 2), (3, 1), (4, 0)] {
+        cluster.ask(Verb::Switchover, candidate);
         cluster.record_where(|record| record.epoch >= Epoch(epoch)).await;
-        assert_eq!((cluster.assert_nothing_lost().await, cluster.record().epoch), (heir, Epoch(epoch)));
+        assert_eq!((cluster.assert_nothing_lost().await, cluster.record().epoch), (candidate, Epoch(epoch)));
     }
     assert_eq!([0, 1, 2].map(|n| cluster[n].logged(r#"action="rewind"#)), [0; 3]);
 }
@@ -226,7 +226,7 @@ async fn a_primary_that_reaches_nobody_ends_its_sessions_and_resumes_later() {
 async fn available_goes_on_with_one_copy_and_takes_the_second_back() {
     let mut cluster = Cluster::running(2, |_| {}).await;
     cluster[1].crash();
-    cluster.record_where(|record| record.claim.copies == 1).await;
+    cluster.record_where(|record| record.voter_set.copies == 1).await;
     cluster.write().await;
     cluster[1].start();
     cluster.assert_nothing_lost().await;

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::ensure;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_proto::Phase;
 use howdah_quorum::{Epoch, Verb};
 
@@ -30,7 +30,7 @@ async fn a_forced_promotion_takes_the_furthest_survivor_and_the_old_primary_foll
     cluster[1].terminate().await;
     cluster.write().await;
     cluster[2].terminate().await;
-    cluster.record_where(|record| record.claim.copies == 1).await;
+    cluster.record_where(|record| record.voter_set.copies == 1).await;
     let xid = cluster[0].sql("INSERT INTO t VALUES (-1) RETURNING xmin").await.unwrap();
     cluster[0].crash();
     for n in [1, 2] {

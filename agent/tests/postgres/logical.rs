@@ -109,12 +109,12 @@ async fn a_slot_goes_there_and_back_and_a_stuck_consumer_holds_up_no_switchover(
     })
     .await;
 
-    for (epoch, heir) in [(2, 1), (3, 0)] {
+    for (epoch, candidate) in [(2, 1), (3, 0)] {
         cluster.write().await;
-        cluster.ask(Verb::Switchover, heir);
+        cluster.ask(Verb::Switchover, candidate);
         cluster.record_where(|record| record.epoch >= Epoch(epoch)).await;
-        assert_eq!(consumer.catch_up(&cluster).await, heir);
-        if heir == 1 {
+        assert_eq!(consumer.catch_up(&cluster).await, candidate);
+        if candidate == 1 {
             consumer.wait_for_copies(&cluster).await;
         }
     }

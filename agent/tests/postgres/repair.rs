@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use howdah_contract::report::ProblemKind;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Cluster, eventually, old_postgres_bin, postgres_bin};
@@ -151,7 +151,7 @@ async fn the_primary_slows_its_wal_while_a_standby_that_streams_is_far_behind() 
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run ./dev test unit"]
-async fn a_start_mends_the_mode_the_lock_file_and_overrides() {
+async fn a_start_fixes_the_mode_the_lock_file_and_overrides() {
     let mut cluster = Cluster::running(1, |_| {}).await;
     cluster[0].crash();
     let data = cluster[0].layout.data();

@@ -269,7 +269,7 @@ async fn two_replicas_that_are_promoted_onto_one_timeline_id_never_mix() {
     for replica in &replicas {
         replica.register.record.send_modify(|record| {
             let own = Timeline(32 - (record.primary.as_ref().unwrap().id.0 % 32) as u32);
-            *record = record.claiming(record.claim.clone());
+            *record = record.with_voter_set(record.voter_set.clone());
             record.replica.as_mut().unwrap().own = own;
         });
         promote(replica, ReplicaConfig::default()).await;

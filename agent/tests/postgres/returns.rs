@@ -37,7 +37,7 @@ fn put_back(cluster: &mut Cluster, n: usize, snapshot: Option<&PathBuf>, changed
 }
 
 /// Does what the operator does about a stale record.
-async fn mend_record(cluster: &Cluster) {
+async fn rebuild_record(cluster: &Cluster) {
     let mut volumes = std::collections::BTreeMap::new();
     for n in 0..3 {
         let status = eventually("a status", async || cluster[n].status().await).await;
@@ -80,7 +80,7 @@ async fn snapshots_of_different_instants_start_with_every_commit_and_a_stale_one
     cluster.register.record.send_replace(stale);
     cluster.register.route.send_replace(None);
     (0..3).for_each(|n| cluster[n].start());
-    mend_record(&cluster).await;
+    rebuild_record(&cluster).await;
     assert_eq!(cluster.assert_nothing_lost().await, 2);
 }
 

@@ -124,7 +124,7 @@ async fn an_instance_that_is_leaving_stops_voting_and_no_commit_waits_for_it() {
         .register
         .config
         .send_modify(|config| (config.leaving, config.quorum_size) = (["db-1".to_owned()].into(), Some(1)));
-    cluster.record_where(|record| record.claim.voters.len() == 1).await;
+    cluster.record_where(|record| record.voter_set.voters.len() == 1).await;
     cluster.answers(0, "SHOW synchronous_standby_names", "").await;
     cluster[1].crash();
     cluster.write().await;
@@ -159,7 +159,7 @@ async fn an_image_that_sorts_otherwise_or_is_of_another_kind_is_refused_with_the
     pretend(&mut cluster, "icuVersion", "1.0").await;
     let problem = cluster.problem(2, r#"the database "app" was indexed with 1.0"#).await;
     assert_eq!(problem.kind(), ProblemKind::BadSpec);
-    cluster.record_where(|record| record.claim.voters.len() == 2).await;
+    cluster.record_where(|record| record.voter_set.voters.len() == 2).await;
     cluster.phase(2, Phase::Waiting).await;
     cluster.register.config.send_modify(|config| config.allow_collation_change = true);
     cluster.healthy().await;

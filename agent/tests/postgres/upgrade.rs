@@ -50,10 +50,10 @@ async fn prepared(size: usize, adjust: impl FnOnce(&mut AgentConfig), wal_volume
 async fn verdict(cluster: &Cluster, mentioning: Option<&str>) -> Option<String> {
     let primary = cluster.healthy().await;
     eventually("the check", async || {
-        let chore = cluster[primary].status().await?.upgrade_task.context("there is no chore")?;
-        let objection = chore.problem.as_ref().map(|problem| problem.message.clone());
+        let task = cluster[primary].status().await?.upgrade_task.context("there is no task")?;
+        let objection = task.problem.as_ref().map(|problem| problem.message.clone());
         let is_awaited = |words| objection.as_ref().is_some_and(|it| it.contains(words));
-        ensure!(mentioning.map_or(chore.stage() == UpgradeTaskStage::Checked, is_awaited), "{chore:?}");
+        ensure!(mentioning.map_or(task.stage() == UpgradeTaskStage::Checked, is_awaited), "{task:?}");
         Ok(objection)
     })
     .await
@@ -108,7 +108,7 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     begin(&cluster);
     assert_eq!(outcome(&cluster).await, UpgradeStage::Done);
     let primary = assert_all_run(&cluster, 3, postgres_bin()).await;
-    assert_eq!((cluster.record().incarnation.0.as_str(), cluster.record().claim), ("second", before.claim));
+    assert_eq!((cluster.record().incarnation.0.as_str(), cluster.record().voter_set), ("second", before.voter_set));
     for (n, inode) in inodes.into_iter().enumerate() {
         assert_eq!(inode_of_wide(&cluster, n).await, inode);
         let wal = cluster[n].layout.data().join("pg_wal").read_link().unwrap();
@@ -129,16 +129,16 @@ async fn all_instances_keep_their_own_files_and_any_can_lead_afterwards() {
     cluster.answers(primary, "SELECT count(*) FROM scratch", "1").await;
 
     cluster[primary].crash();
-    let heir = cluster.write().await;
+    let candidate = cluster.write().await;
     let sound = "CREATE EXTENSION amcheck; SELECT count(*) || encode(lo_get(77), 'escape') || (SELECT count(*) FROM scratch) \
         || bt_index_parent_check('wide_n_idx', true)::text || (SELECT count(*) FROM verify_heapam('wide')) FROM wide";
-    assert_eq!(cluster[heir].sql(sound).await.unwrap(), "2000large00");
+    assert_eq!(cluster[candidate].sql(sound).await.unwrap(), "2000large00");
     (cluster[primary].bin, cluster[primary].next) = (postgres_bin(), None);
     cluster[primary].start();
     assert_all_run(&cluster, 3, postgres_bin()).await;
     let entries = |n: usize| std::fs::read_dir(cluster[n].layout.wal_volume.as_ref().unwrap()).unwrap();
     let left = |n: usize| entries(n).filter(|entry| entry.as_ref().unwrap().path().is_dir()).count();
-    assert_eq!(([0, 1, 2].map(left), cluster[heir].layout.volume.join("upgrade").exists()), ([1; 3], false));
+    assert_eq!(([0, 1, 2].map(left), cluster[candidate].layout.volume.join("upgrade").exists()), ([1; 3], false));
 }
 
 #[tokio::test]

@@ -12,8 +12,8 @@ use tokio::task::JoinSet;
 
 use super::stream::Item;
 use super::{BACKUP_MANIFEST, BUFFERS, PART_BYTES, Tally, workers};
-use crate::buffer::{Lease, Pool, blocking, joined, roomy};
-use crate::envelope::{self, Opened, hex};
+use crate::buffer::{Lease, Pool, blocking, joined};
+use crate::envelope::{self, Opened, hex, roomy};
 use crate::wal::Unnamed;
 use crate::{Error, Line, Manifest, Result};
 

@@ -10,7 +10,6 @@ mod write;
 
 use std::time::Duration;
 
-pub(crate) use self::stream::Place;
 use crate::envelope::{Digest, hex};
 use crate::{BackupId, Error, Facts, Line, Lsn, Manifest, Point, Result, layout};
 

@@ -4,30 +4,13 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use tar::{EntryType, Header};
 
+use crate::envelope::Place;
 use crate::{Error, Result};
 
 /// Parts are cut between blocks, and PostgreSQL writes no header of more than one.
 pub const BLOCK_BYTES: usize = 512;
-
-/// What comes next in the stream.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Place {
-    #[default]
-    Header,
-    /// The path is in bytes, since a file's name need not be text.
-    File {
-        path: Vec<u8>,
-        offset: u64,
-        size: u64,
-    },
-    /// The second of the two empty blocks that end a tar.
-    Closing,
-    End,
-}
 
 /// Paths are relative, and lead nowhere but down.
 pub enum Item<'a> {

@@ -8,9 +8,9 @@ use tokio::task::JoinSet;
 
 use super::contents::Contents;
 use super::stream::{BLOCK_BYTES, cut_short};
-use super::{BUFFERS, Draft, PART_BYTES, Place, Tally, workers};
-use crate::buffer::{Lease, Pool, blocking, joined, roomy};
-use crate::envelope::{Label, Packer};
+use super::{BUFFERS, Draft, PART_BYTES, Tally, workers};
+use crate::buffer::{Lease, Pool, blocking, joined};
+use crate::envelope::{Label, Packer, Place, roomy};
 use crate::{BackupId, Error, Line, Result};
 
 impl Line {

@@ -42,7 +42,7 @@ pub fn decide(descent: &[Holding], cutoff: Timestamp, now: Timestamp) -> Vec<Ver
     let mut verdicts: Vec<Verdict> = Vec::new();
     let mut expired = false;
     for (index, holding) in descent.iter().enumerate() {
-        let ended = index.checked_sub(1).map(|heir| descent[heir].catalog.incarnation.created);
+        let ended = index.checked_sub(1).map(|successor| descent[successor].catalog.incarnation.created);
         expired |= ended.is_some_and(|ended| ended <= cutoff) && newest_good.is_some_and(|good| good < index);
         let mut verdict = if expired { remove_all(holding) } else { thin_out(holding, cutoff, now) };
         if newest_good == Some(index) {

@@ -9,50 +9,25 @@ use std::io::{Read, Write};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use self::page::{Inspector, PAGE_BYTES};
-pub(crate) use self::search::{Quarry, Search};
-use crate::buffer::{Pool, blocking, roomy};
-use crate::envelope::{self, Label, Opened, Packer};
+use crate::buffer::blocking;
+use crate::envelope::{self, Label, Opened, roomy};
 use crate::line::not_there_yet;
 use crate::store::temporary_beside;
 use crate::{Damage, Error, Line, Lineage, Result, SEGMENT_BYTES, Segment, SegmentName};
+
+pub(crate) use self::search::{Quarry, Search};
 
 /// One zstd block.
 const CHUNK_BYTES: usize = 128 << 10;
 const CHUNKS: u64 = SEGMENT_BYTES / CHUNK_BYTES as u64;
 const SCAN_AHEAD: usize = 3;
-/// How many segments of a repository are in transfer at once.
-pub(crate) const TURNS: usize = 4;
-const PACKERS: usize = 2;
-/// What repeats in WAL lies close together. A window of 256 KiB stays in the CPU's cache, and costs at most 2% in size.
-const WINDOW_LOG: u32 = 18;
-
-struct Packing {
-    buffers: Arc<Pool<Vec<u8>>>,
-    packers: Arc<Pool<Packer>>,
-}
-
-/// Memory that passes from one upload to the next while there is a backlog, and is freed after the last.
-#[derive(Default)]
-pub(crate) struct Workshop(Mutex<Weak<Packing>>);
-
-impl Workshop {
-    fn open(&self) -> Arc<Packing> {
-        let mut shared = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let packing = shared.upgrade().unwrap_or_else(|| {
-            let packers = Pool::new(PACKERS, || Packer::new(Some(WINDOW_LOG)));
-            Arc::new(Packing { buffers: Pool::new(TURNS, roomy), packers })
-        });
-        *shared = Arc::downgrade(&packing);
-        packing
-    }
-}
 
 impl Line {
     /// Stores the file at `path`, if every page of it belongs to this segment of this incarnation.
@@ -61,9 +36,9 @@ impl Line {
     /// repository are in transfer at once, and other calls wait for their turn.
     pub async fn put_segment(&self, name: SegmentName, path: &Path) -> Result<()> {
         let system_id = self.incarnation().await?.system_id;
-        let _turn = self.shared.segment_turns.acquire().await;
+        let _turn = self.shared.transfers.acquire().await;
         let object = self.layout().segment(name);
-        let packing = self.shared.workshop.open();
+        let packing = self.shared.upload_buffers.open();
         let pack = async || {
             let (shared, label, path) =
                 (Arc::clone(&self.shared), Label::new(&object, SEGMENT_BYTES, None), path.to_owned());
@@ -111,7 +86,7 @@ impl Line {
     /// Fetches a segment to `path`, and tells whether there is one. The file gets its name once it is whole and
     /// verified. It is not synced.
     pub async fn get_segment(&self, name: SegmentName, path: &Path) -> Result<bool> {
-        let _turn = self.shared.segment_turns.acquire().await;
+        let _turn = self.shared.transfers.acquire().await;
         let Some(stored) = self.download(name).await? else { return Ok(false) };
         let target = path.to_owned();
         let whole = blocking(move || {
@@ -173,11 +148,11 @@ fn read_segment(name: SegmentName, system_id: u64, path: &Path, buffer: &mut Vec
     buffer.clear();
     let read = File::open(path).and_then(|file| file.take(SEGMENT_BYTES + 1).read_to_end(buffer));
     if read.map_err(|error| Error::local("read", path, &error))? as u64 != SEGMENT_BYTES {
-        return Err(Error::NotTheSegment { name, why: "its size is not 16 MiB".to_owned() });
+        return Err(Error::NotTheSegment { name: name.to_string(), why: "its size is not 16 MiB".to_owned() });
     }
     let mut inspector = Inspector::new(name, system_id);
     let inspected = buffer.as_chunks::<PAGE_BYTES>().0.iter().try_for_each(|page| inspector.inspect(page));
-    inspected.map_err(|why| Error::NotTheSegment { name, why })
+    inspected.map_err(|why| Error::NotTheSegment { name: name.to_string(), why })
 }
 
 /// A segment as the repository has it.

@@ -91,7 +91,7 @@ async fn a_target_is_reached_across_a_failover_or_refused_with_the_remedy() {
     );
     archive(&line, 3, [10]).await;
     assert_eq!(line.catalog().await.unwrap().want(), Some(want));
-    let mending = backup(&line, 3, 9, None).await;
+    let fixing = backup(&line, 3, 9, None).await;
     assert_eq!(route(Goal::default()).await.unwrap(), "a: at-9 to 10");
     assert_eq!(route(goal(time(6, 29))).await.unwrap(), "a: at-2 at-4 to 6");
     fails(route(goal(time(8, 0))).await, "or a time from 2026-01-01T09:00:00Z on");
@@ -107,8 +107,8 @@ async fn a_target_is_reached_across_a_failover_or_refused_with_the_remedy() {
     fs::remove_file(root.path().join(format!("a/backups/{}/0000000000.zst", incremental.id))).unwrap();
     assert_eq!(route(goal(time(6, 0))).await.unwrap(), "a: at-2 to 6");
     assert_eq!(route(goal(Target::Backup("at-4".into()))).await.unwrap(), "a: at-2 to 5");
-    fs::write(root.path().join(format!("a/backups/{}.json", mending.id)), "").unwrap();
-    fails(route(Goal { backup: Some(mending.id), ..Goal::default() }).await, "is damaged");
+    fs::write(root.path().join(format!("a/backups/{}.json", fixing.id)), "").unwrap();
+    fails(route(Goal { backup: Some(fixing.id), ..Goal::default() }).await, "is damaged");
     assert_eq!(line.catalog().await.unwrap().want().unwrap().reason, "the newest backup is damaged");
 }
 

@@ -91,7 +91,7 @@ async fn a_file_that_is_not_the_segment_is_never_stored() {
 
 #[tokio::test]
 #[ignore = "needs SeaweedFS, age and zstd: run ./dev test unit"]
-async fn every_kind_of_damage_is_an_error_and_a_good_copy_mends_it() {
+async fn every_kind_of_damage_is_an_error_and_a_good_copy_fixes_it() {
     for keys in [None, entries(&[("key", new_key())])] {
         let (root, access) = folder();
         let line = line(&open(&Access { keys, ..access }), "a", 1, None).await;

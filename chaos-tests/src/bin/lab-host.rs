@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use howdah_chaos::host::{self, boot, bucket, daemons, meters, processes, volumes};
-use howdah_chaos::topology::{Family, Site};
 use howdah_chaos::workload::client;
+use howdah_lab::host::{self, boot, bucket, daemons, meters, processes, volumes};
+use howdah_lab::topology::{Family, Site};
 
 #[derive(Parser)]
 enum Command {

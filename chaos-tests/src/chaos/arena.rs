@@ -1,13 +1,13 @@
 //! What a run needs of the place where its cluster is.
 
 use anyhow::{Context, Result};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::process::Run;
 use rand::rngs::StdRng;
 use serde_json::Value;
 
 use super::fault::Fault;
-use crate::api::{Kind, Object};
 use crate::cluster::{Record, pod_of};
-use crate::process::Run;
 
 pub(super) trait Arena {
     /// The share of faults that are aimed at a standby.

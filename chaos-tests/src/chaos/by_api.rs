@@ -1,32 +1,36 @@
 //! The faults that take nothing but the Kubernetes API, on the lab or off it.
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde_json::json;
 
 use super::arena::Arena;
-use crate::api::{Kind, Object};
 use crate::cluster::{PATIENCE_SECONDS, pod_of};
-use crate::wait::until;
 
 pub(super) async fn switch_over(arena: &impl Arena, rng: &mut StdRng) -> Result<Option<String>> {
     let before = arena.record().await?;
-    let heir = before.standbys().choose(rng).context("there is no standby")?.instance.clone();
+    let candidate = before.standbys().choose(rng).context("there is no standby")?.instance.clone();
     let annotate = arena.kubectl().words("annotate --overwrite configmap").arg(format!("{}-leadership", arena.name()));
-    annotate.arg(format!("howdah.dev/switchover={heir}@{}", before.epoch)).done().await?;
+    annotate.arg(format!("howdah.dev/switchover={candidate}@{}", before.epoch)).done().await?;
     let winner = until("a new primary", PATIENCE_SECONDS, || async {
         let record = arena.record().await?;
         ensure!(record.epoch > before.epoch, "the primary has not acted on the request; its agent's log may say why");
         Ok(record.leader()?.to_owned())
     });
-    handover(before.leader()?, &heir, &winner.await?).map(Some)
+    handover(before.leader()?, &candidate, &winner.await?).map(Some)
 }
 
 /// A request only opens an election, which another instance can win.
-fn handover(old: &str, heir: &str, winner: &str) -> Result<String> {
-    ensure!(winner != old, "{old} was asked to hand over to {heir}, and was elected again");
-    Ok(if winner == heir { format!("to {winner}") } else { format!("to {winner}, though {heir} was asked for") })
+fn handover(old: &str, candidate: &str, winner: &str) -> Result<String> {
+    ensure!(winner != old, "{old} was asked to hand over to {candidate}, and was elected again");
+    Ok(if winner == candidate {
+        format!("to {winner}")
+    } else {
+        format!("to {winner}, though {candidate} was asked for")
+    })
 }
 
 /// Deletes the pod, which has ended by the time that this returns.

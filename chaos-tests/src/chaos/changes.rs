@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use howdah_lab::machine::images::Image;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -14,9 +15,7 @@ use super::{Interrupts, say};
 use crate::changes::{self, Change};
 use crate::cluster::Cluster;
 use crate::diagnostics;
-use crate::lab::images::Image;
 use crate::namespace::Namespace;
-
 use crate::workload::Style;
 
 const FAULTS: [Fault; 8] = [

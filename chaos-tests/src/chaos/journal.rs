@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use howdah_lab::moment::Moment;
+
 use super::fault::Fault;
-use crate::workload::{History, Moment};
+use crate::workload::History;
 
 /// A shorter gap between commits is not listed as an outage.
 pub(super) const SHORTEST_OUTAGE: Duration = Duration::from_millis(250);

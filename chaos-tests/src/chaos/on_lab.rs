@@ -5,6 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::host::volumes::Mishap;
+use howdah_lab::machine::Process;
+use howdah_lab::process::Run;
+use howdah_lab::progress::step;
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -14,16 +21,9 @@ use tokio::time::sleep;
 use super::arena::Arena;
 use super::fault::Fault;
 use super::{Durability, Interrupts, Plan, by_api, storm};
-use crate::api::{Kind, Object};
 use crate::cluster::{Cluster, PATIENCE_SECONDS, Record, pod_of};
 use crate::diagnostics;
-use crate::host::volumes::Mishap;
-use crate::lab::Process;
 use crate::namespace::Namespace;
-use crate::process::Run;
-use crate::progress::step;
-use crate::topology::Host;
-use crate::wait::until;
 
 /// In milliseconds: from well below `failover.after` to above twice that, when a silent voter is removed.
 const A_WHILE: Range<u64> = 1_000..8_000;

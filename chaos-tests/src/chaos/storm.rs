@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::{join_all, try_join_all};
+use howdah_lab::machine::checkout;
+use howdah_lab::moment::Moment;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
@@ -15,8 +17,7 @@ use super::fault::Fault;
 use super::journal::{self, Journal, Role, Round, clock};
 use super::{Interrupts, Plan, checker, report, say};
 use crate::cluster::{Record, pod_of};
-use crate::lab::checkout;
-use crate::workload::{Database, Moment, Style, Writer};
+use crate::workload::{Database, Style, Writer};
 
 const RECORD_POLL: Duration = Duration::from_millis(250);
 /// The report is rewritten this often, so that a run which is killed outright leaves one.

@@ -8,12 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use howdah_lab::moment::Moment;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
-pub use super::logins::MAX_LOGINS;
 use super::session::{Connector, Session, is_refusal};
-use super::{Event, Job, Moment, Request, Style};
+use super::{Event, Job, Request, Style};
+
+pub use super::logins::MAX_LOGINS;
 
 const PORT: u16 = 5432;
 /// How long a writer goes without an answer before it tries one more connection.

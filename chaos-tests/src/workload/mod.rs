@@ -14,6 +14,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::machine::Lab;
+use howdah_lab::moment::Moment;
+use howdah_lab::process::Run;
+use howdah_lab::wait::{stretched, until};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Child;
@@ -22,11 +26,9 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use self::history::Skew;
-pub use self::history::{Event, History, Moment};
 use crate::cluster::{Cluster, PATIENCE_SECONDS};
-use crate::lab::Lab;
-use crate::process::Run;
-use crate::wait::{stretched, until};
+
+pub use self::history::{Event, History};
 
 /// So many acknowledgements show that writes work, and are not a last one that slipped through.
 const STEADY_WRITES: usize = 20;
@@ -262,5 +264,26 @@ impl Ledger {
         let first = &lost[..lost.len().min(20)];
         ensure!(lost.is_empty(), "{} acknowledged commits were lost, first {first:?}: {}", lost.len(), self.history);
         Ok(())
+    }
+}
+
+impl Cluster {
+    /// The application's database behind the Service with this suffix: `rw`, `ro`, `r` or `pooler`.
+    pub async fn database(&self, service: &str) -> Result<Database> {
+        self.database_as("app", service).await
+    }
+
+    /// The same, from another role's Secret.
+    pub async fn database_as(&self, role: &str, service: &str) -> Result<Database> {
+        let secret = self.secret_of(role).await?;
+        let key = |key: &str| secret.get(key).cloned().with_context(|| format!("the Secret has no {key}"));
+        let login = Login {
+            host: format!("{}.{}.svc", self.named(service), self.namespace.name),
+            user: key("username")?,
+            password: key("password")?,
+            database: key("dbname")?,
+            authority: key("ca.crt")?,
+        };
+        Ok(Database::new(self.lab(), login))
     }
 }

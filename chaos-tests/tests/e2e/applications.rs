@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS, pod_of};
-use howdah_chaos::lab::{OPERATOR_LABELS, OPERATOR_NAMESPACE, checkout};
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::{OPERATOR_LABELS, OPERATOR_NAMESPACE, checkout};
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::beside_others;

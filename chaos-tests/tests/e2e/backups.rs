@@ -1,12 +1,13 @@
 //! Backups from the day on which they are added, and without the operator.
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{BackupType, Repository, new_key};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::scenario::{PrimaryFault, lose_primary};
-use howdah_chaos::wait::until;
-use howdah_chaos::workload::{Moment, Style, Writer};
+use howdah_chaos::workload::{Style, Writer};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::moment::Moment;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::faults::starts;

@@ -1,11 +1,11 @@
 //! Edits of the spec are carried out while clients write.
 
 use anyhow::Result;
-use howdah_chaos::api::Object;
 use howdah_chaos::changes::{self, Change};
 use howdah_chaos::cluster::Cluster;
-use howdah_chaos::lab::images::Image;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::Object;
+use howdah_lab::machine::images::Image;
 use serde_json::json;
 
 use crate::harness::{ahead_of_others, beside_others};
@@ -13,7 +13,7 @@ use crate::harness::{ahead_of_others, beside_others};
 pub const STARTED: &str = "SELECT pg_postmaster_start_time()";
 
 async fn pods(cluster: &Cluster) -> Result<Vec<String>> {
-    let pods = cluster.api().list(howdah_chaos::api::Kind::POD, "!howdah.dev/task").await?;
+    let pods = cluster.api().list(howdah_lab::api::Kind::POD, "!howdah.dev/task").await?;
     Ok(pods.iter().filter(|pod| pod.name().starts_with("shop-")).map(|pod| pod.uid().to_owned()).collect())
 }
 

@@ -1,11 +1,11 @@
 //! Volumes that are full.
 
 use anyhow::ensure;
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{PATIENCE_SECONDS, pod_of};
-use howdah_chaos::host::volumes::Mishap;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::host::volumes::Mishap;
+use howdah_lab::wait::until;
 use serde_json::Value;
 
 use crate::harness::beside_others;

@@ -1,11 +1,11 @@
 //! A cluster under faults, while a client writes.
 
 use anyhow::Result;
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::Cluster;
 use howdah_chaos::scenario::{PrimaryFault, lose_primary};
-use howdah_chaos::topology::Host;
 use howdah_chaos::workload::{Style, Writer};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::topology::Host;
 use serde_json::json;
 
 use crate::harness::{alone, beside_others};
@@ -26,8 +26,8 @@ pub fn survives(fault: PrimaryFault, operators: usize) {
         test.lab.scale_operator(operators).await?;
         let outcome = lose_primary(&shop, fault).await;
         // A failure may have left a node off, and the operator needs one to run on.
-        let mended = if outcome.is_ok() { Ok(()) } else { test.lab.end_faults().await };
-        let restored = mended.and(test.lab.start_operator().await);
+        let fixed = if outcome.is_ok() { Ok(()) } else { test.lab.end_faults().await };
+        let restored = fixed.and(test.lab.start_operator().await);
         println!("{}", outcome?);
         restored?;
         shop.wait_healthy().await.map(drop)

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{PATIENCE_SECONDS, pod_of};
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::topology::Host;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{beside_others, spec};

@@ -1,10 +1,10 @@
 //! A newcomer's data and tools, through the plugin.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::Object;
 use howdah_chaos::cluster::Cluster;
-use howdah_chaos::lab::{Cache, packages};
 use howdah_chaos::laptop::Laptop;
+use howdah_lab::api::Object;
+use howdah_lab::machine::{Cache, packages};
 use serde_json::json;
 
 use crate::harness::beside_others;

@@ -3,6 +3,7 @@
 use std::cell::{OnceCell as Once, RefCell};
 use std::io::Write;
 use std::panic::AssertUnwindSafe;
+use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -10,15 +11,15 @@ use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use howdah_chaos::cluster::Cluster;
 use howdah_chaos::diagnostics;
-use howdah_chaos::lab::Lab;
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::topology::Family;
+use howdah_lab::machine::Lab;
+use howdah_lab::topology::Family;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::{Mutex, MutexGuard, OnceCell, RwLock, Semaphore, SemaphorePermit};
 
 /// So many tests run beside the one that has the shared cluster. More would starve a machine with two cores.
-const SEAT_COUNT: u32 = 2;
+const PERMIT_COUNT: u32 = 2;
 /// The locks below serve in the order of arrival, and a test that holds back for this long lets others go first.
 /// Only the suite's length depends on it.
 const HEAD_START: Duration = Duration::from_millis(500);
@@ -26,16 +27,16 @@ const HEAD_START: Duration = Duration::from_millis(500);
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("cannot start tokio"));
 /// Held for writing by a test that breaks nodes, the API server or the operator.
 static LAB: RwLock<()> = RwLock::const_new(());
-static SEATS: Semaphore = Semaphore::const_new(SEAT_COUNT as usize);
+static PERMITS: Semaphore = Semaphore::const_new(PERMIT_COUNT as usize);
 /// A cluster from the minimal manifest, which passes from test to test until one fails.
 static SHOP: Mutex<Option<Cluster>> = Mutex::const_new(None);
 
 pub struct Test {
     pub lab: Lab,
-    /// When its wait for a seat, or for the shared cluster, ended.
+    /// When its wait for a permit, or for the shared cluster, ended.
     started: Once<Instant>,
     namespaces: RefCell<Vec<Namespace>>,
-    seats: RefCell<Option<SemaphorePermit<'static>>>,
+    permits: RefCell<Option<SemaphorePermit<'static>>>,
     shop: RefCell<Option<MutexGuard<'static, Option<Cluster>>>>,
 }
 
@@ -55,7 +56,7 @@ pub fn ahead_of_others(body: impl AsyncFnOnce(&Test) -> Result<()>) {
     });
 }
 
-/// Runs a test that may break the lab, and mends the lab afterwards.
+/// Runs a test that may break the lab, and fixes the lab afterwards.
 pub fn alone(body: impl AsyncFnOnce(&Test) -> Result<()>) {
     in_turn(2, async |lab| {
         let _exclusive = LAB.write().await;
@@ -74,8 +75,8 @@ fn in_turn(rank: u32, work: impl AsyncFnOnce(&Lab) -> Result<()>) {
 }
 
 async fn run(lab: &Lab, body: impl AsyncFnOnce(&Test) -> Result<()>) -> Result<()> {
-    let (started, namespaces, seats, shop) = Default::default();
-    let test = Test { lab: lab.clone(), started, namespaces, seats, shop };
+    let (started, namespaces, permits, shop) = Default::default();
+    let test = Test { lab: lab.clone(), started, namespaces, permits, shop };
     let name = std::thread::current().name().unwrap_or("test").to_owned();
     let outcome = AssertUnwindSafe(body(&test)).catch_unwind().await;
     let outcome = outcome
@@ -101,7 +102,7 @@ async fn run(lab: &Lab, body: impl AsyncFnOnce(&Test) -> Result<()>) -> Result<(
 }
 
 impl Test {
-    /// The first one waits for a seat, unless the test has the shared cluster.
+    /// The first one waits for a permit, unless the test has the shared cluster.
     pub async fn namespace(&self) -> Result<Namespace> {
         self.namespace_in(&self.lab).await
     }
@@ -113,8 +114,8 @@ impl Test {
     }
 
     async fn namespace_in(&self, lab: &Lab) -> Result<Namespace> {
-        if self.seats.borrow().is_none() && self.shop.borrow().is_none() {
-            self.seats.replace(Some(SEATS.acquire().await?));
+        if self.permits.borrow().is_none() && self.shop.borrow().is_none() {
+            self.permits.replace(Some(PERMITS.acquire().await?));
         }
         self.started.get_or_init(Instant::now);
         let namespace = Namespace::create(lab, "test").await?;
@@ -144,14 +145,14 @@ impl Test {
 
     /// Lets another test start, while this one waits for minutes to pass.
     pub fn stand_up(&self) {
-        self.seats.take();
+        self.permits.take();
     }
 
     /// Waits until no other test runs, and keeps it so. Returns the shared cluster.
     pub async fn outlast_others(&self) -> Result<Cluster> {
-        self.seats.take();
+        self.permits.take();
         let shop = self.shop().await?;
-        self.seats.replace(Some(SEATS.acquire_many(SEAT_COUNT).await?));
+        self.permits.replace(Some(PERMITS.acquire_many(PERMIT_COUNT).await?));
         Ok(shop)
     }
 }
@@ -162,4 +163,9 @@ pub fn spec(mut fields: Value) -> Value {
         fields["storage"] = json!({"size": "1Gi"});
     }
     fields
+}
+
+/// A program that `./dev` has built. The tests' own is in `deps`, one folder down.
+pub fn built(program: &str) -> PathBuf {
+    std::env::current_exe().expect("the tests have a path").with_file_name("..").join(program)
 }

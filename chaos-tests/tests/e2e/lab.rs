@@ -1,10 +1,10 @@
 //! The lab's faults are real. Without that, the other tests would prove nothing.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::topology::Host;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{alone, beside_others};

@@ -1,10 +1,10 @@
 //! `kubectl howdah`, typed into a shell.
 
 use anyhow::{Context, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
 use howdah_chaos::laptop::Laptop;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::beside_others;
@@ -29,9 +29,10 @@ fn a_developer_creates_inspects_and_switches_over_a_cluster() {
         laptop.says("logs shop -c postgres", "role \"nobody\" does not exist").await?;
 
         let before = shop.record().await?;
-        let heir = &before.standbys()[0].instance;
+        let candidate = &before.standbys()[0].instance;
         let status = laptop.json("status shop").await?;
-        let standby = status.items("/instances").iter().find(|it| it["name"] == **heir).context("it has no standby")?;
+        let standby =
+            status.items("/instances").iter().find(|it| it["name"] == **candidate).context("it has no standby")?;
         assert!(standby["lag"]["bytes"].is_u64() && standby["disk"]["usedBytes"].as_u64() > Some(0), "{status:#}");
         until("the settings to show where they came from", PATIENCE_SECONDS, || async {
             let settings = laptop.howdah("status --settings | tr -s ' '").await?;
@@ -44,16 +45,16 @@ fn a_developer_creates_inspects_and_switches_over_a_cluster() {
             Ok(())
         })
         .await?;
-        assert!(laptop.run("kubectl __complete howdah fence shop ''").await?.contains(heir));
+        assert!(laptop.run("kubectl __complete howdah fence shop ''").await?.contains(candidate));
         assert_eq!(laptop.finds("Backups").await?[0]["severity"], "Critical");
         let bundle = laptop.clean_report(&shop).await?;
         assert!(["work_mem: 9MB", "ready to accept connections", "42704"].iter().all(|it| bundle.contains(it)));
 
-        laptop.refuses(&format!("rebuild {heir}"), "Add --yes").await?;
+        laptop.refuses(&format!("rebuild {candidate}"), "Add --yes").await?;
         let advice = format!("kubectl howdah -n {} switchover shop", namespace.name);
         laptop.refuses(&format!("promote shop --accept-data-loss --yes -n {}", namespace.name), &advice).await?;
-        laptop.says("switchover shop", &format!("{heir} is the primary.")).await?;
-        assert_eq!(shop.record().await?.leader()?, heir);
+        laptop.says("switchover shop", &format!("{candidate} is the primary.")).await?;
+        assert_eq!(shop.record().await?.leader()?, candidate);
         assert_eq!(shop.resource().await?["metadata"]["generation"], 2);
         Ok(())
     });

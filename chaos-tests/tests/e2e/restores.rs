@@ -1,9 +1,9 @@
 //! Getting data back: after a disaster, and from a live cluster.
 
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::{ahead_of_others, spec};

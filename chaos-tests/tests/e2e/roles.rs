@@ -1,6 +1,6 @@
 //! Roles and databases from the spec, with Secrets that come late and change.
 
-use howdah_chaos::api::Kind;
+use howdah_lab::api::Kind;
 use serde_json::json;
 
 use crate::changes::STARTED;

@@ -1,8 +1,8 @@
 //! Logical replication slots. The agent's own tests follow a consumer through failovers.
 
-use howdah_chaos::api::Object;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::wait::until;
+use howdah_lab::api::Object;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::beside_others;

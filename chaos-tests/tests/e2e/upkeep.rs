@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::host::AUDIT_LOG;
-use howdah_chaos::topology::Host;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::host::AUDIT_LOG;
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{beside_others, spec};

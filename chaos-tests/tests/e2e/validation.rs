@@ -1,8 +1,8 @@
 //! Bad input is refused at `kubectl apply` or shown in a condition, with the field and the remedy.
 
 use anyhow::Result;
-use howdah_chaos::api::Kind;
 use howdah_chaos::namespace::Namespace;
+use howdah_lab::api::Kind;
 use serde_json::{Value, json};
 
 use crate::harness::{beside_others, spec};

@@ -4,9 +4,10 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
+use crate::sql::excerpt;
+
 /// Of one kind, in the text.
 const MOST_SHOWN: usize = 10;
-const LONGEST_QUERY: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Severity {
@@ -69,7 +70,7 @@ impl Check {
 
 impl Finding {
     pub(super) fn unchecked(what: &str, why: impl Display) -> Self {
-        let remedy = "Run the doctor again once that is mended, or as someone who has the right.";
+        let remedy = "Run the doctor again once that is fixed, or as someone who has the right.";
         Check::Unchecked.finds(Severity::Warning, format!("Cannot examine {what}: {why:#}"), remedy)
     }
 
@@ -84,16 +85,6 @@ impl Finding {
     pub(super) fn quoting(self, query: &str) -> Self {
         Self { query: Some(excerpt(query)).filter(|it| !it.is_empty()), ..self }
     }
-}
-
-/// Up to the first string literal, which may be a password or someone's data.
-pub fn excerpt(query: &str) -> String {
-    let query = query.split_whitespace().collect::<Vec<_>>().join(" ");
-    let is_parameter = |at: usize| query[at + 1..].starts_with(|c: char| c.is_ascii_digit());
-    let ends = |(count, (at, c)): &(usize, (usize, char))| {
-        *count == LONGEST_QUERY || *c == '\'' || *c == '$' && !is_parameter(*at)
-    };
-    query.char_indices().enumerate().find(ends).map_or(query.clone(), |(_, (at, _))| format!("{}...", &query[..at]))
 }
 
 /// `findings` are sorted.
@@ -133,6 +124,6 @@ mod tests {
             ("SELECT $", "SELECT ..."),
         ];
         cases.into_iter().for_each(|(query, expected)| assert_eq!(excerpt(query), expected));
-        assert_eq!(excerpt(&"é".repeat(999)).chars().count(), LONGEST_QUERY + 3);
+        assert_eq!(excerpt(&"é".repeat(999)).chars().count(), crate::sql::LONGEST_QUERY + 3);
     }
 }

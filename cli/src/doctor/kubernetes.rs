@@ -61,7 +61,7 @@ fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
         findings.push(Check::Backups.finds(Critical, problem, remedy));
     } else {
         let remedy =
-            "Mend spec.backup.repository, its Secrets or the store. WAL is kept meanwhile, as far as there is room.";
+            "Fix spec.backup.repository, its Secrets or the store. WAL is kept meanwhile, as far as there is room.";
         add(
             is_false(Archiving),
             Archiving,
@@ -71,7 +71,7 @@ fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
             Some(remedy),
         );
         let remedy = format!(
-            "See `kubectl howdah backups {cluster}`, mend the cause, and run `kubectl howdah backup {cluster}`."
+            "See `kubectl howdah backups {cluster}`, fix the cause, and run `kubectl howdah backup {cluster}`."
         );
         let has_window = snapshot.status.backup.as_ref().is_some_and(|it| it.restorable_from.is_some());
         let severity = if has_window { Warning } else { Critical };

@@ -13,14 +13,13 @@ use futures::future::join_all;
 use futures::{StreamExt, stream};
 use howdah_crds::text;
 
-pub(crate) use self::finding::excerpt;
-pub use self::finding::{Check, Finding, Severity};
-use crate::kubectl::Kubectl;
+use crate::kubectl::{Kubectl, period};
 use crate::output::Format;
 use crate::snapshot::Snapshot;
 use crate::sql::Server;
 use crate::subject;
-use crate::wait::period;
+
+pub use self::finding::{Check, Finding, Severity};
 
 const DATABASES_AT_ONCE: usize = 3;
 /// The exit status for a critical finding. An error gives 1, and bad usage 2.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use howdah_crds::backup_status::BackupStatus;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::status::{ConditionType, InstanceStatus, Phase, Role};
 use serde::Serialize;
 
@@ -102,9 +102,9 @@ impl Picture {
         let quorum = snapshot.record.as_ref().filter(|record| record.system_id.is_some()).map(|record| Quorum {
             durability: status.durability,
             epoch: record.epoch.0,
-            voters: record.claim.voters.len(),
-            copies: record.claim.copies,
-            electors: record.claim.read_quorum(),
+            voters: record.voter_set.voters.len(),
+            copies: record.voter_set.copies,
+            electors: record.voter_set.read_quorum(),
         });
         let is_overtaken = quorum.as_ref().zip(status.epoch).is_some_and(|(now, seen)| now.epoch > seen.unsigned_abs());
         let stale = "The operator has yet to report on the last edit or election, so states may be out of date.";

@@ -28,7 +28,7 @@ impl Failure {
         format!("Kubernetes cannot write {}{cause}. The operator tries again, and its log has the error.", self.key)
     }
 
-    /// A broken webhook stays so until somebody mends it. Other errors mostly pass.
+    /// A broken webhook stays so until somebody fixes it. Other errors mostly pass.
     pub fn is_lasting(&self) -> bool {
         self.webhook().is_some()
     }

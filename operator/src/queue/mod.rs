@@ -65,7 +65,7 @@ pub struct Ticket {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// A glance has found nothing new.
+    /// A poll has found nothing new.
     Unchanged,
     Done {
         requeue: Requeue,

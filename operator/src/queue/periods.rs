@@ -6,7 +6,7 @@ use howdah_planner::status::requeue::{AT_REST, Requeue, SLOW};
 
 /// Clusters that linger get at most one pass in this time between them.
 const LINGERING_SHARE: Duration = Duration::from_millis(50);
-/// The same for glances, and for reviews, of those at rest.
+/// The same for polls, and for cached checks, of those at rest.
 const POLL_SHARE: Duration = Duration::from_millis(500);
 const CHECK_SHARE: Duration = Duration::from_secs(8);
 

@@ -144,7 +144,7 @@ fn a_flood_of_changes_leaves_a_place_for_timers() {
 
 #[test]
 fn the_work_at_rest_has_a_ceiling_and_is_spread_evenly() {
-    // Clusters, and the seconds between two looks at one and between two reviews.
+    // Clusters, and the seconds between two looks at one and between two cached checks.
     for (fleet, requeue, review) in [(1, 15, 60), (100, 50, 800), (1000, 500, 8000)] {
         let mut bench = Bench::new(16);
         bench.wake(0..fleet, Cause::Listed);

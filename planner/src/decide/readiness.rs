@@ -1,7 +1,7 @@
 //! Whether the cluster takes writes.
 
 use howdah_crds::backup_status::Stage;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::status::{ConditionType, Phase};
 use howdah_quorum::{Holder, Member, Record};
 
@@ -120,7 +120,7 @@ fn no_quorum(view: &View, record: &Record) -> Option<Readiness> {
     let is_present =
         |voter: &&Member| view.instances.of(voter).and_then(|instance| instance.answer?.member) == Some(voter.id);
     let present = view.leadership.voters().filter(is_present).count();
-    let needed = record.claim.read_quorum().checked_sub(present).filter(|needed| *needed > 0)?;
+    let needed = record.voter_set.read_quorum().checked_sub(present).filter(|needed| *needed > 0)?;
     Some(volumes_returned(view, record).unwrap_or(Readiness::NoReadQuorum { needed }))
 }
 

@@ -171,12 +171,12 @@ fn can_be_released(view: &View, instance: &Instance) -> bool {
     if instance.is_known_empty() && !instance.is_voter {
         true
     } else if instance.leads() && primary_is_up {
-        lasting().filter(|standby| follows(standby)).count() >= record.claim.read_quorum()
+        lasting().filter(|standby| follows(standby)).count() >= record.voter_set.read_quorum()
     } else if !instance.leads() && primary_stays {
         // The primary has every commit. A standby that commits rely on waits for the others to be back.
         !instance.streams() || others(view, instance).filter(|other| !other.leads()).all(follows)
     } else {
-        lasting().count() >= record.claim.read_quorum()
+        lasting().count() >= record.voter_set.read_quorum()
     }
 }
 

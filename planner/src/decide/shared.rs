@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use howdah_contract::config::Tuning;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 
 use super::annotations::{self, VoidRequest};
 use super::change::needs::Need;

@@ -64,7 +64,7 @@ impl<'a> Instance<'a> {
         let name = names::instance(&snapshot.name, ordinal);
         let answer = snapshot.answers.get(&name);
         let namesakes =
-            || record.iter().flat_map(|record| &record.claim.voters).filter(|voter| voter.instance.0 == name);
+            || record.iter().flat_map(|record| &record.voter_set.voters).filter(|voter| voter.instance.0 == name);
         let is_voter = namesakes().any(|voter| answer.is_none_or(|answer| answer.member == Some(voter.id)));
         let is_named_primary =
             record.and_then(|record| record.primary.as_ref()).is_some_and(|primary| primary.instance.0 == name);

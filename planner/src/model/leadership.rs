@@ -41,11 +41,11 @@ impl Leadership {
 
     /// On how many voters each commit is known to be.
     pub fn copies(&self) -> usize {
-        self.record.as_ref().map_or(0, |record| record.claim.copies)
+        self.record.as_ref().map_or(0, |record| record.voter_set.copies)
     }
 
     pub fn voters(&self) -> impl Iterator<Item = &Member> {
-        self.record.iter().flat_map(|record| &record.claim.voters)
+        self.record.iter().flat_map(|record| &record.voter_set.voters)
     }
 
     /// Whether the cluster follows another, as its agents have recorded.

@@ -3,7 +3,7 @@
 use howdah_contract::backup_settings::BackupSettings;
 use howdah_contract::report::Archive;
 use howdah_contract::settings::Settings;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::network_spec::Route;
 use howdah_crds::status::Phase;
 use howdah_crds::{PostgresClusterSpec, names};

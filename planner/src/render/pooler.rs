@@ -75,7 +75,7 @@ impl Wanted {
             .annotations
             .get_or_insert_default()
             .insert(BUILD_ANNOTATION.to_owned(), build.clone());
-        let replicas = if hibernates { 0 } else { settings.instances.try_into().ok()? };
+        let replicas = if hibernates { 0 } else { settings.instances };
         let spec_digest = pooler_pod::spec_fingerprint(view, settings);
         (!view.snapshot.is_foreign(&key)).then_some(Self { key, replicas, template, spec_digest, build })
     }

@@ -1,6 +1,6 @@
 //! The conditions Healthy and Reconciling.
 
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::status::ConditionType;
 
 use super::finding::{Finding, sentences};

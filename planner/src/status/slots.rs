@@ -1,7 +1,7 @@
 //! Whether each logical replication slot would come through a failover whole.
 
 use howdah_contract::report::{LogicalSlot, SlotState};
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::status::ConditionType;
 use howdah_crds::text::in_words;
 

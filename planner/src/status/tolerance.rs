@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use howdah_crds::cluster::{Durability, Spread};
+use howdah_crds::cluster::Spread;
+use howdah_crds::durability::Durability;
 use howdah_crds::text::in_words;
 
 use super::finding::Finding;
@@ -22,7 +23,7 @@ pub fn fault_tolerant(view: &View, readiness: &Readiness) -> Finding {
     };
     let up: Vec<&Instance> = view.instances.streaming_voters().chain([primary]).collect();
     let to_commit = if view.settings.durability == Durability::Strict { view.full_copies() } else { 1 };
-    let to_elect = if view.settings.durability == Durability::Async { 1 } else { record.claim.read_quorum() };
+    let to_elect = if view.settings.durability == Durability::Async { 1 } else { record.voter_set.read_quorum() };
     let survives = |lost: &[&Instance]| {
         let left = up.len() - lost.len();
         left >= to_commit && (left >= to_elect || lost.iter().all(|it| it.name != primary.name))

@@ -300,9 +300,9 @@ fn an_eviction_is_allowed_only_if_the_other_voters_can_commit() {
     let mut live = Live::new(3);
     assert_eq!(budget(&live), 2);
     let record = live.world.record().unwrap();
-    let mut claim = record.claim.clone();
+    let mut claim = record.voter_set.clone();
     claim.voters.remove(&member(3));
-    live.world.publish(&record.claiming(claim));
+    live.world.publish(&record.with_voter_set(claim));
     live.world.settle();
     assert_eq!(budget(&live), 3, "shop-3 is ready, and no voter");
 
@@ -380,10 +380,10 @@ fn commits_wait_for_more_copies_only_once_the_new_instances_vote() {
     live.world.settle();
     assert_eq!((live.world.config().instances.len(), live.world.config().quorum_size), (5, Some(3)));
     live.settle();
-    assert_eq!(live.world.record().unwrap().claim.copies, 3);
+    assert_eq!(live.world.record().unwrap().voter_set.copies, 3);
     live.world.remove(Pod, "shop-5-0");
     (0..2).for_each(|_| _ = live.round());
-    assert_eq!((live.world.record().unwrap().claim.voters.len(), live.world.config().quorum_size), (4, Some(5)));
+    assert_eq!((live.world.record().unwrap().voter_set.voters.len(), live.world.config().quorum_size), (4, Some(5)));
 }
 
 #[test]
@@ -496,7 +496,7 @@ fn switchovers_that_keep_being_refused_are_given_up() {
 }
 
 #[test]
-fn a_rollback_mends_a_pod_that_was_made_with_the_bad_agent() {
+fn a_rollback_fixes_a_pod_that_was_made_with_the_bad_agent() {
     let mut live = Live::new(3);
     live.world.snapshot.agent_permits_taken = 3;
     let good = std::mem::replace(&mut live.world.environment.agent_image, BAD.into());

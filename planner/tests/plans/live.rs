@@ -7,7 +7,7 @@ use howdah_contract::report::{Loaded, Problem, ProblemKind, UpgradeTask, Upgrade
 use howdah_crds::status::ConditionType::Reconciling;
 use howdah_crds::status::Phase;
 use howdah_planner::model::kind::Kind::*;
-use howdah_quorum::{Claim, MemberId, Record, quorum_copies};
+use howdah_quorum::{MemberId, Record, VoterSet, quorum_copies};
 use serde_json::{Value, json};
 
 use crate::world::{World, member};
@@ -188,7 +188,7 @@ impl Live {
             let set = self.world.snapshot.objects.get(&StatefulSet.named(format!("shop-{n}")));
             let replaced = self.pod(n)["metadata"]["annotations"]["howdah.dev/replaced-container"].clone();
             if set.is_none_or(|set| set["spec"]["replicas"] == 0) {
-                assert!(set.is_some() || !self.world.record().unwrap().claim.lists(MemberId(n)), "{n} still votes");
+                assert!(set.is_some() || !self.world.record().unwrap().voter_set.lists(MemberId(n)), "{n} still votes");
                 self.story.push(format!("stop {n}"));
                 self.world.remove(Pod, &format!("shop-{n}-0"));
                 self.world.snapshot.answers.remove(&format!("shop-{n}"));
@@ -250,20 +250,22 @@ impl Live {
     fn vote(&mut self, config: &AgentConfig) {
         let (mut record, up): (Record, _) = (self.world.record().unwrap(), self.up());
         let request = &self.world.get(ConfigMap, "shop-leadership")["metadata"]["annotations"]["howdah.dev/switchover"];
-        let heir =
+        let candidate =
             request.as_str().and_then(|it| it.strip_suffix(&format!("@{}", record.epoch))?.strip_prefix("shop-"));
-        if let Some(heir) = heir.map(|heir| heir.parse().unwrap()).filter(|heir| up.contains(heir)) {
+        if let Some(candidate) =
+            candidate.map(|candidate| candidate.parse().unwrap()).filter(|candidate| up.contains(candidate))
+        {
             let old = self.primary();
-            self.story.push(format!("switchover {heir}"));
-            self.world.publish(&record.opened().won_by(member(heir)));
+            self.story.push(format!("switchover {candidate}"));
+            self.world.publish(&record.opened().won_by(member(candidate)));
             return self.launch(old);
         }
         let stays = |name: String| config.instances.contains_key(&name) && !config.leaving.contains(&name);
         let voters = up.iter().copied().filter(|n| stays(format!("shop-{n}"))).chain([self.primary()]).map(member);
-        let mut claim = Claim { voters: voters.collect(), copies: 0 };
+        let mut claim = VoterSet { voters: voters.collect(), copies: 0 };
         claim.copies = quorum_copies(config.quorum_size.unwrap()).min(claim.voters.len());
-        if claim != record.claim && up.contains(&self.primary()) {
-            record = record.claiming(claim);
+        if claim != record.voter_set && up.contains(&self.primary()) {
+            record = record.with_voter_set(claim);
         }
         self.world.publish(&record);
     }
@@ -294,8 +296,8 @@ impl Live {
             (answer.ready, answer.phase) = (is_up, if is_up { phase } else { idle });
             (answer.loaded, answer.problem) = (is_up.then(|| self.loaded(n, config)), refuses.then_some(problem));
             answer.postgres_version = Some(format!("{}.1", self.version));
-            let chore = UpgradeTask { stage: UpgradeTaskStage::Checked.into(), problem: self.objection.clone() };
-            answer.upgrade_task = self.has_both_versions(n).then_some(chore);
+            let task = UpgradeTask { stage: UpgradeTaskStage::Checked.into(), problem: self.objection.clone() };
+            answer.upgrade_task = self.has_both_versions(n).then_some(task);
             self.world.snapshot.answers.remove(&name);
             self.world.snapshot.answers.extend(has_agent.then_some((name, answer)));
             let status = if is_up && has_agent && !self.is_bad(n, "containers") { "True" } else { "False" };

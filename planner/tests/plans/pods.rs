@@ -36,7 +36,7 @@ fn a_template_is_merged_by_name() {
     assert_eq!(names(&spec["containers"]), json!(["postgres", "exporter"]));
     assert_eq!(names(&spec["containers"][0]["env"]), json!(["PGDATA", "PGHOST", "PGUSER", "TZ"]));
     assert_eq!(spec["containers"][1]["securityContext"]["capabilities"]["drop"], json!(["ALL"]));
-    assert_eq!(spec["initContainers"][1]["resources"]["requests"], json!({"cpu": 1, "memory": "32Mi"}));
+    assert_eq!(spec["initContainers"][1]["resources"]["requests"], json!({"cpu": "1", "memory": "32Mi"}));
     assert_eq!(spec["securityContext"]["fsGroup"], 70);
     assert_eq!(spec["volumes"][0]["emptyDir"]["sizeLimit"], "1Gi");
     assert_eq!(spec["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"][1]["weight"], 1);

@@ -91,7 +91,7 @@ fn the_read_write_service_moves_only_to_a_primary_that_admits_clients() {
 #[test]
 fn a_damaged_record_is_rebuilt_once_all_answer_and_a_newer_one_is_left() {
     let mut world = World::healthy(3);
-    let claim = world.record().unwrap().claim;
+    let claim = world.record().unwrap().voter_set;
     world.edit(ConfigMap, "shop-leadership", json!({"data": {"record": "{"}}));
     let answer = world.silence(3);
     assert_eq!(world.settle(), NOTHING);
@@ -99,7 +99,7 @@ fn a_damaged_record_is_rebuilt_once_all_answer_and_a_newer_one_is_left() {
     world.expect(Ready, "True Serving", "shop-1");
     world.snapshot.answers.insert("shop-3".into(), answer);
     world.settle();
-    assert_eq!(world.record().unwrap().claim, claim);
+    assert_eq!(world.record().unwrap().voter_set, claim);
 
     world.edit(ConfigMap, "shop-leadership", json!({"data": {"record": r#"{"format":2}"#}}));
     assert_eq!(world.settle(), NOTHING);

@@ -6,7 +6,7 @@ use howdah_planner::model::kind::Kind::*;
 use howdah_planner::model::snapshot::{Deletion, Loss};
 use howdah_planner::status::events::events;
 use howdah_planner::{accept, plan};
-use howdah_quorum::{Claim, MemberId};
+use howdah_quorum::{MemberId, VoterSet};
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 
@@ -19,8 +19,8 @@ const REMOVE_NEW: [&str; 2] = ["delete StatefulSet shop-12", "delete PersistentV
 type Change = fn(&mut World);
 
 fn vote(world: &mut World, voters: &[u64]) {
-    let claim = Claim { voters: voters.iter().copied().map(member).collect(), copies: 2 };
-    world.publish(&world.record().unwrap().claiming(claim));
+    let claim = VoterSet { voters: voters.iter().copied().map(member).collect(), copies: 2 };
+    world.publish(&world.record().unwrap().with_voter_set(claim));
 }
 
 /// The instance's node went down so many minutes ago, and the primary has done without it since.
@@ -28,7 +28,7 @@ pub fn lose(world: &mut World, ordinal: u64, minutes: i64) {
     world.silence(ordinal);
     let since = world.snapshot.now - SignedDuration::from_mins(minutes);
     world.snapshot.lost_nodes.insert(format!("node-{ordinal}"), Loss::NotReadySince(since));
-    let voters = world.record().unwrap().claim.voters;
+    let voters = world.record().unwrap().voter_set.voters;
     vote(world, &voters.iter().map(|voter| voter.id.0).filter(|id| *id != ordinal).collect::<Vec<_>>());
 }
 
@@ -221,7 +221,7 @@ fn a_replacement_with_nowhere_to_go_frees_its_turn_and_clones_only_with_another(
 }
 
 #[test]
-fn whatever_happens_midway_no_volume_goes_before_its_rival_votes() {
+fn whatever_happens_midway_no_volume_goes_before_its_replacement_votes() {
     let old_returns: Change = |world| run(world, 2, Phase::Detached);
     let never: Change = |world| world.edit_spec(json!({"failover": {"replaceAfter": "never"}}));
     let old_votes: Change = |world| {
@@ -308,12 +308,12 @@ fn what_lingers_of_a_replaced_instance_is_left_alone_and_its_successor_is_repair
 
     world.recreate();
     let mut sets = settle(&mut world);
-    sets.retain(|write| write.contains("StatefulSet") || write.contains("Claim"));
+    sets.retain(|write| write.contains("StatefulSet") || write.contains("VoterSet"));
     assert_eq!(sets, ["shop-1", "shop-12", "shop-3"].map(|name| format!("create StatefulSet {name}")));
 }
 
 #[test]
-fn a_lost_record_is_not_rebuilt_without_the_word_of_both_rivals() {
+fn a_lost_record_is_not_rebuilt_without_the_word_of_both_instances() {
     let mut world = voting();
     world.remove(ConfigMap, "shop-leadership");
     assert_eq!(settle(&mut world), NOTHING);
@@ -326,7 +326,7 @@ fn the_last_instance_is_copied_after_a_forced_promotion_though_it_admits_no_clie
     let mut world = World::healthy(3);
     lose(&mut world, 2, 15);
     world.silence(1);
-    let forced = world.record().unwrap().forced_to(Claim::alone(member(3)), None).won_by(member(3));
+    let forced = world.record().unwrap().forced_to(VoterSet::alone(member(3)), None).won_by(member(3));
     world.publish(&forced);
     run(&mut world, 3, Phase::Opening);
     assert_eq!(settle(&mut world), BEGIN);

@@ -12,7 +12,7 @@ use crate::world::World;
 fn record(world: &mut World, is_replica: bool) {
     let replica = is_replica.then_some(howdah_quorum::Replica { own: Timeline(1), ending: false });
     let mut record: Record = world.record().unwrap();
-    record = record.claiming(record.claim.clone());
+    record = record.with_voter_set(record.voter_set.clone());
     record.replica = replica;
     world.publish(&record);
     world.settle();

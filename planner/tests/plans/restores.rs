@@ -7,7 +7,7 @@ use howdah_crds::backup_status::Stage;
 use howdah_crds::status::ConditionType::{Healthy, Ready, Stalled};
 use howdah_crds::status::Phase;
 use howdah_planner::model::kind::Kind::*;
-use howdah_quorum::{Claim, MemberId};
+use howdah_quorum::{MemberId, VoterSet};
 use serde_json::{Value, json};
 
 use crate::stage::job_config;
@@ -82,8 +82,8 @@ fn react(world: &mut World, may_found: bool) {
             (answer.member, answer.has_data, answer.ready) = (Some(MemberId(*ordinal)), true, true);
             answer.phase = if index == 0 { Phase::Serving } else { Phase::Streaming };
         }
-        let claim = Claim { voters: sets.iter().copied().map(member).collect(), copies: 2 };
-        world.publish(&record.founded(member(sets[0]), "7001".into()).claiming(claim));
+        let claim = VoterSet { voters: sets.iter().copied().map(member).collect(), copies: 2 };
+        world.publish(&record.founded(member(sets[0]), "7001".into()).with_voter_set(claim));
     }
 }
 
@@ -110,7 +110,7 @@ fn three_guesses_in_place_each_keep_the_last_ones_volumes_for_a_while() {
         run(&mut world, true);
         world.expect_phase(PostgresRestore, &name, "Succeeded", world.snapshot.status.incarnation.as_ref().unwrap());
         world.expect(Healthy, "True AllInstancesReady", "");
-        assert_eq!(ordinals(&world, StatefulSet), [1, 2, 3].map(|seat| guess * 10 + seat));
+        assert_eq!(ordinals(&world, StatefulSet), [1, 2, 3].map(|index| guess * 10 + index));
         assert_eq!(world.get(Service, "shop-rw")["spec"]["selector"]["howdah.dev/instance"], format!("shop-{guess}1"));
         assert_eq!((stage(&world), world.config().bootstrap), (None, Bootstrap::InitdbIfNew));
         world.wait(3600);
@@ -126,7 +126,7 @@ fn three_guesses_in_place_each_keep_the_last_ones_volumes_for_a_while() {
     assert_eq!(world.settle(), [&ended[..], &noted].concat());
     world.expect_phase(PostgresRestore, "guess-1", "Failed", "Nothing was changed");
 
-    // Without its label, a claim is still not mistaken for a rival. Without its annotation, it is kept.
+    // Without its label, a claim is still not mistaken for a replacement. Without its annotation, it is kept.
     let unmarked = json!({"labels": {"howdah.dev/set-aside": null}, "annotations": {"howdah.dev/delete-at": null}});
     world.edit(PersistentVolumeClaim, "shop-2", json!({"metadata": unmarked}));
     world.wait(21 * 3600 + 60);

@@ -84,7 +84,7 @@ fn a_pod_with_no_node_shows_the_schedulers_reason_and_in_time_stalls() {
 fn healthy_needs_the_full_number_of_copies() {
     let mut world = World::healthy(5);
     let mut record = world.record().unwrap();
-    record.claim.copies = 2;
+    record.voter_set.copies = 2;
     world.publish(&record);
     world.pass();
     world.expect(Healthy, "False TooFewCopies", "");

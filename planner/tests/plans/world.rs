@@ -12,7 +12,7 @@ use howdah_planner::render::patch::stamp;
 use howdah_planner::render::plan::{Step, Write};
 use howdah_planner::template::merge::merge;
 use howdah_planner::{accept, plan, status};
-use howdah_quorum::{Claim, Member, MemberId, Record};
+use howdah_quorum::{Member, MemberId, Record, VoterSet};
 use serde_json::{Value, json};
 
 pub use howdah_planner::template::merge::patch as merge_patch;
@@ -127,8 +127,8 @@ impl World {
         let mut world = Self::started_with(instances, fields);
         world.settle();
         let copies = if instances == 1 { 1 } else { instances.div_ceil(2).max(2) as usize };
-        let claim = Claim { voters: (1..=instances).map(member).collect(), copies };
-        let record = world.record().unwrap().founded(member(1), "7001".into()).claiming(claim);
+        let claim = VoterSet { voters: (1..=instances).map(member).collect(), copies };
+        let record = world.record().unwrap().founded(member(1), "7001".into()).with_voter_set(claim);
         for ordinal in 1..=instances {
             let answer = world.answer(ordinal);
             (answer.member, answer.has_data, answer.ready) = (Some(MemberId(ordinal)), true, true);

@@ -10,15 +10,15 @@ impl Node {
     /// holds the records before this point, unless an election is forced.
     pub fn secured(&self) -> Option<Position> {
         let (Server::Primary(primary), true) = (self.server()?, self.is_serving()) else { return None };
-        let (claim, sync) =
-            (&self.record().filter(|record| record.replica.is_none())?.claim, &self.stored.term.as_ref()?.sync);
+        let (voter_set, sync) =
+            (&self.record().filter(|record| record.replica.is_none())?.voter_set, &self.stored.term.as_ref()?.sync);
         let on = |members: &BTreeSet<Member>, standbys: usize| {
             let mut flushed: Vec<Lsn> = self.senders_of(primary, members).map(|sender| sender.flushed).collect();
             flushed.sort_by(|a, b| b.cmp(a));
             standbys.checked_sub(1).map_or(Some(primary.flushed), |nth| flushed.get(nth).copied())
         };
-        // The sync setting runs ahead of the claim while that is being made stronger.
-        let lsn = on(&claim.voters, claim.copies.saturating_sub(1))?.min(on(&sync.standbys, sync.count)?);
+        // The sync setting runs ahead of the voter set while that is being made stronger.
+        let lsn = on(&voter_set.voters, voter_set.copies.saturating_sub(1))?.min(on(&sync.standbys, sync.count)?);
         Some(Position { timeline: primary.timeline, lsn })
     }
 

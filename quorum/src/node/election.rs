@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Node;
-use crate::{Condition, Duty, Effect, Member, Position, Record, Server, Settings, Verb};
+use crate::{Condition, Effect, Member, Position, Record, ReplicationMode, Server, Settings, Verb};
 
 impl Node {
     /// The record that takes an election a step further, if this member should write one.
@@ -45,18 +45,18 @@ impl Node {
             Some(Condition::Hung) => true,
             Some(Condition::Down | Condition::Up | Condition::Streaming) => !record.is_led_by(voter.id),
         };
-        record.claim.voters.iter().filter(able).count()
+        record.voter_set.voters.iter().filter(able).count()
     }
 
     pub(super) fn can_elect(&self, record: &Record) -> bool {
-        usize::from(self.votes()) + self.reachable_voters(record) >= record.claim.read_quorum()
+        usize::from(self.votes()) + self.reachable_voters(record) >= record.voter_set.read_quorum()
     }
 
     /// Whether the primary and the standbys that still see it are enough to commit.
     pub(super) fn others_see_primary(&self, record: &Record) -> bool {
-        let standbys = record.claim.voters.iter().filter(|voter| !record.is_led_by(voter.id));
+        let standbys = record.voter_set.voters.iter().filter(|voter| !record.is_led_by(voter.id));
         let witnesses = standbys.filter_map(|voter| self.word_of(voter)).filter(|report| report.sees_primary).count();
-        witnesses > 0 && witnesses + 1 >= record.claim.copies
+        witnesses > 0 && witnesses + 1 >= record.voter_set.copies
     }
 
     /// Fixes this member's answer to the open election, once its promise is stored and its WAL cannot grow.
@@ -66,7 +66,9 @@ impl Node {
         if !promised || !self.votes() || self.fenced_at().is_some() || self.is_foreign() {
             return;
         }
-        let is_fenced = |settings: Option<&Settings>| settings.is_some_and(|settings| settings.duty == Duty::Fenced);
+        let is_fenced = |settings: Option<&Settings>| {
+            settings.is_some_and(|settings| settings.replication_mode == ReplicationMode::Fenced)
+        };
         let end = match self.settled_server() {
             Some(Server::Stopped { end }) => *end,
             Some(Server::Standby(standby)) => {
@@ -85,7 +87,7 @@ impl Node {
     fn choose(&self, record: &Record) -> Option<Record> {
         let mut answers = Vec::new();
         let mut awaited = None;
-        for voter in &record.claim.voters {
+        for voter in &record.voter_set.voters {
             let (end, stopping, slots) = match self.report_of(voter) {
                 _ if Some(voter.id) == self.durable.id => {
                     (self.fenced_at(), self.stopping_since.is_some(), self.slot_copies())
@@ -104,8 +106,8 @@ impl Node {
             }
         }
         let &(end, merit, Reverse(best)) =
-            answers.iter().max().filter(|_| answers.len() >= record.claim.read_quorum())?;
-        // In a switchover the old primary answers first, and a better heir is about to.
+            answers.iter().max().filter(|_| answers.len() >= record.voter_set.read_quorum())?;
+        // In a switchover the old primary answers first, and a better candidate is about to.
         let hold_on = awaited > Some(merit) && self.since(self.reign_since) < self.policy.courtesy();
         if hold_on { None } else { self.outcome(record, best.clone(), end, answers.len()) }
     }

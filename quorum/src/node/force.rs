@@ -1,10 +1,10 @@
-//! Elections that go past the claim, and so can lose acknowledged commits: among volumes that have come back, on
+//! Elections that go past the voter set, and so can lose acknowledged commits: among volumes that have come back, on
 //! request, and in `Async`.
 
 use std::collections::BTreeSet;
 
 use super::Node;
-use crate::{Claim, Condition, Data, Durability, Holder, Instance, Lsn, Member, Record, Repair, Report, Verb};
+use crate::{Condition, Data, Durability, Holder, Instance, Lsn, Member, Record, Repair, Report, Verb, VoterSet};
 
 /// The data of a member that awaits a rewind is still whole.
 fn holder(report: &Report) -> Option<Holder<'_>> {
@@ -19,7 +19,7 @@ fn is_accounted_for(report: &Report) -> bool {
 }
 
 impl Node {
-    /// The record that opens an election among other voters than the claim needs. All must answer, so the furthest wins.
+    /// The record that opens an election among other voters than the voter set needs. All must answer, so the furthest wins.
     pub(super) fn forcing(&self, record: &Record) -> Option<Record> {
         if !self.is_abandoned(record) || self.stored.repair.is_some() || self.stored.id != self.durable.id {
             return None;
@@ -42,11 +42,11 @@ impl Node {
         let named = self.is_asked_to_force(record).then(|| self.instance.clone());
         if named.is_none() && !all_are_back {
             let voters = self.close_followers(record);
-            return (!voters.is_empty()).then(|| record.forced_to(Claim { voters, copies: 1 }, None));
+            return (!voters.is_empty()).then(|| record.forced_to(VoterSet { voters, copies: 1 }, None));
         }
         let member = |holder: &Holder| Member { instance: holder.instance.clone(), id: holder.id };
         let voters = holders.iter().map(member).chain(named.as_ref().and(self.me())).collect();
-        let election = record.forced_to(Claim { voters, copies: 1 }, named);
+        let election = record.forced_to(VoterSet { voters, copies: 1 }, named);
         Some(if holders.iter().any(|it| it.returned.is_some()) { election.leaping(self.next_id) } else { election })
     }
 
@@ -76,7 +76,7 @@ impl Node {
             return BTreeSet::new();
         };
         // The primary may have heard of another durability already.
-        if record.claim.copies > 1 {
+        if record.voter_set.copies > 1 {
             return BTreeSet::new();
         }
         let received = |voter: &Member| -> Option<Lsn> {
@@ -86,6 +86,6 @@ impl Node {
             self.word_of(voter).filter(|report| report.condition != Condition::Failed)?.received
         };
         let close = |voter: &&Member| received(voter).is_some_and(|lsn| end.0.saturating_sub(lsn.0) <= max_lag_bytes);
-        record.claim.voters.iter().filter(|voter| !record.is_led_by(voter.id)).filter(close).cloned().collect()
+        record.voter_set.voters.iter().filter(|voter| !record.is_led_by(voter.id)).filter(close).cloned().collect()
     }
 }

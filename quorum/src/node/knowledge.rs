@@ -233,7 +233,7 @@ impl Node {
                 let stale = self.record().is_some_and(|ours| ours.serial > record.serial);
                 let overtook = swap.is_none_or(|to| record.serial >= to.serial);
                 self.learn_stored_record(record.clone());
-                self.follow.note_read(!stale && self.durable.id.is_some_and(|id| !record.claim.lists(id)));
+                self.follow.note_read(!stale && self.durable.id.is_some_and(|id| !record.voter_set.lists(id)));
                 overtook && !stale
             }
             (Answer::Unknown | Answer::Swapped, swap) => {

@@ -2,7 +2,8 @@
 
 use super::{Node, PROXY_PERIOD};
 use crate::{
-    Action, Claim, Data, MemberId, Observation, Record, Repair, Replica, Server, Shutdown, Term, Timeline, Verb, claim,
+    Action, Data, MemberId, Observation, Record, Repair, Replica, Server, Shutdown, Term, Timeline, Verb, VoterSet,
+    voter_set,
 };
 
 /// Whether the action may take long, and can be given up for another.
@@ -114,7 +115,7 @@ impl Node {
                 (self.me(), &observation.data, &observation.server)
                 && let Some(timeline) = observation.is_copy.then_some(Timeline(1)).or(end.map(|end| end.timeline))
             {
-                let sync = claim::first_sync(&me, &Claim::alone(me.clone()), &self.policy);
+                let sync = voter_set::first_sync(&me, &VoterSet::alone(me.clone()), &self.policy);
                 let (epoch, promoted) = (record.epoch.next(), !observation.is_copy);
                 self.durable.term = Some(Term { epoch, timeline, promoted, sync });
             }
@@ -148,10 +149,10 @@ impl Node {
         (record.founder.as_ref() == Some(&self.instance)).then_some(founded)
     }
 
-    /// A stopping voter keeps to its duty until the primary has done without it, or the election is over.
+    /// A stopping voter keeps to its replication mode until the primary has done without it, or the election is over.
     fn is_needed_a_moment(&self, record: &Record) -> bool {
         let others_stay =
-            record.claim.voters.iter().filter_map(|voter| self.report_of(voter)).any(|peer| !peer.stopping);
+            record.voter_set.voters.iter().filter_map(|voter| self.report_of(voter)).any(|peer| !peer.stopping);
         self.votes() && !self.leads() && others_stay && self.may_linger()
     }
 
@@ -169,7 +170,7 @@ impl Node {
             let handing_over = self.lead.abdicated || electing;
             return (!handing_over || self.server_age() >= self.policy.courtesy()).then_some(Action::Exit);
         }
-        if self.leads() && matches!(server, Server::Primary(_)) && self.has_heir(record, None) {
+        if self.leads() && matches!(server, Server::Primary(_)) && self.has_candidate(record, None) {
             let early = self.stopping_since.is_some_and(|since| self.since(since) < PROXY_PERIOD);
             return (!early).then(|| self.hand_over(self.request(Verb::Switchover).cloned(), self.may_linger()));
         }

@@ -217,7 +217,7 @@ impl Node {
             return None;
         }
         let swap = self.record().filter(|_| !self.estranged).and_then(|record| {
-            let to = [Self::founding, Self::electing, Self::forcing, Self::relaying, Self::claiming]
+            let to = [Self::founding, Self::electing, Self::forcing, Self::relaying, Self::with_voter_set]
                 .into_iter()
                 .find_map(|it| it(self, record))?;
             Some(Call::Swap { from: record.serial, to: Box::new(to) })
@@ -302,7 +302,7 @@ impl Node {
     }
 
     fn votes(&self) -> bool {
-        self.record().zip(self.durable.id).is_some_and(|(record, id)| record.claim.lists(id))
+        self.record().zip(self.durable.id).is_some_and(|(record, id)| record.voter_set.lists(id))
     }
 
     /// The member's report, if it is recent.

@@ -2,13 +2,16 @@
 
 use super::Node;
 use crate::{
-    Action, Calling, Claim, Feed, Member, Position, Primary, Record, Repair, Replica, Server, Shutdown, Timeline,
+    Action, DesiredRole, Feed, Member, Position, Primary, Record, Repair, Replica, Server, Shutdown, Timeline, VoterSet,
 };
 
 impl Node {
     /// Whether this primary is to stop for good. It serves on while no election could follow.
     pub(super) fn is_demoting(&self, record: &Record) -> bool {
-        self.policy.calling == Calling::Follow && record.replica.is_none() && self.leads() && self.can_elect(record)
+        self.policy.desired_role == DesiredRole::Follow
+            && record.replica.is_none()
+            && self.leads()
+            && self.can_elect(record)
     }
 
     /// The record that a leader writes about the cluster's standing with its source.
@@ -19,16 +22,16 @@ impl Node {
         let Some(Server::Primary(relay @ Primary { feed: Some(feed), .. })) = self.settled_server() else {
             return None;
         };
-        let alone = Claim::alone(self.me()?);
+        let alone = VoterSet::alone(self.me()?);
         match feed {
             // The others hold the same WAL, and must not be elected while the leader's is replaced.
-            _ if self.loss(relay).is_some() => (record.claim != alone).then(|| record.claiming(alone)),
+            _ if self.loss(relay).is_some() => (record.voter_set != alone).then(|| record.with_voter_set(alone)),
             _ if relay.timeline != record.timeline => Some(record.on_timeline(relay.timeline)),
-            Feed::Drained(end) if self.policy.calling == Calling::Lead => {
-                let holders = self.senders_of(relay, &record.claim.voters).filter(|sender| sender.flushed >= *end);
+            Feed::Drained(end) if self.policy.desired_role == DesiredRole::Lead => {
+                let holders = self.senders_of(relay, &record.voter_set.voters).filter(|sender| sender.flushed >= *end);
                 let replica = Some(Replica { ending: true, ..replica });
                 let election = Record { replica, ..record.opened_for(Some(self.instance.clone())) };
-                (holders.count() + 1 >= record.claim.voters.len()).then_some(election)
+                (holders.count() + 1 >= record.voter_set.voters.len()).then_some(election)
             }
             Feed::Open | Feed::Lost(_) | Feed::Drained(_) => None,
         }
@@ -36,14 +39,14 @@ impl Node {
 
     pub(super) fn loss(&self, relay: &Primary) -> Option<Repair> {
         let Some(Feed::Lost(repair)) = relay.feed else { return None };
-        (self.policy.calling == Calling::Follow).then_some(repair)
+        (self.policy.desired_role == DesiredRole::Follow).then_some(repair)
     }
 
     /// A relay keeps its identity through a repair, since it is the only voter.
     pub(super) fn realign(&mut self, record: &Record, server: &Server) -> Option<Action> {
         if let Server::Primary(relay) = server
             && let Some(repair) = self.loss(relay)
-            && record.claim.voters.len() == 1
+            && record.voter_set.voters.len() == 1
             && self.durable.repair.is_none()
         {
             (self.durable.repair, self.follow.rewinding) = (Some(Repair::Clone), repair == Repair::Rewind);
@@ -58,7 +61,7 @@ impl Node {
     /// later election. So a promotion takes every voter's answer, and without them is put off.
     pub(super) fn outcome(&self, record: &Record, winner: Member, end: Position, answers: usize) -> Option<Record> {
         let Some(replica) = record.replica else { return Some(record.won_by(winner)) };
-        if replica.ending && answers == record.claim.voters.len() {
+        if replica.ending && answers == record.voter_set.voters.len() {
             Some(record.branched_by(replica, winner, end.timeline))
         } else {
             let waits = replica.ending && self.since(self.reign_since) < self.policy.courtesy() * 3;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Moment, Node, Retry, Seen};
 use crate::{
-    Action, Address, Call, Disk, Door, Duty, Lsn, Position, Record, Repair, Server, Settings, Shutdown, Source,
-    Standby, StartAs, Upstream,
+    Access, Action, Address, Call, Disk, Lsn, Position, Record, Repair, ReplicationMode, Server, Settings, Shutdown,
+    Source, Standby, StartAs, Upstream,
 };
 
 /// How long a standby may fail to stream from a primary that it can reach, before it climbs a rung. It outlasts
@@ -136,7 +136,7 @@ impl Node {
 
     /// Whether the server is set to follow this epoch's primary.
     pub(super) fn follows_now(&self, standby: &Standby) -> bool {
-        matches!(&standby.settings, Some(Settings { duty: Duty::Follow(upstream), .. }) if upstream.epoch == self.epoch())
+        matches!(&standby.settings, Some(Settings { replication_mode: ReplicationMode::Follow(upstream), .. }) if upstream.epoch == self.epoch())
     }
 
     /// What the record's primary says of itself.
@@ -157,9 +157,12 @@ impl Node {
 
     /// The upstream that the server already has, if it is this epoch's.
     fn set_upstream(&self) -> Option<&Upstream> {
-        match &self.written.as_ref().or(self.server()?.settings())?.duty {
-            Duty::Follow(upstream) if upstream.epoch == self.epoch() => Some(upstream),
-            Duty::Follow(_) | Duty::Fenced | Duty::Lead { .. } | Duty::Relay(_) => None,
+        match &self.written.as_ref().or(self.server()?.settings())?.replication_mode {
+            ReplicationMode::Follow(upstream) if upstream.epoch == self.epoch() => Some(upstream),
+            ReplicationMode::Follow(_)
+            | ReplicationMode::Fenced
+            | ReplicationMode::Lead { .. }
+            | ReplicationMode::Relay(_) => None,
         }
     }
 
@@ -180,9 +183,15 @@ impl Node {
         let hoping =
             *server == Server::Starting && self.server_age() >= INCONSISTENT && self.missed_branch(record).is_none();
         let welcome = self.set_upstream().is_some() || self.prepared_source().is_some();
-        let duty = self.upstream().filter(|_| (known || hoping) && welcome).map_or(Duty::Fenced, Duty::Follow);
-        let mut settings =
-            Settings { door: Door::Closed, hasty: matches!(duty, Duty::Follow(_)) && self.is_changing_hands(), duty };
+        let replication_mode = self
+            .upstream()
+            .filter(|_| (known || hoping) && welcome)
+            .map_or(ReplicationMode::Fenced, ReplicationMode::Follow);
+        let mut settings = Settings {
+            access: Access::Closed,
+            hasty: matches!(replication_mode, ReplicationMode::Follow(_)) && self.is_changing_hands(),
+            replication_mode,
+        };
         match server {
             Server::Stopped { .. } => {
                 let due = self.follow.restarts.is_due(self.now) && !self.stands_aside(record);
@@ -190,19 +199,19 @@ impl Node {
             }
             Server::Standby(standby) => {
                 // Readers come in once it streams: before that it may hold commits that a failover discarded.
-                let was_open = standby.settings.as_ref().is_some_and(|settings| settings.door == Door::Open);
+                let was_open = standby.settings.as_ref().is_some_and(|settings| settings.access == Access::Open);
                 if was_open || (known && standby.streaming) {
-                    settings.door = Door::Open;
+                    settings.access = Access::Open;
                 }
                 let loaded = standby.settings.as_ref() == Some(&settings);
                 self.apply(settings, server)
                     .or_else(|| (!known && loaded).then(|| self.compare(record, standby)).flatten())
             }
             Server::Starting | Server::Silent | Server::Primary(_) => {
-                let door = self.written.as_ref().map_or(Door::Closed, |written| written.door);
+                let access = self.written.as_ref().map_or(Access::Closed, |written| written.access);
                 // With no answer and no memory of what was written, a follower's settings cannot be told from a fence.
-                let blind = self.written.is_none() && known && settings.duty == Duty::Fenced;
-                if blind { None } else { self.apply(Settings { door, ..settings }, server) }
+                let blind = self.written.is_none() && known && settings.replication_mode == ReplicationMode::Fenced;
+                if blind { None } else { self.apply(Settings { access, ..settings }, server) }
             }
         }
     }
@@ -210,8 +219,8 @@ impl Node {
     /// While the others can elect a primary and commit, a stopped member waits out the failover. Clients still come to
     /// an old primary, and a closed port turns them away sooner than its postgres would.
     fn stands_aside(&self, record: &Record) -> bool {
-        let others = record.claim.voters.iter().filter(|voter| self.is_up(voter)).count();
-        self.is_changing_hands() && others >= record.claim.read_quorum().max(record.claim.copies)
+        let others = record.voter_set.voters.iter().filter(|voter| self.is_up(voter)).count();
+        self.is_changing_hands() && others >= record.voter_set.read_quorum().max(record.voter_set.copies)
     }
 
     /// Decides, for a fenced standby, whether it can follow the new primary as it is.
@@ -259,7 +268,7 @@ impl Node {
                 (PATIENCE * (1 << self.follow.rung.saturating_sub(2).min(8))).min(LONGEST_PATIENCE)
             }
         };
-        // No repair of the data mends a network.
+        // No repair of the data fixes a network.
         let reachable = self.follow.reached_at.is_some_and(|at| self.since(at) < self.policy.after);
         if !reachable || self.prepared_source().is_none() || self.since(self.follow.progress_at) < patience {
             return;

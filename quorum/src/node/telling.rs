@@ -1,7 +1,7 @@
 //! What a node says of itself.
 
 use super::Node;
-use crate::{Action, Condition, Data, Disk, Door, Health, Phase, Repair, Report, Server, Source};
+use crate::{Access, Action, Condition, Data, Disk, Health, Phase, Repair, Report, Server, Source};
 
 impl Node {
     pub fn report(&self) -> Report {
@@ -25,7 +25,7 @@ impl Node {
 
     pub fn health(&self) -> Health {
         let phase = self.phase();
-        let open = self.server().and_then(Server::settings).is_some_and(|settings| settings.door == Door::Open);
+        let open = self.server().and_then(Server::settings).is_some_and(|settings| settings.access == Access::Open);
         let ready = match phase {
             Phase::Serving | Phase::Blocked => true,
             Phase::Streaming => open && self.follow.is_within_lag_limit(self.now, self.policy.max_lag),

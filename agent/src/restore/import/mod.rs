@@ -1,7 +1,7 @@
 //! Copies the roles and databases of any PostgreSQL into a draft that initdb has made.
 
+mod inventory;
 mod roles;
-mod survey;
 
 use std::path::Path;
 
@@ -9,12 +9,13 @@ use anyhow::{Result, anyhow};
 use howdah_contract::pod::APP;
 use howdah_contract::repository::ImportConfig;
 
-use self::survey::Survey;
+use self::inventory::Inventory;
 use super::progress::{Stage, percent};
 use super::settings::Settings;
-use super::{Lasting, Server, Site};
+use super::{Server, Site};
+use crate::clients::remote::{Remote, judge};
 use crate::postgres::{args, sql};
-use crate::remote::{Remote, judge};
+use crate::problem::Lasting;
 use crate::{SecretSource, files};
 
 /// It exists in every cluster, and so is filled and not created.
@@ -26,7 +27,7 @@ const PORCH: &str = "howdah_import";
 /// A server that has answered, and what is to be taken from it.
 pub(super) struct Origin {
     remote: Remote,
-    databases: Vec<survey::Database>,
+    databases: Vec<inventory::Database>,
     roles: Vec<roles::Role>,
 }
 
@@ -34,9 +35,9 @@ impl Site {
     pub(super) async fn examine(&self, import: &ImportConfig, secrets: &dyn SecretSource) -> Result<Origin> {
         let (folder, field) = (self.private_folder().join("source"), "spec.bootstrap.import.connectionSecret");
         let remote = Remote::open(folder, field, &import.connection_secret, secrets).await?;
-        let survey: Survey = remote.ask(&self.runner, survey::QUERY).await?;
-        let roles: Vec<_> = remote.ask(&self.runner, &roles::query(survey.shows_verifiers)).await?;
-        let databases = survey.choose(&import.databases, self.major, roles.len())?;
+        let inventory: Inventory = remote.ask(&self.runner, inventory::QUERY).await?;
+        let roles: Vec<_> = remote.ask(&self.runner, &roles::query(inventory.shows_verifiers)).await?;
+        let databases = inventory.choose(&import.databases, self.major, roles.len())?;
         self.check_room(bytes(&databases).saturating_add(super::WAL_BYTES)).await?;
         Ok(Origin { remote, databases, roles })
     }
@@ -52,7 +53,7 @@ impl Site {
         let made = client.batch_execute(&roles::script(&roles, remote.password())).await;
         made.map_err(|error| match error.as_db_error() {
             Some(refusal) => {
-                Lasting(format!("cannot copy the roles: {}. Mend that on the source", refusal.message())).into()
+                Lasting(format!("cannot copy the roles: {}. Fix that on the source", refusal.message())).into()
             }
             None => anyhow!(error),
         })?;
@@ -103,6 +104,6 @@ impl Site {
 /// The database's own settings come with it, and must not hinder its loading.
 const WRITABLE: &str = "-c default_transaction_read_only=off -c statement_timeout=0 -c role=none";
 
-fn bytes(databases: &[survey::Database]) -> u64 {
+fn bytes(databases: &[inventory::Database]) -> u64 {
     databases.iter().fold(0, |sum, database| sum.saturating_add(database.bytes))
 }

@@ -7,7 +7,7 @@ use howdah_contract::pod::{APP, PEER_ROLE, POOLER_ROLE};
 use postgres_protocol::escape::{escape_identifier as ident, escape_literal as literal};
 use serde::Deserialize;
 
-use super::survey::MOST_ROLES;
+use super::inventory::MOST_ROLES;
 
 pub fn query(shows_verifiers: bool) -> String {
     let (table, verifier) = if shows_verifiers { ("pg_authid", "rolpassword") } else { ("pg_roles", "NULL") };

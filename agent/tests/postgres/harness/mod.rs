@@ -18,7 +18,7 @@ use howdah_contract::config::{AgentConfig, Tuning};
 use howdah_contract::provision::Provision;
 use howdah_contract::report::Problem;
 use howdah_contract::settings::Settings;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_proto::Phase;
 use howdah_quorum::{Record, Request, Verb, quorum_copies};
 use tempfile::TempDir;
@@ -189,12 +189,12 @@ impl Cluster {
             let size = self.instances.len();
             let copies =
                 if self.register.config.borrow().durability == Durability::Async { 1 } else { quorum_copies(size) };
-            ensure!((record.claim.voters.len(), record.claim.copies) == (size, copies), "{record:?}");
+            ensure!((record.voter_set.voters.len(), record.voter_set.copies) == (size, copies), "{record:?}");
             for (n, instance) in self.instances.iter().enumerate() {
                 let status = instance.status().await?;
                 let phase = if n == primary { Phase::Serving } else { Phase::Streaming };
                 ensure!(status.ready && status.phase() == phase && status.record == record.to_json(), "{status:?}");
-                ensure!(record.claim.lists(status.member_id.parse()?), "{status:?}");
+                ensure!(record.voter_set.lists(status.member_id.parse()?), "{status:?}");
             }
             Ok(primary)
         })

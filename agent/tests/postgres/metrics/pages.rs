@@ -135,7 +135,7 @@ async fn a_server_that_lets_nobody_in_gets_one_caller(primary: &Instance) {
     let newcomers =
         "SELECT count(*) FROM pg_locks WHERE NOT granted AND pid NOT IN (SELECT pid FROM pg_stat_get_activity(NULL))";
     let waiting: i64 = locker.query_one(newcomers, &[]).await.unwrap().get(0);
-    assert!((1..=4).contains(&waiting), "one scrape should wait, and at most three other chores, but {waiting} do");
+    assert!((1..=4).contains(&waiting), "one scrape should wait, and at most three other tasks, but {waiting} do");
     drop(locker);
     let is_up = async || Scrape::of(primary).await?.value("pg_up").filter(|up| *up == 1.0).context("it is down");
     eventually("a good scrape", is_up).await;

@@ -178,12 +178,12 @@ async fn a_prepared_transaction_is_kept(source: &Cluster, expected: &str) {
 
 /// Its target is on the first timeline, though the source's history goes on.
 async fn a_cluster_of_the_same_name_takes_the_sources_place(source: &Cluster, time: Timestamp, expected: &str) {
-    let mut heir = founder(source, 2, goal(Target::Time(time)));
-    heir.register.record.send_replace(Record::new("second".into(), "db-0".into()));
-    heir.register.config.send_modify(|config| config.archive = source.register.config.borrow().archive.clone());
-    heir[1].start();
-    assert_holds(&mut heir, expected).await;
-    let data = heir[0].layout.data();
+    let mut successor = founder(source, 2, goal(Target::Time(time)));
+    successor.register.record.send_replace(Record::new("second".into(), "db-0".into()));
+    successor.register.config.send_modify(|config| config.archive = source.register.config.borrow().archive.clone());
+    successor[1].start();
+    assert_holds(&mut successor, expected).await;
+    let data = successor[0].layout.data();
     let origin: Origin = serde_json::from_slice(&fs::read(data.join("howdah-origin.json")).unwrap()).unwrap();
     assert_eq!((origin.succeeds.unwrap().as_str(), origin.presumed), ("first", true));
     let timeline = Timeline(source.record().timeline.0 + 1);
@@ -191,10 +191,10 @@ async fn a_cluster_of_the_same_name_takes_the_sources_place(source: &Cluster, ti
     let timelines: Vec<_> = Lineage::parse(timeline, &history).unwrap().timelines().skip(1).collect();
     assert_eq!(timelines, [(timeline, origin.restored_from.unwrap().lsn)]);
 
-    heir.backup(BackupType::Full).await;
-    heir.write().await;
-    heir.flush().await;
-    assert_holds(&mut founder(&heir, 1, Goal::default()), &rows(&heir[0]).await).await;
+    successor.backup(BackupType::Full).await;
+    successor.write().await;
+    successor.flush().await;
+    assert_holds(&mut founder(&successor, 1, Goal::default()), &rows(&successor[0]).await).await;
 }
 
 #[tokio::test]

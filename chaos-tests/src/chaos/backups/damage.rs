@@ -1,15 +1,15 @@
 //! A repository that no longer gives back what was put in.
 
 use anyhow::{Context, Result, bail, ensure};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::moment::Moment;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde_json::json;
 
 use super::stage::Stage;
-use crate::api::{Kind, Object};
 use crate::backups::{BackupType, Verdict, new_key};
 use crate::cluster::PATIENCE_SECONDS;
-use crate::workload::Moment;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Harm {

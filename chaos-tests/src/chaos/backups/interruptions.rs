@@ -1,19 +1,20 @@
 //! A fault in the middle of a backup.
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::bucket::BucketFault;
+use howdah_lab::machine::Process;
+use howdah_lab::moment::Moment;
+use howdah_lab::wait::until;
 use rand::rngs::StdRng;
 use serde_json::{Value, json};
 
 use super::stage::{Backup, Stage};
-use crate::api::{Kind, Object};
 use crate::backups::{BackupType, Verdict};
 use crate::chaos::arena::Arena;
 use crate::chaos::fault::Fault;
 use crate::chaos::on_lab::{OnLab, last};
 use crate::cluster::PATIENCE_SECONDS;
-use crate::lab::{BucketFault, Process};
-use crate::wait::until;
-use crate::workload::Moment;
 
 /// Longer than a Job's retries take.
 const VERDICT_SECONDS: u64 = 900;

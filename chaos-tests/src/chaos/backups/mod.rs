@@ -10,6 +10,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use howdah_lab::bucket::BucketFault;
+use howdah_lab::progress::step;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -20,9 +22,7 @@ use super::arena::Arena;
 use super::on_lab::OnLab;
 use super::{Interrupts, say};
 use crate::diagnostics;
-use crate::lab::BucketFault;
 use crate::namespace::Namespace;
-use crate::progress::step;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Scenario {

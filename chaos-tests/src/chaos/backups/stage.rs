@@ -4,12 +4,13 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::moment::Moment;
 use serde_json::{Value, json};
 
 use crate::backups::{BackupType, Repository, Verdict, new_key};
 use crate::cluster::{Cluster, PATIENCE_SECONDS};
 use crate::namespace::Namespace;
-use crate::workload::{Moment, Style, Writer};
+use crate::workload::{Style, Writer};
 
 /// Several times what a backup holds in memory, so that PostgreSQL is still sending when a fault comes.
 const BALLAST: &str = "

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::bucket::BucketFault;
+use howdah_lab::moment::Moment;
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
@@ -14,8 +16,6 @@ use crate::chaos::arena::Arena;
 use crate::chaos::fault::Fault;
 use crate::chaos::on_lab::OnLab;
 use crate::cluster::PATIENCE_SECONDS;
-use crate::lab::BucketFault;
-use crate::workload::Moment;
 
 pub async fn play(stage: &Stage, rng: &mut StdRng) -> Result<String> {
     let (cluster, lab) = (&stage.cluster, stage.cluster.lab());

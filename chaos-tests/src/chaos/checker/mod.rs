@@ -10,11 +10,11 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::wait::until;
 
 use super::arena::Arena;
 use super::journal::{Check, Journal, Outcome};
 use crate::cluster::Member;
-use crate::wait::until;
 use crate::workload::{History, Ledger};
 
 const NOTHING_LOST: &str = "Every acknowledged commit is stored";

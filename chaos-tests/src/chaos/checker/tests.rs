@@ -4,15 +4,16 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use howdah_lab::api::Kind;
+use howdah_lab::moment::Moment;
+use howdah_lab::process::Run;
 use rand::rngs::StdRng;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::Kind;
 use crate::chaos::fault::Fault;
 use crate::cluster::Record;
-use crate::process::Run;
-use crate::workload::{Event, Moment};
+use crate::workload::Event;
 
 const NOBODY: u32 = 65534;
 /// The largest value in the table, whose bytes are found in no other.

@@ -3,12 +3,12 @@
 use std::io::IsTerminal;
 
 use anyhow::{Result, ensure};
+use howdah_lab::api::Object;
 use serde_json::Value;
 
 use super::OwnCluster;
 use super::fitness::effect;
 use super::scratch::Scratch;
-use crate::api::Object;
 use crate::chaos::fault::Fault;
 use crate::chaos::{Plan, say};
 use crate::workload::client::{MAX_LOGINS, MAX_SESSIONS_PER_SERVER, RETRY};

@@ -2,9 +2,9 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
+use howdah_lab::api::Object;
 use serde_json::Value;
 
-use crate::api::Object;
 use crate::chaos::fault::Fault;
 use crate::cluster::{Record, pod_of};
 

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::api::Object;
+use howdah_lab::process::Run;
 use serde_json::Value;
 
 use super::Options;
-use crate::api::Object;
-use crate::process::Run;
 
 const READ_DEADLINE: Duration = Duration::from_secs(30);
 

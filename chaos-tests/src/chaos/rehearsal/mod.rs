@@ -8,19 +8,20 @@ mod scratch;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::process::Run;
+use howdah_lab::wait::until;
 use rand::rngs::StdRng;
 use serde_json::Value;
 
-pub use self::fitness::admit;
 use self::kubectl::Kubectl;
 use self::scratch::Scratch;
 use super::arena::Arena;
 use super::fault::Fault;
 use super::{Interrupts, Plan, by_api, say, storm};
-use crate::api::{Kind, Object};
 use crate::cluster::Record;
-use crate::process::Run;
-use crate::wait::until;
+
+pub use self::fitness::admit;
 
 const CLUSTERS: &str = "postgresclusters.howdah.dev";
 /// A real pod may wait minutes for its volume to move, and a real clone takes longer.

@@ -6,14 +6,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Value, json};
 
 use super::OwnCluster;
-use crate::api::{Kind, Object};
 use crate::chaos::arena::Arena;
 use crate::cluster::{PATIENCE_SECONDS, pod_of};
-use crate::wait::until;
 use crate::workload::{Database, Login};
 
 const PREFIX: &str = "howdah_rehearsal_";

@@ -5,8 +5,9 @@ mod timeline;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use howdah_lab::moment::Moment;
+
 use super::journal::{self, Journal, Outage, Role, SHORTEST_OUTAGE, clock};
-use crate::workload::Moment;
 
 const STYLE: &str = "body{font:15px/1.4 system-ui,sans-serif;margin:2em auto;padding:0 1em;max-width:1200px;color:#222}\
     h1{margin-bottom:.3em}h2{margin:1.4em 0 .4em}svg{display:block;width:100%;margin-bottom:6px}svg text{font-size:11px}\

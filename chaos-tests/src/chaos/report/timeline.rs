@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use howdah_lab::moment::Moment;
+
 use super::escape;
 use crate::chaos::journal::{Journal, Outage, clock};
-use crate::workload::Moment;
 
 const ROW_SECONDS: usize = 180;
 const WIDTH: f64 = 1080.0;

@@ -1,10 +1,10 @@
 //! Certificates that last for minutes, and the user's own.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::Kind;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::Kind;
+use howdah_lab::wait::until;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
 

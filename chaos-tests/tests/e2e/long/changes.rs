@@ -1,14 +1,14 @@
 //! The changes that take new pods, new volumes, a new Howdah or new nodes.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::changes::{self, Change};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::Lab;
-use howdah_chaos::topology::Host;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::Lab;
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::changes::STARTED;

@@ -3,23 +3,23 @@
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::chaos::fault::Fault;
 use howdah_chaos::chaos::{Durability, Interrupts, Plan, on_lab};
 use howdah_chaos::cluster::Cluster;
-use howdah_chaos::lab::Cache;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::Cache;
+use howdah_lab::wait::until;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Command;
 
-use crate::harness::{alone, beside_others, spec};
+use crate::harness::{alone, beside_others, built, spec};
 
 /// `./dev chaos` with no terminal, and with a PATH that has kubectl and no Docker.
 fn rehearsal(cluster: &Cluster, words: &str) -> Result<Command> {
     let cache = Cache::locate()?;
-    let mut command = Command::new(env!("CARGO_BIN_EXE_howdah-lab"));
+    let mut command = Command::new(built("howdah-lab"));
     command.args(["chaos", "--cluster", &cluster.name, "-n", &cluster.namespace.name]).args(words.split_whitespace());
     command.arg("--kubeconfig").arg(cache.kubeconfig()).env("PATH", cache.tools().join("bin"));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);

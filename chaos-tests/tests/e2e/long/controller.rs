@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
-use howdah_chaos::audit::OPERATOR_ACCOUNT;
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::{Lab, OPERATOR_NAMESPACE, Process};
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::audit::OPERATOR_ACCOUNT;
+use howdah_lab::machine::{Lab, OPERATOR_NAMESPACE, Process};
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::{alone, beside_others, spec};

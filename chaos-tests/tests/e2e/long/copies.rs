@@ -1,11 +1,11 @@
 //! A namespace that is copied as Velero does it: volumes from snapshots, and objects applied anew.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{ahead_of_others, spec};

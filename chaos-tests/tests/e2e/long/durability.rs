@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::Process;
 use howdah_chaos::scenario::{PrimaryFault, lose_primary};
-use howdah_chaos::topology::Host;
-use howdah_chaos::wait::until;
-use howdah_chaos::workload::{Moment, Style, Writer};
+use howdah_chaos::workload::{Style, Writer};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::Process;
+use howdah_lab::moment::Moment;
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::{Test, alone};

@@ -1,10 +1,10 @@
 //! The examples that need a bucket, with the lab's in place of the made-up one.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{Repository, new_key};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::checkout;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::checkout;
 
 use crate::harness::ahead_of_others;
 use crate::restores::WORDS;

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS, Record, pod_of};
-use howdah_chaos::lab::Process;
 use howdah_chaos::scenario::PrimaryFault;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::{Style, Writer};
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::Process;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::faults::{ensure_recovery, starts, survives};
@@ -147,11 +147,11 @@ fn an_api_server_that_hangs_and_then_stops_interrupts_no_client() {
 fn a_service_whose_endpoints_stand_still_is_reported_and_nudged() {
     alone(async |test| {
         let shop = test.shop().await?;
-        let heir = shop.record().await?.standbys()[0].instance.clone();
+        let candidate = shop.record().await?.standbys()[0].instance.clone();
         let noticed = async {
-            shop.switch_over(&heir).await?;
+            shop.switch_over(&candidate).await?;
             shop.wait_for_event("StaleEndpoints").await?;
-            shop.wait_for_words("Ready", &format!("shop-rw does not lead to {heir}")).await
+            shop.wait_for_words("Ready", &format!("shop-rw does not lead to {candidate}")).await
         };
         test.lab.while_frozen("kube-controller-manager", noticed).await??;
         shop.wait_healthy().await?;

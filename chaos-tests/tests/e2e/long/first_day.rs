@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::images::Image;
-use howdah_chaos::lab::{Cache, checkout};
-use howdah_chaos::process::Run;
-use howdah_chaos::topology::Family;
-use howdah_chaos::wait::until;
+use howdah_lab::machine::images::Image;
+use howdah_lab::machine::{Cache, checkout};
+use howdah_lab::process::Run;
+use howdah_lab::topology::Family;
+use howdah_lab::wait::until;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 

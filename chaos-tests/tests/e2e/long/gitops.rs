@@ -1,13 +1,14 @@
 //! A cluster whose spec belongs to a tool that applies it again and again.
 
 use anyhow::{Context, Result, bail, ensure};
-use howdah_chaos::api::{Kind, Object};
+use howdah_chaos::argocd::ArgoCd;
 use howdah_chaos::backups::{BackupType, Repository};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::{ArgoCd, checkout};
 use howdah_chaos::laptop::Laptop;
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::checkout;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::beside_others;

@@ -1,11 +1,11 @@
-//! Backups that mend themselves, and say what is so meanwhile.
+//! Backups that fix themselves, and say what is so meanwhile.
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{BackupType, Repository};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::BucketFault;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::bucket::BucketFault;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{Test, ahead_of_others, alone, spec};

@@ -1,11 +1,11 @@
 //! The life of a Helm release, from a package outside the checkout, under a cluster that is being written to.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
-use howdah_chaos::lab::images::Image;
-use howdah_chaos::lab::{OPERATOR_LABELS, checkout};
 use howdah_chaos::laptop::Laptop;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::images::Image;
+use howdah_lab::machine::{OPERATOR_LABELS, checkout};
 use serde_json::json;
 
 use crate::harness::{Test, alone};
@@ -78,12 +78,12 @@ async fn live(test: &Test, old: &str) -> Result<()> {
     assert_eq!(shop.ask_all("SELECT pg_postmaster_start_time()").await?, started);
     let ledger = writer.stop().await?;
     assert_eq!(ledger.history.errors().next(), None);
-    let heir = &record.standbys()[0].instance;
-    shop.switch_over(heir).await?;
+    let candidate = &record.standbys()[0].instance;
+    shop.switch_over(candidate).await?;
 
     // The next release finds the CRDs and the cluster that this one left.
     helm(&format!("install howdah howdah-1.0.0.tgz {values} {}", image(old))).await?;
-    ensure!(shop.wait_healthy().await?.leader()? == heir);
+    ensure!(shop.wait_healthy().await?.leader()? == candidate);
     let operators = lab.api.list(Kind::POD, OPERATOR_LABELS).await?;
     ensure!(
         !operators.is_empty()

@@ -1,7 +1,7 @@
 //! Debian's images, with and without extensions.
 
-use howdah_chaos::lab::images::Image;
 use howdah_chaos::scenario::{PrimaryFault, lose_primary};
+use howdah_lab::machine::images::Image;
 use serde_json::json;
 
 use crate::harness::beside_others;

@@ -1,9 +1,9 @@
 //! Restores into the cluster itself.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{ahead_of_others, spec};

@@ -1,8 +1,8 @@
 //! Two clusters in one namespace keep out of each other's way.
 
 use anyhow::Result;
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::peer::Certificates;
+use howdah_lab::api::{Kind, Object};
 use serde_json::json;
 
 use crate::harness::{beside_others, spec};

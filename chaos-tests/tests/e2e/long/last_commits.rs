@@ -1,11 +1,11 @@
 //! A restore in place and a deletion, while the bucket lacks acknowledged commits.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::BucketFault;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::bucket::BucketFault;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::{alone, spec};

@@ -1,12 +1,12 @@
 //! Major upgrades.
 
-use howdah_chaos::api::Object;
 use howdah_chaos::backups::Repository;
 use howdah_chaos::changes::{self, Change};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::images::Image;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::Object;
+use howdah_lab::machine::images::Image;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::ahead_of_others;

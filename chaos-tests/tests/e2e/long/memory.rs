@@ -1,12 +1,13 @@
 //! Containers that run out of memory. On cgroup v2 the kernel then kills every process in one, and on v1 only the largest.
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{BackupType, Repository};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::{BucketFault, Process};
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::bucket::BucketFault;
+use howdah_lab::machine::Process;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::{alone, spec};

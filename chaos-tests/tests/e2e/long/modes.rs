@@ -1,22 +1,22 @@
 //! The operator for named namespaces, and the one that runs once, each with the manifest that `howdah-operator` prints.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Api, Kind, Object};
-use howdah_chaos::audit::OPERATOR_ACCOUNT;
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::lab::{Lab, LoneApi, OPERATOR_LABELS, OPERATOR_NAMESPACE};
-use howdah_chaos::process::Run;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Api, Kind, Object};
+use howdah_lab::machine::audit::OPERATOR_ACCOUNT;
+use howdah_lab::machine::{Lab, LoneApi, OPERATOR_LABELS, OPERATOR_NAMESPACE};
+use howdah_lab::process::Run;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use super::controller::see_a_repair;
-use crate::harness::{alone, beside_others, spec};
+use crate::harness::{alone, beside_others, built, spec};
 
 fn program() -> PathBuf {
-    Path::new(env!("CARGO_BIN_EXE_howdah-lab")).with_file_name("howdah-operator")
+    built("howdah-operator")
 }
 
 async fn manifest(options: &[&str]) -> Result<String> {
@@ -156,10 +156,10 @@ fn one_run_brings_a_cluster_to_its_spec_and_the_next_writes_nothing() {
             assert!(writes.is_empty(), "{writes:#?}");
 
             // The agents need no operator for this, and the next run catches up with them.
-            let heir = shop.record().await?.standbys()[0].instance.clone();
-            shop.switch_over(&heir).await?;
+            let candidate = shop.record().await?.standbys()[0].instance.clone();
+            shop.switch_over(&candidate).await?;
             shop.wait_replicating().await?;
-            assert_ne!(shop.resource().await?.text("/status/primary"), heir);
+            assert_ne!(shop.resource().await?.text("/status/primary"), candidate);
             shop.edit(json!({"postgres": {"parameters": {"max_connections": 120}}})).await?;
             assert!(run_once(lab, "edit").await?);
             let cluster = shop.resource().await?;

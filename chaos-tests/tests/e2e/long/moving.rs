@@ -1,9 +1,9 @@
 //! Moving in from a cluster whose Services and Secret already have Howdah's names.
 
 use anyhow::ensure;
-use howdah_chaos::api::Kind;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::wait::until;
+use howdah_lab::api::Kind;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::beside_others;

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::Lab;
 use howdah_chaos::namespace::Namespace;
 use howdah_chaos::scenario::{PrimaryFault, lose_primary};
-use howdah_chaos::topology::Host;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::Lab;
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{beside_others, spec};

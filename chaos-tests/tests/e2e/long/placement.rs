@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::alone;

@@ -5,15 +5,15 @@ use std::net::Ipv6Addr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{BackupType, Repository};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::Lab;
-use howdah_chaos::lab::images::Image;
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::topology::{Family, Host};
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::Lab;
+use howdah_lab::machine::images::Image;
+use howdah_lab::topology::{Family, Host};
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::{alone, spec};

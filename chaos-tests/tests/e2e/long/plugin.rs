@@ -1,12 +1,12 @@
 //! The plugin's verbs that stop, rebuild or restore instances, and the doctor's findings about Kubernetes.
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{Repository, new_key};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
 use howdah_chaos::laptop::Laptop;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::{alone, beside_others};
@@ -168,13 +168,13 @@ fn without_the_operator_a_switchover_and_a_restart_work_and_status_outlasts_a_de
         let shop = test.cluster(json!({"postgres": {"parameters": {"wal_level": "logical"}}})).await?;
         let laptop = Laptop::new(&shop.namespace).await?;
         let before = shop.record().await?;
-        let heir = &before.standbys()[1].instance;
+        let candidate = &before.standbys()[1].instance;
         test.lab.scale_operator(0).await?;
         let unaided = async {
             shop.psql(before.leader()?, "SELECT pg_create_logical_replication_slot('feed', 'pgoutput')").await?;
-            laptop.refuses(&format!("switchover {heir}"), "would be lost: feed.").await?;
+            laptop.refuses(&format!("switchover {candidate}"), "would be lost: feed.").await?;
             shop.psql(before.leader()?, "SELECT pg_drop_replication_slot('feed')").await?;
-            laptop.says(&format!("switchover {heir}"), &format!("{heir} is the primary.")).await?;
+            laptop.says(&format!("switchover {candidate}"), &format!("{candidate} is the primary.")).await?;
             laptop.says("status", "may be out of date").await?;
             shop.wait_replicating().await?;
             laptop.says(&format!("restart {} --yes", before.leader()?), "Restarted").await
@@ -184,7 +184,7 @@ fn without_the_operator_a_switchover_and_a_restart_work_and_status_outlasts_a_de
         let lost = &before.standbys()[0].instance;
         test.lab.power_off(&[shop.node_of(lost).await?]).await?;
         let status = laptop.json("status shop").await?;
-        assert_eq!(status["primary"], **heir);
+        assert_eq!(status["primary"], **candidate);
         let notes = status["notes"].to_string();
         assert!(notes.contains(&format!("The disk of {lost} is unknown")), "{notes}");
         Ok(())
@@ -193,7 +193,7 @@ fn without_the_operator_a_switchover_and_a_restart_work_and_status_outlasts_a_de
 
 /// The commands of the manual's section with this heading.
 fn manuals_commands(heading: &str) -> Result<String> {
-    let page = std::fs::read_to_string(howdah_chaos::lab::checkout().join("docs/tasks/restoring.md"))?;
+    let page = std::fs::read_to_string(howdah_lab::machine::checkout().join("docs/tasks/restoring.md"))?;
     let block = page.split_once(heading).and_then(|(_, rest)| rest.split_once("```sh\n")?.1.split_once("```"));
     Ok(block.with_context(|| format!("the manual has no commands under {heading}"))?.0.to_owned())
 }

@@ -1,11 +1,11 @@
 //! What namespaces demand of pods, and what befalls pods there.
 
 use anyhow::ensure;
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::images::Image;
-use howdah_chaos::wait::until;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::images::Image;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::changes::STARTED;

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::changes::{self, Change};
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::images::Image;
 use howdah_chaos::laptop::Laptop;
 use howdah_chaos::pgbench::Pgbench;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::images::Image;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::{alone, beside_others};

@@ -1,14 +1,14 @@
 //! Images that the nodes must pull, from a registry that wants a login, stalls and goes away.
 
 use anyhow::ensure;
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::images::Image;
-use howdah_chaos::lab::registry::USER;
-use howdah_chaos::topology::registry;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::images::Image;
+use howdah_lab::machine::registry::USER;
+use howdah_lab::topology::registry;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::changes::STARTED;

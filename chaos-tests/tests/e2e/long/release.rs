@@ -1,10 +1,10 @@
 //! What the last release stored opens whole, and an upgrade from it restarts no database.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::{BackupType, Repository, new_key};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
 use serde_json::{Value, json};
 
 use crate::changes::STARTED;

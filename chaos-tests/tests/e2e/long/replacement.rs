@@ -1,11 +1,11 @@
 //! `failover.replaceAfter`, with a node that stays off until Kubernetes has noticed.
 
 use anyhow::{Context, Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::topology::Host;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::alone;

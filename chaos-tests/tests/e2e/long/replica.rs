@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use howdah_chaos::api::Kind;
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::namespace::Namespace;
-use howdah_chaos::topology::Family;
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::Kind;
+use howdah_lab::topology::Family;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{alone, spec};

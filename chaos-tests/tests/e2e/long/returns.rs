@@ -1,11 +1,11 @@
 //! Volumes that come back under new claims, or are reverted under their own.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::backups::Repository;
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{beside_others, spec};

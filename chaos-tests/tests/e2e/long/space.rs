@@ -1,10 +1,10 @@
 //! Volumes that fill up with real data.
 
 use anyhow::{Result, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::changes::STARTED;

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, ensure};
-use howdah_chaos::api::{Kind, Object};
 use howdah_chaos::cluster::{PATIENCE_SECONDS, pod_of};
-use howdah_chaos::lab::{OPERATOR_LABELS, checkout};
-use howdah_chaos::wait::until;
 use howdah_chaos::workload::Style;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::{OPERATOR_LABELS, checkout};
+use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::harness::alone;

@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use howdah_chaos::backups::Repository;
-use howdah_chaos::lab::Process;
-use howdah_chaos::lab::images::Image;
 use howdah_chaos::workload::Style;
+use howdah_lab::machine::Process;
+use howdah_lab::machine::images::Image;
 use serde_json::json;
 
 use crate::harness::{Test, beside_others, spec};

@@ -1,10 +1,10 @@
 //! The optional admission webhook, as `kubectl apply` meets it.
 
 use anyhow::ensure;
-use howdah_chaos::api::Kind;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
-use howdah_chaos::lab::OPERATOR_NAMESPACE;
-use howdah_chaos::wait::until;
+use howdah_lab::api::Kind;
+use howdah_lab::machine::OPERATOR_NAMESPACE;
+use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::harness::{alone, spec};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use howdah_contract::flaws::Flaws;
 use howdah_contract::settings::Settings;
 use howdah_crds::backup_spec::Fate;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use howdah_crds::names::TRIAL_ANNOTATION;
 use howdah_crds::restore::PostgresRestoreSpec;
 use howdah_crds::text::given;

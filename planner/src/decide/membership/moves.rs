@@ -4,7 +4,7 @@
 //! leaves fewer copies, and needs no downtime even for a single instance.
 
 use howdah_contract::settings::Volume;
-use howdah_crds::cluster::Durability;
+use howdah_crds::durability::Durability;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 

@@ -5,7 +5,7 @@ use howdah_contract::repository::{Bootstrap, Target};
 use howdah_crds::status::Phase;
 use howdah_planner::model::answer::Answer;
 use howdah_planner::model::kind::Kind::{ConfigMap, PostgresRestore};
-use howdah_quorum::{Claim, Member, MemberId, Record, quorum_copies};
+use howdah_quorum::{Member, MemberId, Record, VoterSet, quorum_copies};
 use serde_json::json;
 
 use super::people::ACCEPT_LOSS;
@@ -101,19 +101,19 @@ impl Simulation {
 
     /// The running voters of this record's epoch.
     fn voters(&self, record: &Record) -> Vec<u64> {
-        let votes = |n: &u64| self.member(*n).is_some_and(|it| record.claim.voters.contains(&it));
+        let votes = |n: &u64| self.member(*n).is_some_and(|it| record.voter_set.voters.contains(&it));
         self.running().into_iter().filter(|n| votes(n) && self.record_of(*n).epoch == record.epoch).collect()
     }
 
     fn can_commit(&self, primary: u64) -> bool {
-        self.voters(self.record_of(primary)).len() >= self.record_of(primary).claim.copies
+        self.voters(self.record_of(primary)).len() >= self.record_of(primary).voter_set.copies
     }
 
     fn commit(&mut self, primary: u64) {
         let (commit, record) = (self.unique(), self.record_of(primary).clone());
         let mut standbys = self.voters(&record);
         standbys.retain(|n| *n != primary);
-        while standbys.len() >= record.claim.copies {
+        while standbys.len() >= record.voter_set.copies {
             let slow = self.pick(&standbys);
             standbys.retain(|n| Some(*n) != slow);
         }
@@ -175,7 +175,7 @@ impl Simulation {
     fn elect(&mut self, record: &Record) {
         let voters = self.voters(record);
         let best = voters.iter().copied().max_by_key(|n| self.commits(*n).len());
-        if let Some(winner) = best.filter(|_| voters.len() >= record.claim.read_quorum()) {
+        if let Some(winner) = best.filter(|_| voters.len() >= record.voter_set.read_quorum()) {
             self.promote(winner, record);
         }
     }
@@ -194,20 +194,20 @@ impl Simulation {
         let mut followers: Vec<u64> = self.running().into_iter().filter(|n| stays(n) && !self.is_foreign(*n)).collect();
         followers.retain(|n| self.volumes[n].commits.is_some() || rand::Rng::random_bool(&mut self.rng, 0.6));
         let request = &self.world.get(ConfigMap, "shop-leadership")["metadata"]["annotations"]["howdah.dev/switchover"];
-        let heir = self.voters(record).into_iter().find(|n| *request == format!("shop-{n}@{}", record.epoch));
-        if let Some(heir) = heir {
-            self.replicate(primary, heir);
-            return self.promote(heir, record);
+        let candidate = self.voters(record).into_iter().find(|n| *request == format!("shop-{n}@{}", record.epoch));
+        if let Some(candidate) = candidate {
+            self.replicate(primary, candidate);
+            return self.promote(candidate, record);
         }
         let copies = quorum_copies(config.quorum_size.unwrap()).min(followers.len());
         if (followers != self.voters(record)
-            || (followers.len(), copies) != (record.claim.voters.len(), record.claim.copies))
+            || (followers.len(), copies) != (record.voter_set.voters.len(), record.voter_set.copies))
             && self.chance(0.6)
         {
             followers.iter().for_each(|n| self.replicate(primary, *n));
             let voters = followers.iter().filter_map(|n| self.member(*n)).collect();
             self.tell(format!("{followers:?} vote"));
-            self.publish(&record.claiming(Claim { voters, copies }));
+            self.publish(&record.with_voter_set(VoterSet { voters, copies }));
         }
     }
 

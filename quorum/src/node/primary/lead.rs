@@ -31,10 +31,10 @@ pub(super) struct Run {
     pub(super) since: Moment,
     /// Each standby's last reply, and when it came.
     pub(super) heard: BTreeMap<MemberId, (i64, Moment)>,
-    pub(super) door: Mark,
+    pub(super) access: Mark,
     pub(super) barrier: Option<(SyncSetting, Barrier)>,
     pub(super) checkpointed: bool,
-    pub(super) parting: Parting,
+    pub(super) stop_checkpoint: StopCheckpoint,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub(super) enum Mark {
     At(Lsn),
 }
 
-/// The proof that a stronger claim has become true.
+/// The proof that a stronger voter set has become true.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Barrier {
     /// The checkpointer is who tells sessions that commits wait at all.
@@ -56,7 +56,7 @@ pub(super) enum Barrier {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Parting {
+pub(super) enum StopCheckpoint {
     No,
     Checkpointing,
     Checkpointed,
@@ -120,8 +120,8 @@ impl Lead {
 
     pub fn note_mark(&mut self) {
         let Some(run) = &mut self.run else { return };
-        if run.door == Mark::Unwritten {
-            run.door = Mark::Written;
+        if run.access == Mark::Unwritten {
+            run.access = Mark::Written;
         } else if let Some((_, Barrier::Walsenders(mark @ Mark::Unwritten))) = &mut run.barrier {
             *mark = Mark::Written;
         }
@@ -130,8 +130,8 @@ impl Lead {
     pub fn note_checkpoint(&mut self) {
         let Some(run) = &mut self.run else { return };
         run.checkpointed = true;
-        if run.parting == Parting::Checkpointing {
-            run.parting = Parting::Checkpointed;
+        if run.stop_checkpoint == StopCheckpoint::Checkpointing {
+            run.stop_checkpoint = StopCheckpoint::Checkpointed;
         }
         if let Some((_, barrier @ Barrier::Checkpointer)) = &mut run.barrier {
             *barrier = Barrier::Walsenders(Mark::Unwritten);
@@ -146,9 +146,11 @@ impl Lead {
         }
     }
 
-    pub(super) fn wants_parting_checkpoint(&mut self) -> bool {
-        let Some(run) = self.run.as_mut().filter(|run| run.parting != Parting::Checkpointed) else { return false };
-        run.parting = Parting::Checkpointing;
+    pub(super) fn wants_stop_checkpoint(&mut self) -> bool {
+        let Some(run) = self.run.as_mut().filter(|run| run.stop_checkpoint != StopCheckpoint::Checkpointed) else {
+            return false;
+        };
+        run.stop_checkpoint = StopCheckpoint::Checkpointing;
         true
     }
 }

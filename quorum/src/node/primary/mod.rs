@@ -1,4 +1,4 @@
-//! The record's primary: promotion, the door, slots and the route.
+//! The record's primary: promotion, client access, slots and the route.
 
 mod lead;
 mod tenure;
@@ -7,10 +7,13 @@ mod voters;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::lead::Lead;
-use self::lead::{Barrier, Mark, Parting, Run};
+use self::lead::{Barrier, Mark, Run, StopCheckpoint};
 use super::Node;
-use crate::claim::{self, Change};
-use crate::{Action, Door, Duty, Effect, MemberId, Primary, Record, Repair, Server, Settings, Standby, StartAs, Term};
+use crate::voter_set::{self, Change};
+use crate::{
+    Access, Action, Effect, MemberId, Primary, Record, Repair, ReplicationMode, Server, Settings, Standby, StartAs,
+    Term,
+};
 
 impl Node {
     pub(super) fn note_primary(&mut self, primary: &Primary) {
@@ -18,10 +21,10 @@ impl Node {
         let run = self.lead.run.get_or_insert_with(|| Run {
             since: now,
             heard: BTreeMap::new(),
-            door: Mark::Unwritten,
+            access: Mark::Unwritten,
             barrier: None,
             checkpointed: false,
-            parting: Parting::No,
+            stop_checkpoint: StopCheckpoint::No,
         });
         for sender in primary.senders.iter().filter(|sender| sender.epoch == epoch) {
             if run.heard.get(&sender.id).is_none_or(|(reply, _)| *reply != sender.reply) {
@@ -29,7 +32,7 @@ impl Node {
             }
         }
         run.heard.retain(|id, _| primary.slots.contains(id));
-        run.door.note(primary.flushed);
+        run.access.note(primary.flushed);
         if let Some((_, Barrier::Walsenders(mark) | Barrier::Voters(mark))) = &mut run.barrier {
             mark.note(primary.flushed);
         }
@@ -43,20 +46,26 @@ impl Node {
         if let Some(action) = relays.then(|| self.realign(record, server)).flatten() {
             return Some(action);
         } else if server.relays() && !relays {
-            return self.apply(Settings { door: Door::Closed, duty: Duty::Fenced, hasty: false }, server);
+            return self.apply(
+                Settings { access: Access::Closed, replication_mode: ReplicationMode::Fenced, hasty: false },
+                server,
+            );
         }
         self.durable.relayed = record.replica.map(|replica| replica.own);
         let term = self.durable.term.get_or_insert_with(|| Term {
             epoch: record.epoch,
             timeline: record.timeline,
             promoted: false,
-            sync: claim::first_sync(&me, &record.claim, &self.policy),
+            sync: voter_set::first_sync(&me, &record.voter_set, &self.policy),
         });
         term.promoted |= matches!(server, Server::Primary(_));
         let start_as = if term.promoted && !relays { StartAs::Primary } else { StartAs::Standby };
-        let duty =
-            if relays { Duty::Relay(term.epoch) } else { Duty::Lead { epoch: term.epoch, sync: term.sync.clone() } };
-        let closed = Settings { door: Door::Closed, duty, hasty: false };
+        let replication_mode = if relays {
+            ReplicationMode::Relay(term.epoch)
+        } else {
+            ReplicationMode::Lead { epoch: term.epoch, sync: term.sync.clone() }
+        };
+        let closed = Settings { access: Access::Closed, replication_mode, hasty: false };
         match server {
             Server::Stopped { .. } => self.may_resume(record).then_some(Action::Start(start_as, closed)),
             // It may need the source's WAL to become consistent.
@@ -98,11 +107,13 @@ impl Node {
     }
 
     fn serve(&mut self, record: &Record, primary: &Primary, mut settings: Settings, server: &Server) -> Option<Action> {
-        let door = self.lead.run.as_ref()?.door;
-        let was_open =
-            [self.written.as_ref(), primary.settings.as_ref()].into_iter().flatten().any(|it| it.door == Door::Open);
-        if was_open || record.replica.is_some() || self.may_open(record, primary, door) {
-            settings.door = Door::Open;
+        let access = self.lead.run.as_ref()?.access;
+        let was_open = [self.written.as_ref(), primary.settings.as_ref()]
+            .into_iter()
+            .flatten()
+            .any(|it| it.access == Access::Open);
+        if was_open || record.replica.is_some() || self.may_open(record, primary, access) {
+            settings.access = Access::Open;
         }
         if let Some(apply) = self.apply(settings.clone(), server) {
             return Some(apply);
@@ -111,7 +122,7 @@ impl Node {
         if slots != primary.slots {
             return Some(Action::Slots(slots));
         }
-        if door == Mark::Unwritten {
+        if access == Mark::Unwritten {
             return Some(Action::Mark);
         }
         let step = match self.change(record) {
@@ -131,18 +142,18 @@ impl Node {
 
     /// Clients come in once WAL written since this start has the copies that a commit needs. All that they can read
     /// then survives a failover.
-    fn may_open(&self, record: &Record, primary: &Primary, door: Mark) -> bool {
+    fn may_open(&self, record: &Record, primary: &Primary, access: Mark) -> bool {
         let Some(Term { sync, .. }) = &self.stored.term else { return false };
-        let passed = |members| self.senders_of(primary, members).filter(|sender| door.passed_by(sender)).count();
-        matches!(door, Mark::At(_))
-            && passed(&record.claim.voters) + 1 >= record.claim.copies
+        let passed = |members| self.senders_of(primary, members).filter(|sender| access.passed_by(sender)).count();
+        matches!(access, Mark::At(_))
+            && passed(&record.voter_set.voters) + 1 >= record.voter_set.copies
             && passed(&sync.standbys) >= sync.count
     }
 
     /// A slot outlives its member's absence, and goes once every instance has shown that it is not its own.
     fn wanted_slots(&self, record: &Record, present: &BTreeSet<MemberId>) -> BTreeSet<MemberId> {
         let mut slots: BTreeSet<_> = self.peers.values().filter_map(|peer| peer.report.id).collect();
-        slots.extend(record.claim.voters.iter().map(|voter| voter.id).filter(|id| Some(*id) != self.durable.id));
+        slots.extend(record.voter_set.voters.iter().map(|voter| voter.id).filter(|id| Some(*id) != self.durable.id));
         if self.peers.len() + 1 < self.policy.instances.len() {
             slots.extend(present);
         }
@@ -150,24 +161,25 @@ impl Node {
     }
 
     pub(super) fn is_serving(&self) -> bool {
-        let is_meant = |duty: &Duty| !matches!(duty, Duty::Relay(epoch) if *epoch != self.epoch());
-        let open =
-            |primary: &Primary| primary.settings.as_ref().is_some_and(|it| it.door == Door::Open && is_meant(&it.duty));
+        let is_meant = |replication_mode: &ReplicationMode| !matches!(replication_mode, ReplicationMode::Relay(epoch) if *epoch != self.epoch());
+        let open = |primary: &Primary| {
+            primary.settings.as_ref().is_some_and(|it| it.access == Access::Open && is_meant(&it.replication_mode))
+        };
         self.leads() && matches!(self.server(), Some(Server::Primary(primary)) if open(primary))
     }
 
-    /// The reload that opens the door is far quicker than the route, so the route need not wait to see it.
-    fn is_opening_door(&self) -> bool {
+    /// The reload that admits clients is far quicker than the route, so the route need not wait to see it.
+    fn is_opening_access(&self) -> bool {
         let open = |it: &Settings| {
-            let is_now = matches!(it.duty, Duty::Lead { epoch, .. } | Duty::Relay(epoch) if epoch == self.epoch());
-            it.door == Door::Open && is_now
+            let is_now = matches!(it.replication_mode, ReplicationMode::Lead { epoch, .. } | ReplicationMode::Relay(epoch) if epoch == self.epoch());
+            it.access == Access::Open && is_now
         };
         self.written.as_ref().is_some_and(open) && matches!(self.server(), Some(Server::Primary(_)))
     }
 
     pub(super) fn route(&mut self) -> Option<Effect> {
         let due = !self.lead.routed && !self.lead.routing && self.lead.routes.is_due(self.now);
-        (due && (self.is_serving() || self.is_opening_door())).then(|| {
+        (due && (self.is_serving() || self.is_opening_access())).then(|| {
             self.lead.routing = true;
             Effect::Route(self.epoch())
         })

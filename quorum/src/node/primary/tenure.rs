@@ -16,7 +16,7 @@ impl Node {
                 record.replica.is_some() || matches!(self.server(), Some(Server::Stopped { end: Some(_) })),
             );
             let hopeful =
-                others > 0 && own + others >= record.claim.read_quorum() && self.server_age() < self.policy.after;
+                others > 0 && own + others >= record.voter_set.read_quorum() && self.server_age() < self.policy.after;
             if hopeful || self.lead.unfit || self.call.is_some() {
                 return false;
             }
@@ -34,14 +34,14 @@ impl Node {
 
     fn standbys_needed(&self, record: &Record) -> usize {
         let enforced = self.durable.term.as_ref().map_or(0, |term| term.sync.count);
-        enforced.max(record.claim.copies.saturating_sub(1))
+        enforced.max(record.voter_set.copies.saturating_sub(1))
     }
 
     /// How many voters must stay with this primary for it to know, without the API, that it has no successor.
     pub(super) fn witnesses_needed(&self, record: &Record) -> usize {
         match self.policy.durability {
             Durability::Strict | Durability::Available => self.standbys_needed(record),
-            Durability::Async { .. } => record.claim.voters.len().saturating_sub(1),
+            Durability::Async { .. } => record.voter_set.voters.len().saturating_sub(1),
         }
     }
 
@@ -52,7 +52,7 @@ impl Node {
 
     pub(super) fn hears(&self, needed: fn(&Self, &Record) -> usize) -> bool {
         self.record().is_some_and(|record| {
-            let heard = record.claim.voters.iter().filter(|voter| self.was_heard(voter, self.policy.after));
+            let heard = record.voter_set.voters.iter().filter(|voter| self.was_heard(voter, self.policy.after));
             heard.count() >= needed(self, record)
         })
     }
@@ -65,7 +65,7 @@ impl Node {
     pub(in crate::node) fn must_give_up(&mut self, record: &Record, observation: &Observation) -> bool {
         // In `Async` one standby can force an election, once the primary has fallen silent.
         let is_async = matches!(self.policy.durability, Durability::Async { .. });
-        let successors = if is_async { 1 } else { record.claim.read_quorum() };
+        let successors = if is_async { 1 } else { record.voter_set.read_quorum() };
         if observation.disk == Disk::Failed && self.reachable_voters(record) >= successors {
             self.lead.unfit = true;
             self.lead.abdicated = true;
@@ -80,10 +80,11 @@ impl Node {
     }
 
     /// Whether a switchover would find a standby to take over, and a read quorum to choose it.
-    pub(in crate::node) fn has_heir(&self, record: &Record, named: Option<&Instance>) -> bool {
+    pub(in crate::node) fn has_candidate(&self, record: &Record, named: Option<&Instance>) -> bool {
         let stays = |voter| self.word_of(voter).is_some_and(|it| it.condition == Condition::Streaming && !it.stopping);
-        let mut heirs = record.claim.voters.iter().filter(|voter| named.is_none_or(|named| *named == voter.instance));
-        heirs.any(stays) && self.can_elect(record)
+        let mut candidates =
+            record.voter_set.voters.iter().filter(|voter| named.is_none_or(|named| *named == voter.instance));
+        candidates.any(stays) && self.can_elect(record)
     }
 
     /// The standby that can take over from a primary whose volume is full. On a full volume postgres can neither stop
@@ -91,11 +92,12 @@ impl Node {
     /// on serving what it can.
     pub(in crate::node) fn relief(&self) -> Option<&Instance> {
         let record = self.record().filter(|_| self.leads() && self.disk() == Some(Disk::Full))?;
-        let reports = record.claim.voters.iter().filter_map(|voter| self.word_of(voter));
-        let heirs: Vec<_> = reports.filter(|it| it.has_room && self.has_heir(record, Some(&it.instance))).collect();
+        let reports = record.voter_set.voters.iter().filter_map(|voter| self.word_of(voter));
+        let candidates: Vec<_> =
+            reports.filter(|it| it.has_room && self.has_candidate(record, Some(&it.instance))).collect();
         let to_commit = if self.policy.durability == Durability::Strict { self.policy.copies() } else { 1 };
-        let best = heirs.iter().max_by_key(|it| it.slot_copies).map(|it| &it.instance);
-        best.filter(|_| heirs.len() >= record.claim.read_quorum().max(to_commit))
+        let best = candidates.iter().max_by_key(|it| it.slot_copies).map(|it| &it.instance);
+        best.filter(|_| candidates.len() >= record.voter_set.read_quorum().max(to_commit))
     }
 
     /// Begins or carries on a demotion, or a switchover that was requested or that a full volume calls for.
@@ -103,21 +105,23 @@ impl Node {
         if self.is_demoting(record) {
             return Some(self.hand_over(None, true));
         }
-        if let Some(heir) = self.request(Verb::Switchover).filter(|heir| self.has_heir(record, Some(heir))) {
-            return Some(self.hand_over(Some(heir.clone()), true));
+        if let Some(candidate) =
+            self.request(Verb::Switchover).filter(|candidate| self.has_candidate(record, Some(candidate)))
+        {
+            return Some(self.hand_over(Some(candidate.clone()), true));
         }
         // With no API there would be no election, and postgres might not start again on a full volume.
-        let heir = self.relief().filter(|_| self.reaches_api())?.clone();
-        Some(self.hand_over(Some(heir), false))
+        let candidate = self.relief().filter(|_| self.reaches_api())?.clone();
+        Some(self.hand_over(Some(candidate), false))
     }
 
     /// Clients are served during the first checkpoint, and the one that shuts down then has little to write.
-    pub(in crate::node) fn hand_over(&mut self, heir: Option<Instance>, patient: bool) -> Action {
-        if patient && self.lead.wants_parting_checkpoint() {
+    pub(in crate::node) fn hand_over(&mut self, candidate: Option<Instance>, patient: bool) -> Action {
+        if patient && self.lead.wants_stop_checkpoint() {
             return Action::Checkpoint;
         }
         self.lead.abdicated = true;
-        self.lead.preferred = heir;
+        self.lead.preferred = candidate;
         // If no election can be opened, the primary resumes and does not try again until the API repeats the request.
         self.requests.remove(&Verb::Switchover);
         Action::Stop(Shutdown::Clean)
@@ -132,7 +136,7 @@ impl Node {
             _ if request.epoch > record.epoch => Some(Refusal::FutureEpoch),
             Verb::Promote => Some(Refusal::PrimaryIsAlive),
             Verb::Switchover if request.instance == self.instance => Some(Refusal::IsThePrimary),
-            Verb::Switchover => (!self.has_heir(record, Some(&request.instance))).then_some(Refusal::NoHeir),
+            Verb::Switchover => (!self.has_candidate(record, Some(&request.instance))).then_some(Refusal::NoCandidate),
         };
         let (verb, refusal) = self.requests.iter().find_map(|(verb, it)| Some((*verb, refusal(*verb, it)?)))?;
         Some(Effect::Dismiss(verb, self.requests.remove(&verb)?, refusal))

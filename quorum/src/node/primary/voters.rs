@@ -1,11 +1,11 @@
-//! Who is present, and the proofs with which a primary moves the claim towards them.
+//! Who is present, and the proofs with which a primary moves the voter set towards them.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::lead::{Barrier, Mark};
-use crate::claim::{self, Attendance, Change};
-use crate::{Action, Claim, Durability, Member, Node, Primary, Record, Sender, Server};
+use crate::voter_set::{self, Attendance, Change};
+use crate::{Action, Durability, Member, Node, Primary, Record, Sender, Server, VoterSet};
 
 /// A member this close to the end of WAL can vote without holding commits up.
 const CAUGHT_UP_BYTES: u64 = 16 << 20;
@@ -25,7 +25,8 @@ impl Node {
         let sync = self.stored.term.as_ref()?.sync.clone();
         let listed: Vec<&Sender> = self.senders_of(primary, &sync.standbys).collect();
         // Even under `Strict` the setting may have been empty, since the durability can change while postgres runs.
-        let first = if record.claim.copies == 1 { Barrier::Checkpointer } else { Barrier::Walsenders(Mark::Unwritten) };
+        let first =
+            if record.voter_set.copies == 1 { Barrier::Checkpointer } else { Barrier::Walsenders(Mark::Unwritten) };
         let (_, barrier) = self.lead.run.as_mut()?.barrier.get_or_insert((sync.clone(), first));
         match *barrier {
             Barrier::Checkpointer => return Some(Action::Checkpoint),
@@ -41,20 +42,20 @@ impl Node {
         None
     }
 
-    fn is_proven(&self, claim: &Claim) -> bool {
+    fn is_proven(&self, voter_set: &VoterSet) -> bool {
         let (Some(Server::Primary(primary)), Some(run)) = (self.server(), &self.lead.run) else { return false };
         let Some((sync, Barrier::Voters(mark @ Mark::At(_)))) = &run.barrier else { return false };
-        let passed = self.senders_of(primary, &claim.voters).filter(|sender| mark.passed_by(sender)).count();
-        self.durable.term.as_ref().is_some_and(|term| term.sync == *sync) && passed + 1 >= claim.copies
+        let passed = self.senders_of(primary, &voter_set.voters).filter(|sender| mark.passed_by(sender)).count();
+        self.durable.term.as_ref().is_some_and(|term| term.sync == *sync) && passed + 1 >= voter_set.copies
     }
 
-    /// The record that takes the claim a step towards the members that are present.
-    pub(in crate::node) fn claiming(&self, record: &Record) -> Option<Record> {
+    /// The record that takes the voter set a step towards the members that are present.
+    pub(in crate::node) fn with_voter_set(&self, record: &Record) -> Option<Record> {
         match self.change(record)? {
-            Change::Weaken(claim) => Some(record.claiming(claim)),
-            // A swap that was given up on could still land, and make a claim that the new setting breaks.
-            Change::Sync(_) => (!self.lead.confirmed).then(|| record.claiming(record.claim.clone())),
-            Change::Strengthen(claim) => self.is_proven(&claim).then(|| record.claiming(claim)),
+            Change::Weaken(voter_set) => Some(record.with_voter_set(voter_set)),
+            // A swap that was given up on could still land, and make a voter set that the new setting breaks.
+            Change::Sync(_) => (!self.lead.confirmed).then(|| record.with_voter_set(record.voter_set.clone())),
+            Change::Strengthen(voter_set) => self.is_proven(&voter_set).then(|| record.with_voter_set(voter_set)),
         }
     }
 
@@ -69,7 +70,7 @@ impl Node {
             self.durable.term.as_ref().filter(|term| term.promoted && self.leads() && self.stopping_since.is_none())?;
         let me = self.me()?;
         let mut present: BTreeSet<Member> =
-            record.claim.voters.iter().filter(|voter| **voter == me || !self.is_away(voter)).cloned().collect();
+            record.voter_set.voters.iter().filter(|voter| **voter == me || !self.is_away(voter)).cloned().collect();
         let known = self
             .peers
             .iter()
@@ -81,8 +82,8 @@ impl Node {
             }
         }
         let asks = |voter| self.report_of(voter).is_some_and(|report| report.need.is_some());
-        let attendance = Attendance { present, release_asked: record.claim.voters.iter().any(asks) };
-        claim::next_change(&me, &record.claim, &term.sync, &self.policy, &attendance)
+        let attendance = Attendance { present, release_asked: record.voter_set.voters.iter().any(asks) };
+        voter_set::next_change(&me, &record.voter_set, &term.sync, &self.policy, &attendance)
     }
 
     pub(super) fn was_heard(&self, member: &Member, within: Duration) -> bool {

@@ -1,0 +1,27 @@
+//! All that the agent says of itself. The driver writes it.
+
+use howdah_proto::StatusResponse;
+use howdah_quorum::{Lsn, Position, Report};
+use tokio::sync::watch;
+
+/// All that the agent says of itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AgentStatus {
+    pub report: Report,
+    pub status: StatusResponse,
+    /// See [`howdah_quorum::Node::secured`].
+    pub secured: Option<Position>,
+    /// See [`howdah_quorum::Node::starving_at`].
+    pub starving_at: Option<Position>,
+    /// How far this primary has archived.
+    pub archived: Option<Lsn>,
+}
+
+impl AgentStatus {
+    pub fn is_replica(&self) -> bool {
+        self.report.record.as_ref().is_some_and(|record| record.replica.is_some())
+    }
+}
+
+/// None until the agent has looked at its volume.
+pub type StatusWatch = watch::Receiver<Option<AgentStatus>>;
