@@ -6,7 +6,7 @@ use crate::cluster::{Cluster, Step};
 use crate::state::{Host, Id, Run, State, Term};
 
 pub const NOTHING_LOST: &str = "no acknowledged commit is lost";
-pub const VOTER_SET_HOLDS: &str = "the voter set is true";
+pub const VOTER_SET_HOLDS: &str = "the voter set's guarantee holds";
 pub const ONE_WRITER: &str = "at most one primary can acknowledge a new commit";
 pub const NO_DAMAGE: &str = "no standby streams onto diverged data";
 

@@ -12,7 +12,7 @@ const SERIAL_GAP: u64 = 1000;
 pub enum VolumeReport {
     /// The volume may hold anything: its agent did not answer.
     Silent,
-    /// The voter set is bound to no volume yet, and names none to copy.
+    /// The PVC is bound to no volume yet, and names none to copy.
     Unprovisioned,
     Answered {
         has_data: bool,

@@ -1,4 +1,4 @@
-//! How a primary moves the voter set and PostgreSQL's sync setting, so that the voter set is true at every instant.
+//! How a primary moves the voter set and PostgreSQL's sync setting, so that the voter set's guarantee holds at every instant.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ pub(crate) enum Change {
     Weaken(VoterSet),
     /// The voter set holds under the new setting as it did under the old.
     Sync(SyncSetting),
-    /// The new voter set becomes true once the setting is in force everywhere and its voters have flushed past that point.
+    /// The new voter set's guarantee holds once the setting is in force everywhere and its voters have flushed past that point.
     Strengthen(VoterSet),
 }
 

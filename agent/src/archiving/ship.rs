@@ -178,8 +178,8 @@ impl<'a> Shipper<'a> {
 }
 
 fn report(archiver: &Archiver, failure: Option<&str>, archived_until: Option<Timestamp>) {
-    let unsurveyed = archiver.handle.refresh_failure.borrow().clone();
-    let failure = failure.or(unsurveyed.as_deref());
+    let refresh_failure = archiver.handle.refresh_failure.borrow().clone();
+    let failure = failure.or(refresh_failure.as_deref());
     archiver.handle.report(|status| {
         status.archived_until_micros = failure.and(archived_until).map(Timestamp::as_microsecond);
         failure.unwrap_or_default().clone_into(&mut status.failure);

@@ -118,7 +118,7 @@ mod tests {
     }
 
     #[test]
-    fn two_courses_fork_where_they_first_differ() {
+    fn two_histories_fork_where_they_first_differ() {
         let forked = |timeline| Divergence::Forked(Timeline(timeline));
         for (ours, theirs, expected) in [
             ("1@5", "1@5", Divergence::Follows),

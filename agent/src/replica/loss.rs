@@ -22,7 +22,7 @@ fn file(layout: &Layout) -> PathBuf {
     layout.volume.join("source-continuity")
 }
 
-/// The source's continuity, and the course that it belongs to. None from a server that shows none.
+/// The source's continuity, and the timelines that it belongs to. None from a server that shows none.
 pub async fn continuity(postgres: &Postgres, remote: &Remote) -> Option<(String, Timelines)> {
     let show = async || remote.command(&postgres.runner, &format!("SHOW {PARAMETER}")).await.ok();
     let word = show().await.filter(|word| !word.trim().is_empty())?;

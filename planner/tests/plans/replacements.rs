@@ -19,8 +19,8 @@ const REMOVE_NEW: [&str; 2] = ["delete StatefulSet shop-12", "delete PersistentV
 type Change = fn(&mut World);
 
 fn vote(world: &mut World, voters: &[u64]) {
-    let claim = VoterSet { voters: voters.iter().copied().map(member).collect(), copies: 2 };
-    world.publish(&world.record().unwrap().with_voter_set(claim));
+    let voter_set = VoterSet { voters: voters.iter().copied().map(member).collect(), copies: 2 };
+    world.publish(&world.record().unwrap().with_voter_set(voter_set));
 }
 
 /// The instance's node went down so many minutes ago, and the primary has done without it since.
@@ -308,7 +308,7 @@ fn what_lingers_of_a_replaced_instance_is_left_alone_and_its_successor_is_repair
 
     world.recreate();
     let mut sets = settle(&mut world);
-    sets.retain(|write| write.contains("StatefulSet") || write.contains("VoterSet"));
+    sets.retain(|write| write.contains("StatefulSet") || write.contains("PersistentVolumeClaim"));
     assert_eq!(sets, ["shop-1", "shop-12", "shop-3"].map(|name| format!("create StatefulSet {name}")));
 }
 

@@ -82,8 +82,8 @@ fn react(world: &mut World, may_found: bool) {
             (answer.member, answer.has_data, answer.ready) = (Some(MemberId(*ordinal)), true, true);
             answer.phase = if index == 0 { Phase::Serving } else { Phase::Streaming };
         }
-        let claim = VoterSet { voters: sets.iter().copied().map(member).collect(), copies: 2 };
-        world.publish(&record.founded(member(sets[0]), "7001".into()).with_voter_set(claim));
+        let voter_set = VoterSet { voters: sets.iter().copied().map(member).collect(), copies: 2 };
+        world.publish(&record.founded(member(sets[0]), "7001".into()).with_voter_set(voter_set));
     }
 }
 

@@ -127,8 +127,8 @@ impl World {
         let mut world = Self::started_with(instances, fields);
         world.settle();
         let copies = if instances == 1 { 1 } else { instances.div_ceil(2).max(2) as usize };
-        let claim = VoterSet { voters: (1..=instances).map(member).collect(), copies };
-        let record = world.record().unwrap().founded(member(1), "7001".into()).with_voter_set(claim);
+        let voter_set = VoterSet { voters: (1..=instances).map(member).collect(), copies };
+        let record = world.record().unwrap().founded(member(1), "7001".into()).with_voter_set(voter_set);
         for ordinal in 1..=instances {
             let answer = world.answer(ordinal);
             (answer.member, answer.has_data, answer.ready) = (Some(MemberId(ordinal)), true, true);

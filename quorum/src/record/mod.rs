@@ -20,7 +20,7 @@ pub struct VoterSet {
 }
 
 impl VoterSet {
-    /// The voter set that is true of any primary.
+    /// The voter set whose guarantee holds of any primary.
     pub fn alone(primary: Member) -> Self {
         Self { voters: BTreeSet::from([primary]), copies: 1 }
     }
@@ -175,7 +175,7 @@ impl Record {
         Self { preferred, ..self.opened() }
     }
 
-    /// An election is open under a voter set that the old one does not imply.
+    /// An election is open under a voter set whose guarantee does not follow from the old one's.
     pub fn forced_to(&self, voter_set: VoterSet, preferred: Option<Instance>) -> Self {
         Self { forced: Some(self.epoch.next()), voter_set, ..self.opened_for(preferred) }
     }

@@ -1,7 +1,7 @@
 //! A major upgrade, as far as the record knows of it.
 //!
 //! The write that follows [`UpgradeStage::UnderWay`] decides it: either the primary's, which founds the next
-//! incarnation, or any other, which abandons the upgrade. Both keep the voter set true, since every voter has the data in
+//! incarnation, or any other, which abandons the upgrade. Both keep the voter set's guarantee, since every voter has the data in
 //! both versions before the first, and keeps the old one until then.
 
 use serde::{Deserialize, Serialize};

@@ -44,7 +44,7 @@ pub(super) enum Mark {
     At(Lsn),
 }
 
-/// The proof that a stronger voter set has become true.
+/// The proof that a stronger voter set's guarantee holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Barrier {
     /// The checkpointer is who tells sessions that commits wait at all.
