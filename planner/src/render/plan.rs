@@ -43,6 +43,8 @@ pub struct Plan {
     pub waits: Vec<String>,
     /// What the spec asks for beside the instances, and is not so yet.
     pub unmet: Vec<String>,
+    /// The primary has yet to say how the roles and databases are, though clients need not wait for that.
+    pub awaits_provisioning: bool,
     /// What keeps backups from running. It is no stall, since the cluster itself is well.
     pub hindrances: Vec<String>,
 }

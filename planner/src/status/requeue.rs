@@ -56,7 +56,8 @@ pub fn after(snapshot: &Snapshot, view: Option<&View>, plan: &Plan, status: &Pos
 
 /// Another reconcile may get further with no help from a person.
 pub fn is_under_way(snapshot: &Snapshot, plan: &Plan, status: &PostgresClusterStatus) -> bool {
-    let goes_on = !is_at_rest(status) && !status.is(ConditionType::Stalled);
+    let awaits_first_report = plan.awaits_provisioning && status.provisioned.is_none();
+    let goes_on = (!is_at_rest(status) || awaits_first_report) && !status.is(ConditionType::Stalled);
     let has_written = !plan.is_empty() && plan.hindrances.is_empty();
     let is_restoring = Restore::all(&snapshot.objects).iter().any(|restore| !restore.is_finished());
     goes_on || has_written || is_restoring || !snapshot.sees_backups

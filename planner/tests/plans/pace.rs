@@ -16,9 +16,14 @@ use crate::world::World;
 
 /// And whether `--once` would go on.
 fn requeue_of(world: &World) -> (Requeue, bool) {
+    requeue_after(world, Some("an earlier revision"))
+}
+
+fn requeue_after(world: &World, provisioned: Option<&str>) -> (Requeue, bool) {
     let verdict = accept(&world.snapshot, &world.environment);
     let plan = plan(&world.snapshot, verdict.view.as_ref());
-    let status = status::status(&world.snapshot, &verdict, &plan);
+    let mut status = status::status(&world.snapshot, &verdict, &plan);
+    status.provisioned = provisioned.map(str::to_owned);
     (
         requeue::after(&world.snapshot, verdict.view.as_ref(), &plan, &status),
         requeue::is_under_way(&world.snapshot, &plan, &status),
@@ -61,6 +66,12 @@ fn what_no_watch_would_show_is_looked_for() {
     world.settle();
     world.expect(Stalled, "True NameTaken", "");
     assert_eq!(requeue_of(&world), (Requeue::Watchful, false));
+}
+
+#[test]
+fn a_single_run_waits_for_a_new_primarys_first_look_at_its_roles() {
+    let world = World::healthy(3);
+    assert!(requeue_after(&world, None).1 && !requeue_of(&world).1);
 }
 
 #[test]

@@ -95,8 +95,9 @@ fn hear_primary(view: &View, hibernates: bool, plan: &mut Plan) {
                 }
             }
         }
+        None if hibernates || view.takes_no_writes() => {}
         // A new primary takes a moment to look, and has what the last one made.
-        None if is_plain || hibernates || view.takes_no_writes() => {}
+        None if is_plain => plan.awaits_provisioning = true,
         None if view.snapshot.status.provisioned == Some(wanted.revision) => {}
         _ => plan.unmet.push("The roles, passwords and databases are being brought up to date.".to_owned()),
     }
