@@ -245,7 +245,8 @@ impl ControlPlane for Kubernetes {
 
     async fn withdraw(&self, service: Option<&str>) -> Result<bool> {
         let (services, name) = self.writers(service);
-        let Some(service) = services.get_opt(&name).await?.filter(|it| selected(it) == Some(&self.instance)) else {
+        let Some(service) = services.get_opt(&name).await?.filter(|service| selected(service) == Some(&self.instance))
+        else {
             return Ok(false);
         };
         let patch = json!({

@@ -67,7 +67,7 @@ mod tests {
     fn a_verifier_fits_its_own_password_only() {
         for password in ["plain", "so\u{ad}ft", "\u{7}"].map(str::as_bytes) {
             for made in [verifier(password), postgres_protocol::password::scram_sha_256(password)] {
-                assert_eq!([password, b"other"].map(|it| verifies(&made, it)), [true, false]);
+                assert_eq!([password, b"other"].map(|attempt| verifies(&made, attempt)), [true, false]);
                 assert!(!verifies(&made.replace("$4096:", "$2000000000:"), password));
             }
         }

@@ -51,7 +51,7 @@ impl Secrets {
         }
         files::replace(
             &layout.private_copy(SERVER_ROOTS),
-            [secret::CA_CERT, secret::USER_CA].map(|it| self.file(it)).concat(),
+            [secret::CA_CERT, secret::USER_CA].map(|name| self.file(name)).concat(),
         )?;
         let same = peer.into_iter().chain([secret::CA_CERT]).map(|name| (name, name));
         own.into_iter()

@@ -53,7 +53,9 @@ impl Server {
         let ((config, version), last) = (self.postgres.config()?, self.launches.last());
         let objection = last.as_ref().and_then(|last| last.objection(&config.tuning, &runner.failure));
         let can_go_back = config.fallbacks.last().is_some_and(|oldest| *oldest != config.tuning);
-        if let Some(bad) = objection.filter(|_| can_go_back) {
+        if let Some(bad) = objection
+            && can_go_back
+        {
             self.objections.raise(Objection::ToTuning(config.tuning.clone(), bad.clone()));
             bail!(bad);
         }
@@ -96,13 +98,15 @@ impl Server {
             conf::postgresql_conf(&self.postgres.pod, &self.postgres.layout, config, version.major, settings);
         text.extend(version.has_statements.then(|| conf::with_statements(&config.tuning)));
         text += &self.copies.holds();
-        text.extend(self.source.continuity_line().filter(|_| !self.copies.is_marked()));
+        if !self.copies.is_marked() {
+            text.extend(self.source.continuity_line());
+        }
         text.extend(version.lists_plugins.then(|| plugins::line(config)));
         text + &squeeze_lines(self.volumes.borrow().squeeze)
     }
 
     fn write_hba(&self, config: &AgentConfig, access: Access) -> Result<()> {
-        let poolers = self.poolers.admission.borrow().as_ref().map(|it| it.addresses.clone());
+        let poolers = self.poolers.admission.borrow().as_ref().map(|admission| admission.addresses.clone());
         let poolers =
             poolers.map_or_else(|| pooled::read(&self.postgres.layout).map(|text| pooled::listed(&text)), Ok)?;
         files::replace(
@@ -134,7 +138,9 @@ impl Server {
         let (config, version) = self.postgres.config()?;
         let running = Libraries::running(&self.postgres.layout, version.libc).await?;
         let recorded = self.postgres.volume.with(Libraries::recorded).await?;
-        if let Some(recorded) = recorded.as_ref().filter(|_| !config.allow_collation_change) {
+        if let Some(recorded) = recorded.as_ref()
+            && !config.allow_collation_change
+        {
             running.check_order(recorded, &self.postgres.layout).await?;
         }
         if recorded.as_ref() != Some(&running)

@@ -39,7 +39,10 @@ impl Token {
 
     pub fn authorize<B>(&self, mut request: Request<B>) -> Request<B> {
         let (mounted, substitute) = (self.mounted(), self.substitute.lock().unwrap_or_else(PoisonError::into_inner));
-        let token = substitute.as_ref().filter(|it| it.replaces == mounted).map_or(&mounted, |it| &it.token);
+        let token = substitute
+            .as_ref()
+            .filter(|substitute| substitute.replaces == mounted)
+            .map_or(&mounted, |substitute| &substitute.token);
         if let Ok(mut header) = HeaderValue::try_from(format!("Bearer {}", token.trim())) {
             header.set_sensitive(true);
             request.headers_mut().insert(AUTHORIZATION, header);

@@ -139,7 +139,9 @@ pub(crate) fn presumed(mut all: Vec<Life>, cluster: Option<&str>) -> Result<Desc
 }
 
 fn ambiguous(one: &Incarnation, other: &Incarnation) -> Error {
-    let name = |it: &Incarnation| format!("{} (of {}, since {:.0})", it.id, it.cluster, it.created);
+    let name = |incarnation: &Incarnation| {
+        format!("{} (of {}, since {:.0})", incarnation.id, incarnation.cluster, incarnation.created)
+    };
     Error::Impossible(format!(
         "the repository holds incarnations {} and {}, and neither took the other's place. Set incarnation to the one \
          to restore",

@@ -157,7 +157,7 @@ impl Line {
         let Some((first_kept, oldest)) = verdict.wal_before.zip(oldest) else { return Ok(Left::default()) };
         let spent = |name: &str, written: Timestamp| match name.split(['/', '.']).collect::<Vec<_>>()[..] {
             ["progress" | "writer", ..] => written < oldest,
-            ["wal" | "backups", stem, ..] => stem.parse().is_ok_and(|it| is_before(&it, first_kept, oldest)),
+            ["wal" | "backups", stem, ..] => stem.parse().is_ok_and(|id| is_before(&id, first_kept, oldest)),
             _ => false,
         };
         self.store().remove_versions(self.id().as_str(), &spent).await

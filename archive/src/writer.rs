@@ -87,7 +87,8 @@ impl Repository {
             all.extend(line.last_writer().await?);
         }
         all.sort_by_key(|writer| writer.at);
-        let by_name: BTreeMap<String, Writer> = all.into_iter().map(|it| (it.cluster.clone(), it)).collect();
+        let by_name: BTreeMap<String, Writer> =
+            all.into_iter().map(|writer| (writer.cluster.clone(), writer)).collect();
         Ok(by_name.into_values().collect())
     }
 }

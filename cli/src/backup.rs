@@ -55,7 +55,7 @@ impl Backup {
             Kind::Incremental => BackupType::Incremental,
         };
         let metadata =
-            self.name.as_ref().map_or(json!({"generateName": format!("{cluster}-")}), |it| json!({"name": it}));
+            self.name.as_ref().map_or(json!({"generateName": format!("{cluster}-")}), |name| json!({"name": name}));
         let spec = json!({"cluster": cluster, "type": kind});
         let manifest =
             json!({"apiVersion": "howdah.dev/v1", "kind": "PostgresBackup", "metadata": metadata, "spec": spec});
@@ -95,7 +95,7 @@ impl Backups {
         let repository = snapshot.status.backup.as_ref();
         let header = ["NAME", "TYPE", "PHASE", "FINISHED", "SIZE", "DURATION", "ID", "MESSAGE"];
         all.sort_by_key(|backup| backup.metadata.creation_timestamp.clone());
-        let rows = rows(&all, repository.map_or(&[], |it| &it.stored));
+        let rows = rows(&all, repository.map_or(&[], |repository| &repository.stored));
         let rows = if rows.is_empty() { String::new() } else { table(header, rows) };
         let summary = summary(repository);
         let text = kubectl.aim(format!("{summary}\n\n{rows}"));
@@ -105,11 +105,21 @@ impl Backups {
 
 /// A backup stays in the repository when its object goes, as with its cluster or its namespace.
 fn rows(objects: &[PostgresBackup], stored: &[StoredBackup]) -> Vec<[String; 8]> {
-    let has_object =
-        |id: &String| objects.iter().any(|it| it.status.as_ref().is_some_and(|it| it.id.as_ref() == Some(id)));
-    let alone = stored.iter().rev().filter(|it| !has_object(&it.id)).cloned().map(|it| {
-        let (kind, remark) = (format!("{:?}", it.kind), "Only in the repository: restore it by its ID.");
-        [it.name, kind, "Succeeded".into(), instant(it.finished.0), it.size, "-".into(), it.id, remark.into()]
+    let has_object = |id: &String| {
+        objects.iter().any(|object| object.status.as_ref().is_some_and(|status| status.id.as_ref() == Some(id)))
+    };
+    let alone = stored.iter().rev().filter(|backup| !has_object(&backup.id)).cloned().map(|backup| {
+        let (kind, remark) = (format!("{:?}", backup.kind), "Only in the repository: restore it by its ID.");
+        [
+            backup.name,
+            kind,
+            "Succeeded".into(),
+            instant(backup.finished.0),
+            backup.size,
+            "-".into(),
+            backup.id,
+            remark.into(),
+        ]
     });
     let row = |backup: &PostgresBackup| {
         let status = backup.status.clone().unwrap_or_default();
@@ -139,12 +149,12 @@ pub fn summary(status: Option<&BackupStatus>) -> String {
     let drill = status.last_drill.as_ref().map(|drill| format!("{:?} at {}", drill.result, instant(drill.finished.0)));
     let [window, stored, drill] = [window, stored, drill].map(|text| text.unwrap_or_else(|| "none yet".to_owned()));
     let next = next.map(|time| format!(", the next at {}", instant(time))).unwrap_or_default();
-    let line = |it: &EarlierWindow| {
+    let line = |window: &EarlierWindow| {
         format!(
             "\n             {} to {}, of the incarnation {}",
-            instant(it.from.0),
-            instant(it.until.0),
-            it.incarnation
+            instant(window.from.0),
+            instant(window.until.0),
+            window.incarnation
         )
     };
     let earlier: String = status.earlier.iter().map(line).collect();

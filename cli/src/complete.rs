@@ -29,7 +29,8 @@ pub async fn answer(words: &[String]) {
     let (wanted, kubectl, typed) = wanted(before, typed);
     let directive = if wanted == Wanted::Files { ":0" } else { ":4" };
     let candidates = candidates(wanted, &kubectl).await.unwrap_or_default();
-    let lines = candidates.iter().map(String::as_str).filter(|it| it.starts_with(typed)).chain([directive]);
+    let lines =
+        candidates.iter().map(String::as_str).filter(|candidate| candidate.starts_with(typed)).chain([directive]);
     let _nobody_is_listening = print(lines.collect::<Vec<_>>().join("\n"));
 }
 
@@ -47,14 +48,14 @@ async fn candidates(wanted: Wanted, kubectl: &Kubectl) -> Result<Vec<String>> {
             .get::<PostgresCluster>(&[CLUSTERS])
             .await?
             .into_iter()
-            .filter_map(|it| it.metadata.name)
+            .filter_map(|cluster| cluster.metadata.name)
             .collect()),
         Wanted::Instances(cluster) => {
-            let status = kubectl.find::<PostgresCluster>(CLUSTERS, &cluster).await?.and_then(|it| it.status);
+            let status = kubectl.find::<PostgresCluster>(CLUSTERS, &cluster).await?.and_then(|cluster| cluster.status);
             Ok(status
                 .into_iter()
-                .flat_map(|it| it.instances)
-                .map(|it| format!("{}\t{:?}", it.name, it.phase))
+                .flat_map(|status| status.instances)
+                .map(|instance| format!("{}\t{:?}", instance.name, instance.phase))
                 .collect())
         }
     }
@@ -72,7 +73,7 @@ fn wanted<'a>(before: &[String], typed: &'a str) -> (Wanted, Kubectl, &'a str) {
             pending.take().map_or_else(|| flag(command, word), |flag| (Some(flag), Some(word.as_str())));
         match (flag, value.map(str::to_owned)) {
             (Some(flag), None) => {
-                pending = Some(flag).filter(|it| it.get_num_args().is_some_and(|n| n.min_values() > 0))
+                pending = Some(flag).filter(|flag| flag.get_num_args().is_some_and(|n| n.min_values() > 0))
             }
             (Some(flag), value) if flag.get_id() == "namespace" => kubectl.namespace = value,
             (Some(flag), value) if flag.get_id() == "context" => kubectl.context = value,
@@ -99,7 +100,13 @@ fn wanted<'a>(before: &[String], typed: &'a str) -> (Wanted, Kubectl, &'a str) {
             let verbs = command.get_subcommands().map(|verb| explained(verb.get_name().to_owned(), verb.get_about()));
             (Wanted::Words(verbs.collect()), typed)
         }
-        _ => (command.get_positionals().nth(names.len()).map_or(Wanted::Words(vec![]), |it| values(it, &names)), typed),
+        _ => (
+            command
+                .get_positionals()
+                .nth(names.len())
+                .map_or(Wanted::Words(vec![]), |argument| values(argument, &names)),
+            typed,
+        ),
     };
     (wanted, kubectl, typed)
 }
@@ -123,7 +130,7 @@ fn values(argument: &Arg, names: &[&String]) -> Wanted {
         ("cluster", _) => Wanted::Clusters,
         ("instance", Some(cluster)) => Wanted::Instances(cluster.to_string()),
         ("container", _) => Wanted::Words(vec!["agent".to_owned(), "postgres".to_owned()]),
-        _ => Wanted::Words(argument.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect()),
+        _ => Wanted::Words(argument.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect()),
     }
 }
 

@@ -17,7 +17,9 @@ pub struct Completion {
 impl Completion {
     pub async fn run(&self, kubectl: &Kubectl) -> Result<()> {
         let helper = format!("{HELPER}{}", std::env::consts::EXE_SUFFIX);
-        if !std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|it| it.join(&helper).exists()) {
+        if !std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .any(|folder| folder.join(&helper).exists())
+        {
             note(format!("Warning: the plugin's words are completed only once {HELPER} is on the PATH too."));
         }
         print(kubectl.command(["completion", &self.shell]).output().await?)

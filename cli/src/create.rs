@@ -105,7 +105,7 @@ impl Create {
         let mut checked: PostgresClusterSpec = serde_json::from_value(spec.clone())?;
         // The limit is the request, and would only repeat its flaw.
         checked.resources.limits.clear();
-        Settings::check(&checked, "default").map_err(|it| about_flags(&fields, it))?;
+        Settings::check(&checked, "default").map_err(|flaws| about_flags(&fields, flaws))?;
         Ok(
             json!({"apiVersion": "howdah.dev/v1", "kind": "PostgresCluster", "metadata": {"name": self.name}, "spec": spec}),
         )

@@ -86,7 +86,7 @@ enum Packing {
 
 impl Dump {
     fn shape(&self) -> Result<(Form, Packing)> {
-        let name = self.file.as_ref().map(|it| it.to_string_lossy().to_lowercase()).unwrap_or_default();
+        let name = self.file.as_ref().map(|file| file.to_string_lossy().to_lowercase()).unwrap_or_default();
         let (stem, packing) = match name.rsplit_once('.') {
             Some((stem, "gz")) => (stem, Packing::Gzip),
             Some((stem, "zst" | "zstd")) => (stem, Packing::Zstd),
@@ -105,8 +105,8 @@ impl Dump {
         ensure!(!self.all || form == Form::Plain, "--all writes only plain SQL. End --file in .sql or .sql.gz");
         let is_folder = name != "-" && packing == Packing::Bare;
         ensure!(form != Form::Directory || is_folder, "--format directory needs the name of a new folder in --file");
-        let is_ours = |it: &&String| ["-f", "--file", "-F", "--format"].iter().any(|flag| it.starts_with(flag));
-        self.arguments.iter().find(is_ours).map_or(Ok((form, packing)), |it| bail!("put {it} before the --"))
+        let is_ours = |option: &&String| ["-f", "--file", "-F", "--format"].iter().any(|flag| option.starts_with(flag));
+        self.arguments.iter().find(is_ours).map_or(Ok((form, packing)), |option| bail!("put {option} before the --"))
     }
 
     pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
@@ -160,8 +160,11 @@ impl Dump {
             let kept = staging.keep().join(SCRATCH);
             bail!("the dump is whole in {}, but cannot be moved to {}: {error}", kept.display(), path.display());
         }
-        let size =
-            path.metadata().ok().filter(|it| it.is_file()).map_or(received.load(Ordering::Relaxed), |it| it.len());
+        let size = path
+            .metadata()
+            .ok()
+            .filter(|metadata| metadata.is_file())
+            .map_or(received.load(Ordering::Relaxed), |metadata| metadata.len());
         let what = if self.all { "every database and role".to_owned() } else { format!("the database {database}") };
         let data = json!({"cluster": snapshot.name, "file": path, "bytes": size});
         format.show(&data, format!("{} has {what} of {}, in {}.", path.display(), snapshot.name, bytes(size)))

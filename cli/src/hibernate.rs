@@ -94,10 +94,14 @@ async fn ensure_it_holds(kubectl: &Kubectl, snapshot: &Snapshot, hibernate: bool
 /// The tool whose source says otherwise. None of them touches a field that its source leaves out.
 fn undoer(cluster: &Value, hibernate: bool) -> Option<&'static str> {
     let notes = &cluster["metadata"]["annotations"];
-    let applied: Value = notes[LAST_APPLIED].as_str().and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default();
+    let applied: Value =
+        notes[LAST_APPLIED].as_str().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
     // Argo CD's usual apply leaves this note. With `Replace` it writes the whole object.
     let argo_differs = applied["spec"]["hibernate"] == !hibernate
-        || hibernate && notes["argocd.argoproj.io/sync-options"].as_str().is_some_and(|it| it.contains("Replace=true"));
+        || hibernate
+            && notes["argocd.argoproj.io/sync-options"]
+                .as_str()
+                .is_some_and(|options| options.contains("Replace=true"));
     let tools = [("argocd", "Argo CD"), ("kustomize-controller", "Flux"), ("helm", "Helm")];
     cluster.items("/metadata/managedFields").iter().find_map(|entry| {
         let (_, tool) = tools.into_iter().find(|(manager, _)| entry.text("/manager").starts_with(manager))?;

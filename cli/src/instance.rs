@@ -54,7 +54,7 @@ impl Stop {
                 let now = snapshot.again(kubectl).await?;
                 let is_new = now.pod(instance).map(Value::uid) != before.pod(instance).map(Value::uid);
                 let awaited = if named.is_some() { &[*instance][..] } else { &order };
-                Ok(working(&now, instance, is_new && awaited.iter().all(|it| now.works(it))))
+                Ok(working(&now, instance, is_new && awaited.iter().all(|other| now.works(other))))
             };
             self.waiting.maybe(kubectl, instance, AN_HOUR, look).await?;
         }
@@ -97,7 +97,7 @@ fn ensure_may_run(snapshot: &Snapshot, instance: &str) -> Result<()> {
 
 /// What the absence of an instance means for clients.
 fn cost(snapshot: &Snapshot, instance: &str) -> String {
-    let left = snapshot.instances().into_iter().filter(|it| *it != instance && snapshot.works(it)).count();
+    let left = snapshot.instances().into_iter().filter(|other| *other != instance && snapshot.works(other)).count();
     let copies = snapshot.record.as_ref().map_or(0, |record| record.voter_set.copies);
     if left == 0 && snapshot.works(instance) {
         "No other instance works, so the cluster is down meanwhile.".to_owned()
@@ -177,7 +177,7 @@ impl Stop {
         }
         let look = async || {
             let now = snapshot.again(kubectl).await?;
-            let is_lost = now.reported(instance).is_some_and(|it| it.lost_since.is_some());
+            let is_lost = now.reported(instance).is_some_and(|reported| reported.lost_since.is_some());
             let is_stopped = now.pod(instance).is_none_or(|pod| pod.is_deleted() && is_lost);
             Ok(if is_stopped { Look::Done(()) } else { Look::Underway(now.news()) })
         };
@@ -216,7 +216,7 @@ impl Unfence {
         let (snapshot, named) = &self.subject.find(kubectl).await?;
         snapshot.ensure_not_paused()?;
         let mut freed = snapshot.instances();
-        freed.retain(|it| snapshot.is_fenced(it) && named.as_ref().is_none_or(|named| named == it));
+        freed.retain(|instance| snapshot.is_fenced(instance) && named.as_ref().is_none_or(|named| named == instance));
         if let Some(risk) = risk_of_removal(snapshot, &freed) {
             self.consent.ask(snapshot, &risk)?;
         }
@@ -293,7 +293,7 @@ mod tests {
             (healthy().unready("shop-2"), "shop-2", "shop-1"),
             (healthy(), "shop-1", "shop-1 is the primary"),
             (healthy().unready("shop-1"), "shop-2", "shop has no primary to copy"),
-            (healthy().recording(|it| it.opened()), "shop-2", "shop has no primary to copy"),
+            (healthy().recording(|record| record.opened()), "shop-2", "shop has no primary to copy"),
             (deleted_claim("shop-1"), "shop-2", "the claim of shop-1 was deleted"),
         ];
         for (snapshot, instance, expected) in cases {

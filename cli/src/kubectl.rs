@@ -73,8 +73,8 @@ impl Kubectl {
         self.pinned = vec![format!("--context={context}")];
         // In a pod, a context with no namespace means the pod's.
         let otherwise = std::env::var_os("KUBERNETES_SERVICE_HOST").is_none().then_some("default");
-        let namespace = Some(namespace).filter(|it| !it.is_empty()).or(otherwise);
-        self.pinned.extend(namespace.map(|it| format!("--namespace={it}")));
+        let namespace = Some(namespace).filter(|namespace| !namespace.is_empty()).or(otherwise);
+        self.pinned.extend(namespace.map(|namespace| format!("--namespace={namespace}")));
     }
 
     pub fn command<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Program {
@@ -107,7 +107,7 @@ impl Kubectl {
     }
 
     fn deadline_or(&self, usual: Duration) -> Duration {
-        self.request_timeout.filter(|it| !it.is_zero()).unwrap_or(usual)
+        self.request_timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(usual)
     }
 
     pub fn within(&self, namespace: &str) -> Self {
@@ -162,7 +162,7 @@ impl Kubectl {
 
 fn explained(error: anyhow::Error) -> anyhow::Error {
     let text = error.to_string();
-    match ["have a resource type \"postgres", "no matches for kind \"Postgres"].iter().any(|it| text.contains(it)) {
+    match ["have a resource type \"postgres", "no matches for kind \"Postgres"].iter().any(|sign| text.contains(sign)) {
         true => anyhow!("Howdah is not installed in this Kubernetes cluster. Check `kubectl config current-context`."),
         false => error,
     }

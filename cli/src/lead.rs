@@ -40,7 +40,7 @@ impl Switchover {
     pub async fn run(&self, kubectl: &Kubectl, format: Format) -> Result<()> {
         let (snapshot, named) = self.candidate.find(kubectl).await?;
         let cluster = &snapshot.name;
-        if let Some(primary) = named.as_deref().filter(|it| snapshot.leads(it)) {
+        if let Some(primary) = named.as_deref().filter(|instance| snapshot.leads(instance)) {
             let message = format!("{primary} is the primary already.");
             return Outcome { cluster, instance: Some(primary), finished: true, message }.show(format);
         }
@@ -90,7 +90,7 @@ impl Promote {
         let look = async || look(kubectl, &snapshot, Verb::Promote, &request).await;
         let after = self.waiting.maybe(kubectl, "the election", MINUTES, look).await?;
         let message =
-            after.as_ref().map_or(format!("{survivor} is asked to force an election."), |it| aftermath(it, &request));
+            after.as_ref().map_or(format!("{survivor} is asked to force an election."), |now| aftermath(now, &request));
         let instance = after.as_ref().and_then(Snapshot::primary).or(Some(survivor));
         Outcome { cluster: &snapshot.name, instance, finished: after.is_some(), message }.show(format)
     }
@@ -99,18 +99,20 @@ impl Promote {
 fn survivor<'a>(snapshot: &'a Snapshot, named: Option<&'a str>) -> Result<&'a str> {
     let cluster = &snapshot.name;
     // The pod on a dead node counts as ready for most of a minute.
-    if let Some(primary) =
-        snapshot.primary().filter(|it| snapshot.works(it) && snapshot.reason(ConditionType::Ready) == "Serving")
+    if let Some(primary) = snapshot
+        .primary()
+        .filter(|primary| snapshot.works(primary) && snapshot.reason(ConditionType::Ready) == "Serving")
     {
         bail!(
             "{primary} serves, so nothing needs to be forced. To hand over with no loss: kubectl howdah switchover {}",
-            named.filter(|it| *it != primary).unwrap_or(cluster)
+            named.filter(|instance| *instance != primary).unwrap_or(cluster)
         );
     }
     let mut able = snapshot.instances();
-    able.retain(|it| snapshot.runs(it) && !snapshot.leads(it));
-    let answers =
-        |it: &&str| snapshot.reported(it).is_some_and(|it| !matches!(it.phase, Phase::Pending | Phase::Silent));
+    able.retain(|instance| snapshot.runs(instance) && !snapshot.leads(instance));
+    let answers = |reported: &&str| {
+        snapshot.reported(reported).is_some_and(|event| !matches!(event.phase, Phase::Pending | Phase::Silent))
+    };
     let chosen = named.or_else(|| able.iter().copied().find(answers));
     let chosen =
         chosen.with_context(|| format!("no standby of {cluster} answers. Name one that runs, or restore a backup."))?;
@@ -154,7 +156,7 @@ async fn look(kubectl: &Kubectl, before: &Snapshot, verb: Verb, request: &Reques
     let subject = format!("{}={request}", verb.annotation());
     let events = kubectl.get::<Value>(&["events", "--field-selector=reason=RequestRefused"]).await.unwrap_or_default();
     let mut reasons =
-        now.annotation(REFUSAL_ANNOTATION).into_iter().chain(events.iter().rev().map(|it| it.text("/message")));
+        now.annotation(REFUSAL_ANNOTATION).into_iter().chain(events.iter().rev().map(|record| record.text("/message")));
     let reason = reasons.find_map(|reason| reason.strip_prefix(&subject)?.strip_prefix(' '));
     Ok(Look::Failed(format!("the request {}", reason.unwrap_or("was removed. See `kubectl events`."))))
 }
@@ -213,9 +215,9 @@ mod tests {
         };
         assert_eq!(news(&healthy()), "removed");
         assert_eq!(news(&healthy().annotated(verb.annotation(), "shop-2@4")), "shop-2 is asked.");
-        let won = healthy().recording(|it| it.opened().won_by(healthy().voter("shop-2").unwrap().clone()));
+        let won = healthy().recording(|service| service.opened().won_by(healthy().voter("shop-2").unwrap().clone()));
         assert_eq!(news(&won), "shop-2 is elected, and shop-rw is being moved.");
-        let routed = won.editing("shop-rw", |it| it["spec"]["selector"][INSTANCE_LABEL] = "shop-2".into());
+        let routed = won.editing("shop-rw", |rest| rest["spec"]["selector"][INSTANCE_LABEL] = "shop-2".into());
         assert!(news(&routed).ends_with("nothing was lost."));
     }
 }

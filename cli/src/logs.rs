@@ -88,7 +88,7 @@ impl Entry {
     }
 
     pub fn text(&self) -> String {
-        let level = Some(self.field("severity")).filter(|it| !it.is_empty()).unwrap_or(self.field("level"));
+        let level = Some(self.field("severity")).filter(|severity| !severity.is_empty()).unwrap_or(self.field("level"));
         let is_detail = |(name, value): &(&String, &Value)| {
             !["level", "severity", "message", "target"].contains(&name.as_str()) && *value != "00000"
         };
@@ -114,11 +114,14 @@ impl Entry {
 /// The containers with one of these names whose status passes the test.
 pub fn sources(snapshot: &Snapshot, containers: &[&str], test: impl Fn(&Value) -> bool) -> Vec<Source> {
     let mut sources = Vec::new();
-    let instances = snapshot.instances().into_iter().filter_map(|it| Some((it, snapshot.pod(it)?)));
+    let instances = snapshot.instances().into_iter().filter_map(|instance| Some((instance, snapshot.pod(instance)?)));
     let is_pooler = |pod: &&Value| pod.name().starts_with(&format!("{}-", names::pooler(&snapshot.name)));
     for (instance, pod) in instances.chain(snapshot.all("Pod").filter(is_pooler).map(|pod| (pod.name(), pod))) {
         let statuses = pod.items("/status/initContainerStatuses").iter().chain(pod.items("/status/containerStatuses"));
-        let names = statuses.filter(|it| test(it)).map(|it| it.text("/name")).filter(|it| containers.contains(it));
+        let names = statuses
+            .filter(|status| test(status))
+            .map(|status| status.text("/name"))
+            .filter(|name| containers.contains(name));
         sources.extend(names.map(|name| Source {
             instance: instance.to_owned(),
             pod: pod.name().to_owned(),
@@ -156,12 +159,12 @@ impl Logs {
             return Ok(());
         }
         let mut printed: BTreeMap<Source, Timestamp> =
-            entries.into_iter().map(|it| (it.source, it.timestamp)).collect();
+            entries.into_iter().map(|entry| (entry.source, entry.timestamp)).collect();
         let (mut streams, mut open, mut failures) = (JoinSet::new(), Vec::new(), 0);
         loop {
             while let Some(ended) = streams.try_join_next() {
                 let (source, last): (Source, Result<Timestamp>) = ended?;
-                open.retain(|it| *it != source);
+                open.retain(|other| *other != source);
                 printed.insert(source, last?);
             }
             match snapshot.again(kubectl).await {
@@ -190,7 +193,7 @@ impl Logs {
         flags.extend(self.since.map(|since| format!("--since={}s", since.as_secs().max(1))));
         let read = async |source: &Source| {
             let command = source.command(kubectl).args(&flags);
-            let is_silent = snapshot.reported(&source.instance).is_some_and(|it| it.phase == Phase::Silent);
+            let is_silent = snapshot.reported(&source.instance).is_some_and(|reported| reported.phase == Phase::Silent);
             let hurries = is_silent && kubectl.request_timeout.is_none();
             if hurries { command.within(SHORT_DEADLINE) } else { command }.output().await
         };
@@ -215,7 +218,9 @@ async fn stream(command: Program, source: &Source, after: Timestamp, format: For
     let mut lines = BufReader::new(child.stdout.take().context("kubectl has no output")?).split(b'\n');
     let mut last = after;
     while let Some(line) = lines.next_segment().await? {
-        if let Some(entry) = Entry::parse(source, &String::from_utf8_lossy(&line)).filter(|it| it.timestamp > after) {
+        if let Some(entry) =
+            Entry::parse(source, &String::from_utf8_lossy(&line)).filter(|entry| entry.timestamp > after)
+        {
             entry.print(format)?;
             last = last.max(entry.timestamp);
         }

@@ -60,7 +60,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 }
 
 pub fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or_else(|| "-".to_owned(), |it| it.to_string())
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }
 
 /// In a form that `restore --to` reads.

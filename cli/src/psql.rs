@@ -87,7 +87,7 @@ impl clap::FromArgMatches for OwnFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let switches = SWITCHES.iter().filter(|(_, name)| matches.get_flag(name)).map(|(_, name)| format!("--{name}"));
         let values =
-            |name| matches.get_many::<String>(name).into_iter().flatten().map(move |it| format!("--{name}={it}"));
+            |name| matches.get_many::<String>(name).into_iter().flatten().map(move |value| format!("--{name}={value}"));
         Ok(Self(switches.chain(OPTIONS.iter().flat_map(|(_, name)| values(*name))).collect()))
     }
 

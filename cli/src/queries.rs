@@ -63,9 +63,9 @@ impl Queries {
         let mut all = Vec::new();
         for (instance, answer) in instances.iter().zip(join_all(instances.iter().copied().map(ask)).await) {
             match answer {
-                Ok(found) => {
-                    all.extend(found.into_iter().map(|it| Statement { instance: (*instance).to_owned(), ..it }))
-                }
+                Ok(found) => all.extend(
+                    found.into_iter().map(|statement| Statement { instance: (*instance).to_owned(), ..statement }),
+                ),
                 Err(error) if *instance == instances[0] => return Err(error),
                 Err(error) => note(format!("Those of {instance} are left out: {error:#}")),
             }
@@ -75,13 +75,13 @@ impl Queries {
     }
 
     fn choose(&self, mut all: Vec<Statement>) -> Vec<Statement> {
-        let weight = |it: &Statement| match self.sort {
-            Order::Total => it.total,
-            Order::Mean => it.mean,
-            Order::Max => it.max,
-            Order::Calls => it.calls as f64,
+        let weight = |statement: &Statement| match self.sort {
+            Order::Total => statement.total,
+            Order::Mean => statement.mean,
+            Order::Max => statement.max,
+            Order::Calls => statement.calls as f64,
         };
-        all.retain(|it| self.dbname.as_ref().is_none_or(|name| it.database == *name));
+        all.retain(|statement| self.dbname.as_ref().is_none_or(|name| statement.database == *name));
         all.sort_by(|a, b| weight(b).total_cmp(&weight(a)));
         all.truncate(self.limit);
         all
@@ -98,17 +98,17 @@ fn text(chosen: &[Statement]) -> String {
         ..1.0 => format!("{:.0}ms", seconds * 1000.0),
         _ => howdah_crds::text::duration(std::time::Duration::try_from_secs_f64(seconds).unwrap_or_default()),
     };
-    let row = |it: &Statement| {
-        let Statement { instance, database, role, .. } = it;
+    let row = |statement: &Statement| {
+        let Statement { instance, database, role, .. } = statement;
         [
-            time(it.total),
-            it.calls.to_string(),
-            time(it.mean),
-            time(it.max),
+            time(statement.total),
+            statement.calls.to_string(),
+            time(statement.mean),
+            time(statement.max),
             instance.clone(),
             database.clone(),
             role.clone(),
-            excerpt(&it.query),
+            excerpt(&statement.query),
         ]
     };
     table(["TOTAL", "CALLS", "MEAN", "MAX", "INSTANCE", "DATABASE", "ROLE", "QUERY"], chosen.iter().map(row))

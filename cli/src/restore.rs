@@ -128,12 +128,12 @@ impl Restore {
 
 /// `objects` are the namespace's clusters and claims. A deleted cluster's claims keep its name taken.
 fn free_name(cluster: &str, objects: &[Value]) -> String {
-    let has = |it: &Value, name: &str| it.name() == name || it["metadata"]["labels"][CLUSTER_LABEL] == name;
+    let has = |object: &Value, name: &str| object.name() == name || object["metadata"]["labels"][CLUSTER_LABEL] == name;
     let names = (1..).map(|number: usize| {
         let suffix = if number == 1 { "-restored".to_owned() } else { format!("-restored{number}") };
         format!("{cluster:.room$}{suffix}", room = MAX_CLUSTER_NAME - suffix.len())
     });
-    names.into_iter().find(|name| !objects.iter().any(|it| has(it, name))).unwrap_or_default()
+    names.into_iter().find(|name| !objects.iter().any(|object| has(object, name))).unwrap_or_default()
 }
 
 fn progress(restore: Option<PostgresRestore>) -> Look<PostgresRestore> {
@@ -156,7 +156,7 @@ mod tests {
 
     #[test]
     fn flags_become_a_spec_or_a_complaint_about_them() {
-        let spec = |line, into| parsed::<Restore>(line).spec(&healthy(), None, into).map_err(|it| it.to_string());
+        let spec = |line, into| parsed::<Restore>(line).spec(&healthy(), None, into).map_err(|error| error.to_string());
         assert_eq!(spec("--to latest --inclusive", Some("copy")), Ok(json!({"cluster": "shop", "into": "copy"})));
         assert_eq!(
             spec("--to-xid 740 --inclusive --in-place", None),

@@ -40,7 +40,7 @@ pub async fn risk(kubectl: &Kubectl, snapshot: &Snapshot, candidate: &str) -> Op
 }
 
 fn missing(held: &[Slot], copies: &[Slot]) -> Option<String> {
-    let is_copied = |slot: &&Slot| copies.iter().any(|it| it.is_copy && it.name == slot.name);
+    let is_copied = |slot: &&Slot| copies.iter().any(|copy| copy.is_copy && copy.name == slot.name);
     Some(listed(held.iter().filter(|slot| !is_copied(slot)).map(|slot| &slot.name))).filter(|names| !names.is_empty())
 }
 

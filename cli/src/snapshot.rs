@@ -101,7 +101,7 @@ impl Snapshot {
     }
 
     pub fn reported(&self, instance: &str) -> Option<&InstanceStatus> {
-        self.status.instances.iter().find(|it| it.name == instance)
+        self.status.instances.iter().find(|reported| reported.name == instance)
     }
 
     pub fn primary(&self) -> Option<&str> {
@@ -134,7 +134,7 @@ impl Snapshot {
     }
 
     pub fn working_standbys(&self) -> Vec<&str> {
-        self.instances().into_iter().filter(|it| self.works(it) && !self.leads(it)).collect()
+        self.instances().into_iter().filter(|instance| self.works(instance) && !self.leads(instance)).collect()
     }
 
     pub fn write_service(&self) -> String {
@@ -144,7 +144,9 @@ impl Snapshot {
     /// The Service for writers leads to the primary.
     pub fn is_routed(&self) -> bool {
         let service = self.object("Service", &self.write_service());
-        service.and_then(|it| it["spec"]["selector"][names::INSTANCE_LABEL].as_str()).is_some_and(|it| self.leads(it))
+        service
+            .and_then(|service| service["spec"]["selector"][names::INSTANCE_LABEL].as_str())
+            .is_some_and(|instance| self.leads(instance))
     }
 
     /// The status answers the latest edit of the spec.
@@ -178,7 +180,7 @@ impl Snapshot {
 
     /// What the operator says that it is waiting for.
     pub fn news(&self) -> String {
-        let kind = [ConditionType::Stalled, ConditionType::Reconciling].into_iter().find(|it| self.status.is(*it));
+        let kind = [ConditionType::Stalled, ConditionType::Reconciling].into_iter().find(|kind| self.status.is(*kind));
         let said = kind.filter(|_| self.is_current()).map(|kind| self.message(kind).to_owned());
         self.pause().or(said).unwrap_or_else(|| "The operator has yet to report.".to_owned())
     }

@@ -83,7 +83,7 @@ fn is_instance_of(cluster: &str, word: &str) -> bool {
 
 /// `word` is no cluster's own name.
 fn choose(mut all: Vec<PostgresCluster>, word: Option<&str>) -> Result<PostgresCluster> {
-    let names: Vec<&str> = all.iter().filter_map(|it| it.metadata.name.as_deref()).collect();
+    let names: Vec<&str> = all.iter().filter_map(|cluster| cluster.metadata.name.as_deref()).collect();
     ensure!(!names.is_empty(), "this namespace has no cluster. Give --namespace: `kubectl get pgc -A` lists all.");
     let position = match word {
         None if names.len() == 1 => 0,
@@ -124,7 +124,7 @@ mod tests {
     fn a_cluster_is_guessed_only_if_there_is_no_other() {
         let chosen = |names: &[&str], word| {
             let all = names.iter().map(|name| PostgresCluster::new(name, healthy().spec)).collect();
-            choose(all, word).map_or_else(|error| error.to_string(), |it| it.metadata.name.unwrap())
+            choose(all, word).map_or_else(|error| error.to_string(), |cluster| cluster.metadata.name.unwrap())
         };
         assert_eq!(chosen(&["shop"], None), "shop");
         assert_eq!(chosen(&["blog", "shop"], Some("shop-12-0")), "shop");

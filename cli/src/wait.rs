@@ -73,7 +73,7 @@ impl Waiting {
         patience: Duration,
         look: impl AsyncFn() -> Result<Look<T>>,
     ) -> Result<T> {
-        let patience = self.timeout.filter(|it| !it.is_zero()).unwrap_or(patience);
+        let patience = self.timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(patience);
         let (began, mut meter) = (Instant::now(), Meter::new(what));
         let mut answered = began;
         loop {

@@ -146,7 +146,11 @@ pub(crate) fn repository(spec: &Repository, path: &str, flaws: &mut Flaws) -> Re
     if config.endpoint.as_ref().is_some_and(|endpoint| !is_endpoint(endpoint)) {
         flaws.add(field("endpoint"), ENDPOINT_ADVICE);
     }
-    if config.region.as_ref().is_some_and(|it| !it.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))) {
+    if config
+        .region
+        .as_ref()
+        .is_some_and(|region| !region.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)))
+    {
         flaws.add(field("region"), "must be a name such as eu-central-1");
     }
     let is_remote = matches!(config.location, Location::Url(_));
@@ -233,13 +237,13 @@ fn inherit(own: Option<&Repository>, cluster: Option<&Repository>) -> Repository
     let either =
         |field: fn(&Repository) -> &Option<String>| given(field(own)).or(given(field(cluster))).map(str::to_owned);
     Repository {
-        endpoint: either(|it| &it.endpoint),
-        region: either(|it| &it.region),
+        endpoint: either(|spec| &spec.endpoint),
+        region: either(|spec| &spec.region),
         path_style: own.path_style.or(cluster.path_style),
         checksum: own.checksum.or(cluster.checksum),
-        credentials_secret: either(|it| &it.credentials_secret),
-        ca_secret: either(|it| &it.ca_secret),
-        encryption_secret: either(|it| &it.encryption_secret),
+        credentials_secret: either(|spec| &spec.credentials_secret),
+        ca_secret: either(|spec| &spec.ca_secret),
+        encryption_secret: either(|spec| &spec.encryption_secret),
         ..own.clone()
     }
 }

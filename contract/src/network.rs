@@ -38,8 +38,9 @@ pub(crate) fn tls(tls: &Tls, flaws: &mut Flaws) -> TlsSettings {
         flaws.add("spec.tls.caLifetime", "must be a period from twice spec.tls.lifetime to 30y, such as 5y");
     }
     let extra_hosts: Vec<String> = tls.extra_hosts.iter().map(|host| host.trim().to_ascii_lowercase()).collect();
-    let is_host =
-        |it: &String| it.parse::<IpAddr>().is_ok() || names::is_object_name(it.strip_prefix("*.").unwrap_or(it));
+    let is_host = |name: &String| {
+        name.parse::<IpAddr>().is_ok() || names::is_object_name(name.strip_prefix("*.").unwrap_or(name))
+    };
     for host in extra_hosts.iter().filter(|host| !is_host(host)) {
         flaws.add(flaws::entry("spec.tls.extraHosts", host), "must be a DNS name or an address, with no port");
     }

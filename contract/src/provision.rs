@@ -69,7 +69,8 @@ pub enum Field {
 
 impl Field {
     pub fn all() -> impl Iterator<Item = Self> {
-        let attributes = Attribute::ALL.into_iter().filter(|it| *it != Attribute::Login).map(Self::Attribute);
+        let attributes =
+            Attribute::ALL.into_iter().filter(|attribute| *attribute != Attribute::Login).map(Self::Attribute);
         attributes.chain([Self::ConnectionLimit, Self::MemberOf, Self::Parameters])
     }
 }
@@ -150,12 +151,12 @@ pub struct Slot {
 impl Provision {
     pub fn check(roles: &[spec::Role], databases: &[spec::Database], flaws: &mut Flaws) -> Self {
         let mut checked = Self::default();
-        checked.databases.extend(databases.iter().map(|it| database(it, roles, flaws)));
-        if databases.iter().all(|it| it.name != APP) {
+        checked.databases.extend(databases.iter().map(|entry| database(entry, roles, flaws)));
+        if databases.iter().all(|entry| entry.name != APP) {
             checked.databases.push(Database { name: APP.to_owned(), owner: APP.to_owned(), ..Database::default() });
         }
-        checked.roles.extend(roles.iter().map(|it| role(it, &checked.databases, flaws)));
-        if roles.iter().all(|it| it.name != APP) {
+        checked.roles.extend(roles.iter().map(|entry| role(entry, &checked.databases, flaws)));
+        if roles.iter().all(|entry| entry.name != APP) {
             let implied = spec::Role { name: APP.to_owned(), ..spec::Role::default() };
             checked.roles.push(Role { rights: None, ..role(&implied, &checked.databases, flaws) });
         }
@@ -175,8 +176,10 @@ impl Provision {
     }
 
     pub fn needs_logical_wal(&self) -> bool {
-        self.present_databases()
-            .any(|it| it.slots.iter().any(|slot| !slot.absent) || it.publications.iter().any(|it| !it.absent))
+        self.present_databases().any(|database| {
+            database.slots.iter().any(|slot| !slot.absent)
+                || database.publications.iter().any(|publication| !publication.absent)
+        })
     }
 
     fn check_references(&self, flaws: &mut Flaws) {
@@ -196,8 +199,8 @@ impl Provision {
             let groups = role.rights.iter().flat_map(|rights| &rights.member_of);
             refuse_absent(format!("One of {}.memberOf", entry("spec.roles", &role.name)), groups.collect());
         }
-        once_each("spec.roles", self.roles.iter().map(|it| &it.name), flaws);
-        once_each("spec.databases", self.databases.iter().map(|it| &it.name), flaws);
+        once_each("spec.roles", self.roles.iter().map(|role| &role.name), flaws);
+        once_each("spec.databases", self.databases.iter().map(|database| &database.name), flaws);
         let slots = self.present_databases().flat_map(|database| &database.slots).filter(|slot| !slot.absent);
         once_each("spec.databases[].slots", slots.map(|slot| &slot.name), flaws);
     }
@@ -266,10 +269,10 @@ fn role(role: &spec::Role, databases: &[Database], flaws: &mut Flaws) -> Role {
         parameters: crate::postgres::session_parameters(&format!("{path}.parameters"), &parameters, flaws),
         unsaid: lacking.filter_map(|(field, lacks)| lacks.then_some(field)).collect(),
     };
-    let nearness = |it: &&Database| {
-        let owns = it.owner == *name || name == APP && it.name == APP;
-        let ties = [owns, rights.member_of.contains(&it.owner), it.readers.contains(name)];
-        (ties.iter().position(|has| *has).unwrap_or(ties.len()), it.name != *name, it.name != APP)
+    let nearness = |candidate: &&Database| {
+        let owns = candidate.owner == *name || name == APP && candidate.name == APP;
+        let ties = [owns, rights.member_of.contains(&candidate.owner), candidate.readers.contains(name)];
+        (ties.iter().position(|has| *has).unwrap_or(ties.len()), candidate.name != *name, candidate.name != APP)
     };
     let usual = databases.iter().filter(|database| !database.absent).min_by_key(nearness);
     let login = Login {
@@ -277,7 +280,7 @@ fn role(role: &spec::Role, databases: &[Database], flaws: &mut Flaws) -> Role {
         password_secret: flaws::name(&role.password_secret, &format!("{path}.passwordSecret"), "Secret", flaws),
         revision: role.password_revision.unwrap_or(0),
         secret_name: flaws::name(&role.secret_name, &format!("{path}.secretName"), "Secret", flaws),
-        database: filled(&role.database).unwrap_or(usual.map_or("postgres", |it| &it.name).to_owned()),
+        database: filled(&role.database).unwrap_or(usual.map_or("postgres", |database| &database.name).to_owned()),
     };
     check_name(format!("{path}.database"), &login.database, flaws);
     if !logs_in && (login.password_secret.is_some() || login.secret_name.is_some()) {
@@ -299,9 +302,9 @@ fn database(database: &spec::Database, roles: &[spec::Role], flaws: &mut Flaws) 
     check_role_name(format!("{path}.owner"), &owner, flaws);
     database.readers.iter().for_each(|reader| check_role_name(format!("{path}.readers"), reader, flaws));
     let (extensions, publications) = (format!("{path}.extensions"), format!("{path}.publications"));
-    once_each(&extensions, database.extensions.iter().map(|it| &it.name), flaws);
-    once_each(&publications, database.publications.iter().map(|it| &it.name), flaws);
-    database.publications.iter().for_each(|it| check_publication(&publications, it, flaws));
+    once_each(&extensions, database.extensions.iter().map(|extension| &extension.name), flaws);
+    once_each(&publications, database.publications.iter().map(|publication| &publication.name), flaws);
+    database.publications.iter().for_each(|publication| check_publication(&publications, publication, flaws));
     let seeds = database.init_sql.iter().enumerate();
     Database {
         name: name.clone(),
@@ -309,10 +312,10 @@ fn database(database: &spec::Database, roles: &[spec::Role], flaws: &mut Flaws) 
         owner,
         is_listed: true,
         readers: database.readers.iter().cloned().collect(),
-        extensions: database.extensions.iter().map(|it| extension(&extensions, it, flaws)).collect(),
+        extensions: database.extensions.iter().map(|entry| extension(&extensions, entry, flaws)).collect(),
         seeds: seeds.filter_map(|(index, it)| flaws.take(format!("{path}.initSQL[{index}]"), seed(it))).collect(),
         publications: database.publications.clone(),
-        slots: database.slots.iter().map(|it| slot(&format!("{path}.slots"), it, flaws)).collect(),
+        slots: database.slots.iter().map(|entry| slot(&format!("{path}.slots"), entry, flaws)).collect(),
     }
 }
 

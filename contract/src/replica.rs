@@ -21,7 +21,7 @@ impl ReplicaConfig {
     pub(crate) fn check(spec: &ReplicaOf, backup: Option<&BackupSettings>, flaws: &mut Flaws) -> Self {
         let config = Self {
             connection_secret: name(&spec.connection_secret, "spec.replicaOf.connectionSecret", "Secret", flaws),
-            repository: spec.repository.as_ref().map(|it| repository(it, "spec.replicaOf.repository", flaws)),
+            repository: spec.repository.as_ref().map(|entry| repository(entry, "spec.replicaOf.repository", flaws)),
             promote: spec.promote,
             allow_rewind: spec.allow_rewind,
         };

@@ -78,7 +78,7 @@ pub(crate) fn goal(spec: &RestoreTarget, path: &str, flaws: &mut Flaws) -> Goal 
         ("lsn", spec.lsn.as_ref().map(|text| parse_lsn(text).map(Target::Lsn).ok_or(LSN_ADVICE))),
         ("xid", xid.map(|xid| xid.map(Target::Xid).ok_or("must be a transaction's id, such as 7421"))),
         ("restorePoint", spec.restore_point.as_ref().map(point)),
-        ("backup", spec.backup.as_ref().map(backup).map(|it| it.ok_or("must be a backup's id or name"))),
+        ("backup", spec.backup.as_ref().map(backup).map(|backup| backup.ok_or("must be a backup's id or name"))),
     ];
     let mut chosen = choices.into_iter().filter_map(|(field, target)| Some((field, target?)));
     let first = chosen.next();

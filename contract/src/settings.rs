@@ -192,7 +192,7 @@ impl Settings {
             allow_collation_change: spec.postgres.allow_collation_change,
             pod_template: spec.pod_template.as_object().cloned().unwrap_or_default().into(),
             account: backup_settings::account(&spec.service_account, "spec.serviceAccount", &mut flaws),
-            replica: spec.replica_of.as_ref().map(|it| ReplicaConfig::check(it, backup.as_ref(), &mut flaws)),
+            replica: spec.replica_of.as_ref().map(|replica| ReplicaConfig::check(replica, backup.as_ref(), &mut flaws)),
             backup,
             source: backup_settings::source(&spec.bootstrap, spec.backup.as_ref(), &mut flaws),
             on_delete: spec.on_delete,
@@ -205,15 +205,20 @@ impl Settings {
     }
 
     pub fn allowance(&self) -> Allowance {
-        let amount =
-            |name: &str| Some(self.limits.get(name).or(self.requests.get(name))?.amount).filter(|it| it.whole() > 0);
+        let amount = |name: &str| {
+            Some(self.limits.get(name).or(self.requests.get(name))?.amount).filter(|amount| amount.whole() > 0)
+        };
         let pages = self.limits.keys().chain(self.requests.keys()).filter(|name| name.starts_with("hugepages-"));
         Allowance {
             memory_bytes: amount("memory").map(Amount::whole),
             huge_page_bytes: pages.filter_map(|name| amount(name)).map(Amount::whole).max(),
             millicores: amount("cpu").and_then(|cpu| cpu.thousandths().try_into().ok()),
             cpu_is_limited: self.limits.contains_key("cpu"),
-            memory_limit_bytes: amount("memory").filter(|_| self.limits.contains_key("memory")).map(Amount::whole),
+            memory_limit_bytes: if self.limits.contains_key("memory") {
+                amount("memory").map(Amount::whole)
+            } else {
+                None
+            },
             memory_is_assumed: false,
         }
     }

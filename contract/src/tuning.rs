@@ -61,7 +61,7 @@ pub fn tuned(allowance: Allowance, volume_bytes: u64, given: &BTreeMap<String, S
     let buffers = |bytes| [("shared_buffers", share(bytes, 4, 8, 1 << 22))];
     // The rest of the shared memory must fit too.
     let in_pages = allowance.huge_page_bytes.map(|bytes| buffers(bytes.saturating_mul(3)));
-    let in_memory = allowance.memory_bytes.filter(|_| in_pages.is_none()).map(buffers);
+    let in_memory = if in_pages.is_none() { allowance.memory_bytes.map(buffers) } else { None };
     let mut all = Vec::new();
     let mut add = |basis, values: Vec<(&'static str, String)>| {
         all.extend(values.into_iter().map(|(name, value)| Tuned { name, value, basis }));
@@ -70,7 +70,10 @@ pub fn tuned(allowance: Allowance, volume_bytes: u64, given: &BTreeMap<String, S
     add(Basis::Memory, in_memory.into_iter().flatten().collect());
     let of_memory = |bytes| of_memory(bytes, connections, allowance.memory_is_assumed);
     add(Basis::Memory, allowance.memory_bytes.map(of_memory).unwrap_or_default());
-    add(Basis::Cpu, allowance.millicores.map(|it| of_cpu(it / 1000, allowance.cpu_is_limited)).unwrap_or_default());
+    add(
+        Basis::Cpu,
+        allowance.millicores.map(|millicores| of_cpu(millicores / 1000, allowance.cpu_is_limited)).unwrap_or_default(),
+    );
     add(Basis::Volume, of_volume(volume_bytes));
     add(Basis::Fixed, fixed());
     all.retain(|tuned| !given.contains_key(tuned.name));
@@ -155,7 +158,7 @@ mod tests {
 
     fn values(allowance: Allowance, given: &[(&str, &str)]) -> BTreeMap<&'static str, String> {
         let given = given.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        tuned(allowance, 100 << 30, &given).into_iter().map(|it| (it.name, it.value)).collect()
+        tuned(allowance, 100 << 30, &given).into_iter().map(|tuned| (tuned.name, tuned.value)).collect()
     }
 
     #[test]

@@ -17,8 +17,9 @@ impl Credentials<'_> {
     /// In the order of [`KEYS`].
     pub fn uris(&self, host: &str, port: u16) -> [String; 4] {
         let [user, path] = [self.role, self.database].map(|name| utf8_percent_encode(name, ESCAPED_IN_NAMES));
-        let password = self.password.map(|it| utf8_percent_encode(it, NON_ALPHANUMERIC));
-        let (login, option) = password.map(|it| (format!(":{it}"), format!("password={it}&"))).unwrap_or_default();
+        let password = self.password.map(|password| utf8_percent_encode(password, NON_ALPHANUMERIC));
+        let (login, option) =
+            password.map(|password| (format!(":{password}"), format!("password={password}&"))).unwrap_or_default();
         let uri = format!("postgresql://{user}{login}@{host}:{port}/{path}");
         // No one mode suits all: node-postgres takes `require` for `verify-full`, and nothing else knows `no-verify`.
         let [tls, node] = ["require", "no-verify"].map(|mode| format!("{uri}?sslmode={mode}"));

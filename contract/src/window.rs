@@ -58,7 +58,7 @@ mod tests {
             ("2030-01-05T23:59:59.9Z", None),
             ("2030-01-06T00:00:00Z", Some("2030-01-12T22:00:00Z")),
         ] {
-            assert_eq!(window.closed_until(now.parse().unwrap()), opening.map(|it| it.parse().unwrap()), "{now}");
+            assert_eq!(window.closed_until(now.parse().unwrap()), opening.map(|time| time.parse().unwrap()), "{now}");
         }
     }
 

@@ -36,7 +36,8 @@ impl Candidate {
         let since = self.seen.take().filter(|(seen, _)| seen == spec).map_or(now, |(_, since)| since);
         self.seen = Some((spec.clone(), since));
         if !is_held {
-            let term = spec.lease_duration_seconds.and_then(|it| it.try_into().ok()).unwrap_or(TERM_SECONDS.into());
+            let term =
+                spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok()).unwrap_or(TERM_SECONDS.into());
             let is_taken = spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty());
             if is_taken && now - since < Duration::from_secs(term) {
                 return None;
@@ -52,7 +53,10 @@ impl Candidate {
     /// What to write so that another can lead at once. None unless this replica holds the Lease.
     pub fn release(&self, mut lease: Lease) -> Option<Lease> {
         let is_held = self.holds(&lease);
-        lease.spec.as_mut().filter(|_| is_held)?.holder_identity = None;
+        if !is_held {
+            return None;
+        }
+        lease.spec.as_mut()?.holder_identity = None;
         Some(lease)
     }
 

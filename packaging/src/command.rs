@@ -90,8 +90,8 @@ fn image(text: &str) -> Result<Image, &'static str> {
     let (name, digest) = text.split_once('@').unwrap_or((text, ""));
     // A colon before a slash is that of the registry's port.
     let (repository, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, ""));
-    let is_hash = |hash: &str| hash.len() == 64 && hash.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'));
-    let is_valid = text.chars().all(|it| it.is_ascii_alphanumeric() || "._-/:@[]".contains(it))
+    let is_hash = |hash: &str| hash.len() == 64 && hash.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    let is_valid = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c))
         && !repository.split('/').any(str::is_empty)
         && !name.ends_with(':')
         && (name == text || digest.strip_prefix("sha256:").is_some_and(is_hash));

@@ -17,12 +17,15 @@ const ONCE: &str = "once.enabled";
 /// Each is a file of the chart. An optional one wraps its objects in `when`, with a switch in the values.
 pub fn groups() -> Vec<(&'static str, Vec<Value>)> {
     vec![
-        ("crds", definitions().into_iter().chain(guard::objects()).map(|it| when("crds.install", it)).collect()),
+        (
+            "crds",
+            definitions().into_iter().chain(guard::objects()).map(|object| when("crds.install", object)).collect(),
+        ),
         ("access", access()),
         ("operator", vec![unless(ONCE, deployment()), when(ONCE, cron_job())]),
         ("network-policy", vec![when("networkPolicy.enabled", network_policy())]),
         ("pod-monitor", vec![unless(ONCE, when("podMonitor.enabled", pod_monitor()))]),
-        ("webhook", webhook::objects().into_iter().map(|it| when("webhook.enabled", it)).collect()),
+        ("webhook", webhook::objects().into_iter().map(|object| when("webhook.enabled", object)).collect()),
     ]
 }
 
@@ -43,11 +46,11 @@ fn access() -> Vec<Value> {
     let everything = [rights::namespaced(), rights::cluster_wide()].concat();
     let mut objects = vec![OPERATOR.account()];
     objects.extend(OPERATOR.grant("howdah.leader", Some(Placeholder::Namespace), rights::leadership()));
-    objects.extend(OPERATOR.grant(NAME, None, everything).map(|it| unless("namespaces", it)));
+    objects.extend(OPERATOR.grant(NAME, None, everything).map(|object| unless("namespaces", object)));
     objects.extend(
         OPERATOR
             .grant("howdah.operator", Some(Placeholder::Item), rights::namespaced())
-            .map(|it| each("namespaces", it)),
+            .map(|object| each("namespaces", object)),
     );
     objects
 }

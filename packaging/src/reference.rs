@@ -40,10 +40,15 @@ fn rows(schema: &Value, path: &str) -> String {
     let mut table = String::new();
     for (name, field) in fields {
         let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
-        let is_required = schema["required"].as_array().is_some_and(|names| names.iter().any(|it| it == name));
+        let is_required =
+            schema["required"].as_array().is_some_and(|names| names.iter().any(|required| required == name));
         let bold = if is_required { "**" } else { "" };
         // An object's default only repeats those of its fields.
-        let default = field.get("default").filter(|it| !it.is_object() && !it.is_null()).map(code).unwrap_or_default();
+        let default = field
+            .get("default")
+            .filter(|default| !default.is_object() && !default.is_null())
+            .map(code)
+            .unwrap_or_default();
         let meaning = text(&field["description"]).replace('|', "\\|").replace('<', "&lt;").replace('*', "\\*");
         table += &format!("| {bold}`{path}`{bold} | {} | {default} | {meaning} |\n", kind(field));
         table += &rows(field, &path);
@@ -53,7 +58,7 @@ fn rows(schema: &Value, path: &str) -> String {
 
 fn kind(schema: &Value) -> String {
     if let Some(choices) = schema["enum"].as_array() {
-        return choices.iter().filter(|it| !it.is_null()).map(code).collect::<Vec<_>>().join(", ");
+        return choices.iter().filter(|choice| !choice.is_null()).map(code).collect::<Vec<_>>().join(", ");
     }
     match (text(&schema["type"]), schema["minimum"].as_f64(), schema["maximum"].as_f64()) {
         ("array", ..) => format!("list of {}", kind(&schema["items"])),
@@ -73,5 +78,5 @@ fn text(value: &Value) -> &str {
 }
 
 fn code(value: &Value) -> String {
-    format!("`{}`", value.as_str().filter(|it| !it.is_empty()).map_or_else(|| value.to_string(), str::to_owned))
+    format!("`{}`", value.as_str().filter(|text| !text.is_empty()).map_or_else(|| value.to_string(), str::to_owned))
 }

@@ -175,7 +175,9 @@ impl World {
             .and_then(|(it, theirs)| Some((it.frozen, it.receiver.as_mut().filter(ours)?, theirs)));
         // A closed socket is noticed only if the other end's kernel is there to say so.
         let reset = peer.is_none() && standby.powered && outward && back && self.rng.random_bool(self.weather.reset);
-        if let Some((false, receiver, theirs)) = peer.filter(|_| outward) {
+        if let Some((false, receiver, theirs)) = peer
+            && outward
+        {
             theirs.wal.extend(directory.wal.iter().skip(theirs.wal.len()).take(batch));
             sender.streaming |= theirs.wal.len() == directory.wal.len();
             (sender.reply, receiver.heard_at) = (Some(theirs.wal.len()), self.now);

@@ -37,7 +37,9 @@ impl World {
         self.queue.retain(|_, happening| !matches!(happening, Happening::Request { .. }));
         self.requests.clear();
         (self.force_asked_in, self.remedy_asked_in) = (None, None);
-        if let Some(old) = self.record_snapshot.take().filter(|_| self.rng.random()) {
+        if let Some(old) = self.record_snapshot.take()
+            && self.rng.random()
+        {
             self.record = old;
         }
         let directories = self.hosts.iter().filter_map(|host| host.postgres.directory.as_ref());

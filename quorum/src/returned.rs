@@ -59,7 +59,7 @@ impl Record {
         let voters: BTreeSet<&Member> = holders.iter().filter_map(|holder| self.voter_behind(holder)).collect();
         holders.iter().any(|holder| holder.returned.is_some())
             && (voters.len() >= self.voter_set.read_quorum()
-                || self.primary.as_ref().is_some_and(|it| voters.contains(it)))
+                || self.primary.as_ref().is_some_and(|primary| voters.contains(primary)))
     }
 
     /// The cluster may have lived on after the snapshots were taken. This passes over the serials and the timelines

@@ -60,13 +60,15 @@ async fn tend(archiver: &Archiver) -> Result<bool> {
     };
     let (layout, range) = (archiver.layout.clone(), needed.clone());
     let copied = spawn_blocking(move || remove_all_but(&layout, &range)).await??;
-    let Some(record) = record.filter(|_| copied.len() as u64 != needed.end.0.saturating_sub(needed.start.0)) else {
+    let has_all = copied.len() as u64 == needed.end.0.saturating_sub(needed.start.0);
+    let (Some(record), false) = (record, has_all) else {
         return Ok(needed.is_empty());
     };
     let head = timeline(record.timeline);
     let lineage = archiver.volume.with(move |layout| refresh::read_lineage(layout, head)).await?;
     let offers = archiver.offers(record.archived_as(), &lineage).await;
-    let names: Vec<_> = offers.names().filter(|it| needed.contains(&it.segment) && !copied.contains(it)).collect();
+    let names: Vec<_> =
+        offers.names().filter(|name| needed.contains(&name.segment) && !copied.contains(name)).collect();
     for name in names.iter().copied() {
         offers.fetch(name, &folder(&archiver.layout).join(INCOMING)).await?;
         let keep = move |layout: &Layout| {

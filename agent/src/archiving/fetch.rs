@@ -36,7 +36,8 @@ fn starving_at(agent: &Option<AgentStatus>) -> Option<Position> {
 pub async fn keep(archiver: &Archiver) -> Result<Infallible> {
     let mut statuses = archiver.statuses.clone();
     loop {
-        let heading = starving_at(&*statuses.wait_for(|it| starving_at(it).is_some()).await?).map(|at| at.timeline);
+        let heading =
+            starving_at(&*statuses.wait_for(|status| starving_at(status).is_some()).await?).map(|at| at.timeline);
         let feed = async {
             let mut complaint = String::new();
             loop {

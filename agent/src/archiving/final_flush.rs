@@ -32,7 +32,7 @@ pub(super) async fn keep(archiver: &Archiver) -> Result<Infallible> {
         };
         tokio::select! {
             never = work => match never {},
-            changed = async { configuration.wait_for(|it| it.latest.final_flush != asked).await.map(drop) } => changed?,
+            changed = async { configuration.wait_for(|now| now.latest.final_flush != asked).await.map(drop) } => changed?,
         }
         archiver.handle.finally_flushed.send_replace(None);
     }
@@ -50,7 +50,7 @@ async fn persist(archiver: &Archiver, id: &str) {
 }
 
 async fn attempt(archiver: &Archiver, id: &str) -> Result<()> {
-    let record = reign(&*archiver.statuses.clone().wait_for(|it| reign(it).is_some()).await?).cloned();
+    let record = reign(&*archiver.statuses.clone().wait_for(|status| reign(status).is_some()).await?).cloned();
     let (record, config) = record.zip(archiver.config()).context("the cluster has no spec.backup.repository")?;
     timeout(DEADLINE, end_sessions(&archiver.layout, id)).await.context("sessions are still open")??;
     archiver.handle.flush().await.map_err(|why| anyhow!(why))?;

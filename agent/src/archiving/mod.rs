@@ -54,7 +54,7 @@ pub struct Archiver {
 
 /// The record under which this instance admits clients. Only then is its timeline sure to be the cluster's.
 fn reign(agent: &Option<AgentStatus>) -> Option<&Record> {
-    let agent = agent.as_ref().filter(|it| matches!(it.status.phase(), Phase::Serving | Phase::Blocked))?;
+    let agent = agent.as_ref().filter(|agent| matches!(agent.status.phase(), Phase::Serving | Phase::Blocked))?;
     agent.report.record.as_ref().filter(|record| record.replica.is_none())
 }
 
@@ -99,7 +99,7 @@ impl Archiver {
             tokio::select! {
                 never = work => match never {},
                 changed = async { statuses.wait_for(deposed).await.map(drop) } => changed?,
-                changed = async { configuration.wait_for(|it| it.latest.archive != config).await.map(drop) } => changed?,
+                changed = async { configuration.wait_for(|now| now.latest.archive != config).await.map(drop) } => changed?,
             }
             self.handle.status.send_replace(None);
             self.handle.refresh_failure.send_replace(None);

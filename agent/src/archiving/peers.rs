@@ -59,7 +59,7 @@ impl Archiver {
         let answers = join_all(asks.collect::<Vec<_>>()).await;
         for (name, answer) in names.into_iter().zip(answers) {
             match answer {
-                Ok(Ok((client, whole))) => offers.holders.extend(whole.into_iter().map(|it| (it, client.clone()))),
+                Ok(Ok((client, whole))) => offers.holders.extend(whole.into_iter().map(|name| (name, client.clone()))),
                 Ok(Err(_)) | Err(_) => offers.silent.push(name),
             }
         }

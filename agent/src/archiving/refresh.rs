@@ -167,7 +167,8 @@ type Past = (Origin, Lineage, Vec<(Timeline, Vec<u8>)>);
 fn read_past(layout: &Layout, head: Timeline) -> Result<Past> {
     let origin = files::read(&layout.data().join(Layout::ORIGIN_FILE))?.map(|json| serde_json::from_slice(&json));
     // Without its origin, an incarnation only leaves its forebears' backups alone.
-    let origin = origin.and_then(|it| it.map_err(|error| tracing::warn!("ignoring a damaged origin: {error}")).ok());
+    let origin =
+        origin.and_then(|origin| origin.map_err(|error| tracing::warn!("ignoring a damaged origin: {error}")).ok());
     let read = |timeline: Timeline| files::read(&layout.wal().join(timeline.history_name()));
     let lineage = read_lineage(layout, head)?;
     // A restore that asks for the latest timeline stops looking at the first id that has no file.

@@ -111,7 +111,8 @@ impl<'a> Shipper<'a> {
             let asked = self.waiting.iter().any(|(_, mark)| mark.is_none());
             if asked || Instant::now() >= mark_due {
                 mark_due = Instant::now() + MARK_PERIOD;
-                if let Some((mark, seen)) = briefly(mark(layout, snapshot.as_deref().filter(|_| !asked))).await? {
+                let last_seen = if asked { None } else { snapshot.as_deref() };
+                if let Some((mark, seen)) = briefly(mark(layout, last_seen)).await? {
                     let stale = self.access.as_ref().is_some_and(|(_, read)| read.elapsed() >= SECRETS_PERIOD);
                     // They may be going with the namespace.
                     let is_stopping = *self.archiver.handle.is_stopping.borrow();
@@ -137,7 +138,7 @@ impl<'a> Shipper<'a> {
             tokio::select! {
                 biased;
                 Some(flush) = flushes.recv(), if self.waiting.len() < MOST_FLUSHES => self.add(flush),
-                behind = async { statuses.wait_for(|it| backlog.is_behind(horizon(it))).await.map(drop) } => behind?,
+                behind = async { statuses.wait_for(|status| backlog.is_behind(horizon(status))).await.map(drop) } => behind?,
                 () = std::future::ready(()), if backlog.wants_switch(now) => {}
                 () = sleep_until(mark_due) => {}
             }

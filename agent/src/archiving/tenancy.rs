@@ -23,7 +23,7 @@ pub async fn admit(archiver: &Archiver, repository: &Repository, record: &Record
     );
     let Some(own) = archiver.configuration.borrow().latest.identity.clone() else { return Ok(()) };
     let lookout = &archiver.copies.lookout;
-    let predecessor = origin.succeeds.clone().filter(|_| !origin.presumed);
+    let predecessor = if origin.presumed { None } else { origin.succeeds.clone() };
     for id in [record.archived_as().0.parse()?].into_iter().chain(predecessor) {
         if lookout.note(repository.line(&id).exists().await)? {
             return Ok(());

@@ -77,7 +77,8 @@ impl<'a> Uploader<'a> {
             }
         }
         let fates = self.put_all(line, &batch.names, &own, &offers).await?;
-        let (mut stored, mut end) = (BTreeSet::new(), batch.names.get(fates.len()).map_or(batch.end, |it| it.segment));
+        let (mut stored, mut end) =
+            (BTreeSet::new(), batch.names.get(fates.len()).map_or(batch.end, |name| name.segment));
         let mut was_outrun = false;
         for (name, fate) in fates {
             match fate {

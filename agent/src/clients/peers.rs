@@ -68,7 +68,8 @@ pub async fn listen(
                 Link { pod: pod.clone(), cluster: cluster.clone(), peer, host, silence, secrets, addresses, archived };
             links.spawn(link.keep(heard.clone()));
         }
-        let differs = |it: &Configuration| it.latest.instances != latest.instances || it.policy.after != policy.after;
+        let differs =
+            |now: &Configuration| now.latest.instances != latest.instances || now.policy.after != policy.after;
         if configuration.wait_for(differs).await.is_err() {
             return;
         }

@@ -81,7 +81,13 @@ pub fn decode(report: proto::Report, last: Option<Record>) -> Result<Report> {
         address: Address(address.to_string()),
         id: report.member_id.map(MemberId),
         record: match report.record.as_str() {
-            "" => last.filter(|_| report.same_record),
+            "" => {
+                if report.same_record {
+                    last
+                } else {
+                    None
+                }
+            }
             json => Some(Record::from_json(json)?),
         },
         condition: match report.condition() {

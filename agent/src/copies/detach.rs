@@ -147,7 +147,7 @@ impl<'a> Ledger<'a> {
         let attached = "SELECT oid, subslotname::text, subenabled FROM pg_subscription WHERE subslotname IS NOT NULL";
         for row in self.client.query(attached, &[]).await? {
             let (oid, slot, was_enabled) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
-            self.detached.subscriptions.retain(|it| it.oid != oid);
+            self.detached.subscriptions.retain(|subscription| subscription.oid != oid);
             self.detached.subscriptions.push(Subscription { oid, slot, was_enabled, from: from.cloned() });
         }
         let known = self.detached.jobs.len();
@@ -177,10 +177,10 @@ impl<'a> Ledger<'a> {
     pub async fn reattach(&mut self, from: &Incarnation) -> Result<()> {
         let enable =
             "UPDATE pg_subscription SET subenabled = $2, subslotname = $3::text WHERE oid = $1 AND subslotname IS NULL";
-        for it in self.detached.subscriptions.extract_if(.., |it| it.from.as_ref() == Some(from)) {
+        for it in self.detached.subscriptions.extract_if(.., |subscription| subscription.from.as_ref() == Some(from)) {
             self.client.execute(enable, &[&it.oid, &it.was_enabled, &it.slot]).await?;
         }
-        for jobs in self.detached.jobs.extract_if(.., |it| it.from.as_ref() == Some(from)) {
+        for jobs in self.detached.jobs.extract_if(.., |jobs| jobs.from.as_ref() == Some(from)) {
             jobs.switch(self.layout, true).await?;
         }
         self.save().await

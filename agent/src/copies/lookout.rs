@@ -30,7 +30,7 @@ impl Lookout {
     async fn look(&self, repository: &Repository, name: &str, own: &Identity) -> Result<Vec<(Presence, String)>> {
         let writers = self.note(repository.writers().await)?;
         let mut sightings = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let judged = concerning(&writers, name).map(|it| (sightings.judge(it, own, Timestamp::now()), it));
+        let judged = concerning(&writers, name).map(|writer| (sightings.judge(writer, own, Timestamp::now()), writer));
         let mut all: Vec<_> = judged.map(|(presence, writer)| (presence, writer.cluster.clone())).collect();
         all.sort();
         Ok(all)
@@ -43,7 +43,9 @@ impl Lookout {
 
     /// Whether an incarnation is this cluster's own, or that of one which is gone.
     pub async fn is_free(&self, line: &Line, own: &Identity) -> Result<bool> {
-        let Some(writer) = self.note(line.last_writer().await)?.filter(|it| it.uid != own.uid) else { return Ok(true) };
+        let Some(writer) = self.note(line.last_writer().await)?.filter(|writer| writer.uid != own.uid) else {
+            return Ok(true);
+        };
         let presence = self.0.lock().unwrap_or_else(PoisonError::into_inner).judge(&writer, own, Timestamp::now());
         has_gone(presence, &writer.cluster)
     }

@@ -86,7 +86,10 @@ impl Copies {
 
     /// Lines for the end of `postgresql.conf`.
     pub fn holds(&self) -> String {
-        HOLDS.iter().filter(|_| self.is_marked()).map(|(name, value)| conf::line(name, value)).collect()
+        if !self.is_marked() {
+            return Default::default();
+        }
+        HOLDS.iter().map(|(name, value)| conf::line(name, value)).collect()
     }
 }
 
@@ -139,7 +142,7 @@ pub async fn keep(detacher: Arc<Detacher>, mut statuses: StatusWatch) -> Result<
         };
         tokio::select! {
             never = work => match never {},
-            changed = async { statuses.wait_for(|it| place(it) != now).await.map(drop) } => changed?,
+            changed = async { statuses.wait_for(|status| place(status) != now).await.map(drop) } => changed?,
         }
     }
 }

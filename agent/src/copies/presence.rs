@@ -137,7 +137,7 @@ mod tests {
     #[test]
     fn a_successor_under_another_name_counts_and_a_neighbour_does_not() {
         let all = [writer("shop", Running, 0, 50), writer("blog", Running, 10, 99), writer("new", Running, 60, 99)];
-        let names = |name| concerning(&all, name).map(|it| it.cluster.as_str()).collect::<Vec<_>>().join(" ");
+        let names = |name| concerning(&all, name).map(|writer| writer.cluster.as_str()).collect::<Vec<_>>().join(" ");
         assert_eq!([names("shop"), names("blog"), names("staging")], ["shop new", "blog", "shop blog new"]);
     }
 }

@@ -39,7 +39,7 @@ pub async fn prepare(detacher: &Detacher, witness: Witness<'_>) -> Result<bool> 
         return Ok(true);
     }
     let record = detacher.source.record.borrow().clone().context("there is no record")?;
-    let name = own.filter(|_| matches!(witness, Witness::Publishers)).map(|own| own.name);
+    let name = if matches!(witness, Witness::Publishers) { own.map(|own| own.name) } else { None };
     detacher.volume.with(move |layout| Marker::beside_source(&record, name).save(layout)).await?;
     tracing::info!("restarting postgres with its workers held, since the source may still take writes");
     detacher.restarting.send_replace(pid);

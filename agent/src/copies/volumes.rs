@@ -55,7 +55,7 @@ async fn takes_place(
     let is_namesake = marker.cluster.as_ref() == Some(&own.name);
     if let Some(former) = &marker.repository {
         // Whoever gives a copy another repository, or none, means it to be a cluster of its own.
-        let Some(archive) = config.archive.as_ref().filter(|it| it.repository.is_same_place(former)) else {
+        let Some(archive) = config.archive.as_ref().filter(|archive| archive.repository.is_same_place(former)) else {
             return Ok(false);
         };
         // A claim may have been copied with the volumes, and then says nothing of the original.
@@ -75,8 +75,11 @@ async fn takes_place(
     if !is_namesake {
         return Ok(false);
     }
-    for subscription in
-        ledger.detached.subscriptions.iter_mut().filter(|it| it.from.as_ref() == Some(&marker.incarnation))
+    for subscription in ledger
+        .detached
+        .subscriptions
+        .iter_mut()
+        .filter(|subscription| subscription.from.as_ref() == Some(&marker.incarnation))
     {
         match is_in_use(detacher, subscription).await {
             Some(false) => {}
@@ -103,7 +106,7 @@ async fn is_in_use(detacher: &Detacher, Subscription { oid, slot, .. }: &Subscri
     let mut options = args!["--no-password", "-XAtq", "-v", "ON_ERROR_STOP=1", "-U", "postgres", "-d", "postgres"];
     options.extend(args!["-h", detacher.layout.run.display(), "-p", POSTGRES_PORT]);
     let asked = detacher.runner.run_with("psql", options, &script, &[("PGCONNECT_TIMEOUT", "5")]);
-    timeout(DEADLINE, asked).await.ok()?.ok().filter(|it| it.success).map(|it| it.stdout.trim() == "t")
+    timeout(DEADLINE, asked).await.ok()?.ok().filter(|output| output.success).map(|output| output.stdout.trim() == "t")
 }
 
 /// On a standby that streams: whether its primary's volume has no marker, because that has been dealt with, or because

@@ -70,7 +70,7 @@ async fn watch_writes(layout: Arc<Layout>, publish: watch::Sender<Volumes>, refu
     while !publish.is_closed() {
         let layout = layout.clone();
         let mut write =
-            spawn_blocking(move || layout.volumes().map(|it| lacks_room(it)).collect::<io::Result<Vec<_>>>());
+            spawn_blocking(move || layout.volumes().map(|volume| lacks_room(volume)).collect::<io::Result<Vec<_>>>());
         let result = timeout(PROBE_PATIENCE, &mut write).await;
         let hung = result.is_err();
         let refusals = result.context("a write hangs").and_then(|joined| Ok(joined??));
@@ -85,7 +85,7 @@ async fn watch_writes(layout: Arc<Layout>, publish: watch::Sender<Volumes>, refu
         was_full = is_full;
         if disk != before {
             publish.send_modify(|volumes| volumes.disk = disk);
-            tracing::info!(state = ?disk, error = error.map(|it| it.to_string()), "the volume's state changed");
+            tracing::info!(state = ?disk, error = error.map(|error| error.to_string()), "the volume's state changed");
         }
         if hung {
             let _judged_by_the_next = write.await;

@@ -213,9 +213,9 @@ mod tests {
 
     #[test]
     fn only_a_fall_into_the_reserve_counts_as_eating_it() {
-        let eaten: Vec<_> = course(Both, &[40, 19, 83, 70, 60, 60, 50]).iter().map(|it| it.is_eaten).collect();
+        let eaten: Vec<_> = course(Both, &[40, 19, 83, 70, 60, 60, 50]).iter().map(|space| space.is_eaten).collect();
         assert_eq!(eaten, [false, false, false, false, true, false, true]);
-        let dire = |contents| Vec::from_iter(course(contents, &[10, 74, 17, 16, 16]).iter().map(|it| it.is_dire));
+        let dire = |contents| Vec::from_iter(course(contents, &[10, 74, 17, 16, 16]).iter().map(|space| space.is_dire));
         assert_eq!([dire(Both), dire(Data)], [[false, false, false, true, false], [false; 5]]);
     }
 }

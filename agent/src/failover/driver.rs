@@ -102,7 +102,7 @@ impl Driver {
                 Ok(()) = secrets.changed() => Event::Configured(policy()),
                 Ok(()) = relocated.changed() => Event::Configured(policy()),
                 Ok(()) = marker.changed() => Event::Configured(policy()),
-                Ok(now) = async { volumes.wait_for(|it| it.squeeze != squeezed).await.map(|it| it.squeeze) } => {
+                Ok(now) = async { volumes.wait_for(|volumes| volumes.squeeze != squeezed).await.map(|volumes| volumes.squeeze) } => {
                     squeeze = now;
                     Event::Configured(policy())
                 }
@@ -166,7 +166,7 @@ impl Driver {
             status: self.status(&report, record),
             secured: self.node.secured(),
             starving_at: self.node.starving_at(),
-            archived: self.handle.archived.borrow().filter(|_| report.source.is_some()),
+            archived: if report.source.is_some() { *self.handle.archived.borrow() } else { None },
             report,
         };
         if previous.as_ref() == Some(&agent) && self.published.elapsed() < period {
@@ -196,7 +196,7 @@ impl Driver {
             .or_else(|| (report.condition == Condition::Failed).then(problem::failed_volume))
             .or_else(|| configuration.refusal.as_ref().map(problem::of_spec))
             .or_else(|| self.controls.bootstrap.progress.problem())
-            .or_else(|| self.failure.clone().filter(|_| !health.ready))
+            .or_else(|| if health.ready { None } else { self.failure.clone() })
             .or_else(exit)
             .or_else(|| self.refusal.borrow().clone());
         StatusResponse {

@@ -130,7 +130,7 @@ impl Observer {
             }
         };
         let counted = self.session.as_ref().map(|session| session.connections);
-        self.exhausted.send_modify(|limit| *limit = counted.and_then(|it| it.exhausted(*limit)));
+        self.exhausted.send_modify(|limit| *limit = counted.and_then(|count| count.exhausted(*limit)));
         let mut server = seen.unwrap_or_else(|error| {
             let complaint = format!("{error:#}");
             if self.complaint != complaint {

@@ -197,7 +197,9 @@ impl Backup<'_> {
         };
         let began = catalog.chain(&parent).and_then(|chain| Some(chain.first()?.finished));
         let drill = persistently(|| self.job.plane.last_drill()).await?;
-        if drill.is_some_and(|it| matches!(it.outcome, DrillOutcome::Failed { .. }) && Some(it.started) > began) {
+        if drill
+            .is_some_and(|drill| matches!(drill.outcome, DrillOutcome::Failed { .. }) && Some(drill.started) > began)
+        {
             return Ok(Err("the last restore drill failed".to_owned()));
         }
         let fetched = async {

@@ -122,7 +122,9 @@ impl JobPlane for Kubernetes {
         let mut patch = json!({"status": status});
         patch["status"]["message"] = json!(status.message);
         // A call that is repeated may arrive after the operator has moved on.
-        if let Some(fields) = patch["status"].as_object_mut().filter(|_| status.phase != RestorePhase::Failed) {
+        if status.phase != RestorePhase::Failed
+            && let Some(fields) = patch["status"].as_object_mut()
+        {
             fields.remove("phase");
         }
         tolerating(404, restores.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await)

@@ -40,7 +40,7 @@ pub(super) async fn run(job: &Job) -> Result<()> {
             let message = format!("{error:#}");
             // What is missing shows in any listing, and counts again as soon as it is put back.
             let is_missing = matches!(error.downcast_ref(), Some(howdah_archive::Error::Missing { .. }));
-            let damaged = damage_behind(&error).filter(|_| !is_missing).map(|damage| damage.to_string());
+            let damaged = if is_missing { None } else { damage_behind(&error).map(|damage| damage.to_string()) };
             let failed = DrillOutcome::Failed { finished: Timestamp::now(), message: message.clone(), damaged };
             record(job, started, failed).await?;
             Err(if is_lasting(&error) { GaveUp(message).into() } else { error })
@@ -89,7 +89,7 @@ async fn incarnation(job: &Job, repository: &Repository) -> Result<IncarnationId
         return Ok(incarnation.0.parse()?);
     }
     let cluster = format!("{}/{}", job.namespace, job.cluster);
-    let newest = repository.incarnations().await?.into_iter().rfind(|it| it.cluster == cluster);
+    let newest = repository.incarnations().await?.into_iter().rfind(|incarnation| incarnation.cluster == cluster);
     Ok(newest.ok_or_else(no_backup)?.id)
 }
 
@@ -99,7 +99,7 @@ fn no_backup() -> Lasting {
 
 /// A restore would fall back on an older backup if the newest were unusable, which a drill must not hide.
 async fn plan_newest(repository: &Repository, incarnation: &IncarnationId) -> Result<Plan> {
-    ensure!(repository.incarnations().await?.iter().any(|it| it.id == *incarnation), no_backup());
+    ensure!(repository.incarnations().await?.iter().any(|known| known.id == *incarnation), no_backup());
     let line = repository.line(incarnation);
     let mut catalog = line.catalog().await?;
     let newest = catalog.newest().ok_or_else(no_backup)?.clone();

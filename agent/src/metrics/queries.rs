@@ -218,7 +218,8 @@ pub async fn connect(layout: &Layout, config: &AgentConfig) -> Result<Client> {
 pub async fn quick(client: &Client) -> Result<Answer> {
     let is_new = client.query_typed("SELECT WHERE current_setting('server_version_num')::int >= 170000", &[]).await?;
     let queries = || QUICK.iter().chain(if is_new.is_empty() { BEFORE_17 } else { FROM_17 });
-    let (answers, settings) = tokio::join!(join_all(queries().map(|it| rows(client, it.sql))), rows(client, SETTINGS));
+    let (answers, settings) =
+        tokio::join!(join_all(queries().map(|query| rows(client, query.sql))), rows(client, SETTINGS));
     let (mut page, mut is_whole) = (Page::default(), true);
     let mut or_none = |rows: Result<Vec<_>>| {
         is_whole &= rows.is_ok();
@@ -227,7 +228,7 @@ pub async fn quick(client: &Client) -> Result<Answer> {
     queries().zip(answers).for_each(|(query, rows)| add(query, &or_none(rows), &mut page));
     for row in or_none(settings) {
         if let [Ok(Some(name)), Ok(Some(unit)), Ok(Some(value))] = [0, 1, 2].map(|index| row.try_get(index)) {
-            let name = name.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+            let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
             page.gauge(&format!("pg_settings_{name}{unit}"), value);
         }
     }

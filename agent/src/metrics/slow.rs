@@ -44,7 +44,7 @@ impl Slow {
     /// Waits for a refresh that is under way, but not past `deadline`.
     pub async fn add_to(&self, page: &mut Page, deadline: Instant) {
         let _the_last_will_do =
-            timeout_at(deadline, self.state.subscribe().wait_for(|it| !it.is_pending)).await.is_ok();
+            timeout_at(deadline, self.state.subscribe().wait_for(|state| !state.is_pending)).await.is_ok();
         if let Some((made, last)) = &self.state.borrow().last
             && made.elapsed() < self.period * PERIODS_OF_LIFE
         {

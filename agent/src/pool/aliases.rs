@@ -24,7 +24,7 @@ impl Target {
     /// Leaves in `startup` what PgBouncer deals with.
     pub fn take(database: Vec<u8>, startup: &mut Startup) -> Self {
         let stays = |name: &[u8]| {
-            name.starts_with(b"_pq_.") || TRACKED.iter().any(|it| it.as_bytes().eq_ignore_ascii_case(name))
+            name.starts_with(b"_pq_.") || TRACKED.iter().any(|tracked| tracked.as_bytes().eq_ignore_ascii_case(name))
         };
         let mut options: Parameters = startup.parameters.extract_if(.., |(name, _)| !stays(name)).collect();
         // Go's drivers send them in any order.

@@ -101,7 +101,7 @@ async fn session(pool: &Pool, stream: TcpStream, address: IpAddr) -> Result<()> 
 
 /// A cancel request comes on a connection of its own, which the Service may lead to any pooler.
 async fn pass_on(pool: &Pool, key: &[u8]) {
-    let all: Vec<IpAddr> = pool.word.borrow().poolers.iter().filter_map(|it| it.parse().ok()).collect();
+    let all: Vec<IpAddr> = pool.word.borrow().poolers.iter().filter_map(|address| address.parse().ok()).collect();
     let tell = |ip: IpAddr| {
         let request = Opening::PassedCancel(key.to_vec()).bytes();
         timeout(CANCEL_DEADLINE, async move {
@@ -191,7 +191,7 @@ async fn verdict(pool: &Pool, login: &Login) -> Result<Verdict> {
             Question::Matches { name, pattern } => ("SELECT $1 COLLATE \"C\" ~ $2", name, pattern),
             Question::IsHost(host) => {
                 let mut found = tokio::net::lookup_host((host.clone(), 0)).await.into_iter().flatten();
-                answers.insert(question, found.any(|it| it.ip() == login.address));
+                answers.insert(question, found.any(|address| address.ip() == login.address));
                 continue;
             }
         };

@@ -135,7 +135,7 @@ pub async fn run(pooler: Pooler, layout: Layout) -> Result<()> {
 /// Serves clients until the pod is retired and its last has left. It is then no longer ready, and the operator deletes it.
 async fn serve(pool: Arc<Pool>, listener: tokio::net::TcpListener) {
     let is_retired =
-        || files::read(&pool.layout.secrets.join(RETIRED_FILE)).ok().flatten().is_some_and(|it| !it.is_empty());
+        || files::read(&pool.layout.secrets.join(RETIRED_FILE)).ok().flatten().is_some_and(|mark| !mark.is_empty());
     let drained = async {
         while !is_retired() {
             sleep(Duration::from_secs(1)).await;

@@ -63,9 +63,9 @@ fn fields(rule: &str) -> Vec<Vec<Word>> {
                 in_quotes = !in_quotes;
             }
         }
-        match fields.last_mut().filter(|_| continues) {
-            Some(field) => field.push(word),
-            None => fields.push(vec![word]),
+        match fields.last_mut() {
+            Some(field) if continues => field.push(word),
+            _ => fields.push(vec![word]),
         }
         continues = chars.peek() == Some(&',');
     }
@@ -73,7 +73,7 @@ fn fields(rule: &str) -> Vec<Vec<Word>> {
 
 /// Fails with what it must be told first.
 pub fn judge(rules: &[String], login: &Login, answers: &Answers) -> Result<Verdict, Question> {
-    let mut verdicts = rules.iter().map(String::as_str).chain([LAST]).map(|it| Case { login, answers }.under(it));
+    let mut verdicts = rules.iter().map(String::as_str).chain([LAST]).map(|rule| Case { login, answers }.under(rule));
     verdicts.find_map(Result::transpose).unwrap_or(Ok(Verdict::NoEntry))
 }
 
@@ -93,7 +93,7 @@ impl Case<'_> {
             _ => false,
         };
         let mut rest = rest.iter().flatten();
-        let Some(host) = rest.next().filter(|_| is_its_kind) else { return Ok(None) };
+        let (Some(host), true) = (rest.next(), is_its_kind) else { return Ok(None) };
         let (network, bits) = host.text.split_once('/').map_or((&*host.text, None), |(ip, bits)| (ip, Some(bits)));
         let network = network.parse::<IpAddr>().ok().map(|network| match bits {
             Some(bits) => (network, bits.parse().ok().map(|bits| !u128::MAX.unbounded_shr(bits))),
@@ -117,7 +117,8 @@ impl Case<'_> {
             // What cannot be known here admits nobody, and keeps out everybody.
             _ => verdict != Verdict::AskPassword,
         };
-        let applies = is_its_host && any(databases, |it| self.is_database(it))? && any(users, |it| self.is_user(it))?;
+        let applies =
+            is_its_host && any(databases, |word| self.is_database(word))? && any(users, |word| self.is_user(word))?;
         Ok(applies.then_some(verdict))
     }
 

@@ -73,7 +73,7 @@ impl Session {
             b'P' => second,
             _ => None,
         };
-        let dropped = sql.filter(|_| is_whole).and_then(deallocated).and_then(|name| self.names.take(name));
+        let dropped = if is_whole { sql.and_then(deallocated).and_then(|name| self.names.take(name)) } else { None };
         let pass = match (dropped, &self.statement) {
             (Some(name), _) => {
                 let close = is_quiet.then(|| self.add(b'C', &[b"S", &*name, b"\0"].concat(), b'3'));
@@ -164,9 +164,9 @@ mod tests {
             let mut statements = Statements::default();
             for (sent, passed, answered, heard) in [("pproof", "", "R K ZI", "")].iter().chain(talk) {
                 let or = |edited: &str, same| bytes(if edited.is_empty() { same } else { edited });
-                let got: Vec<u8> = bytes(sent).chunks(piece).flat_map(|it| statements.request(it)).collect();
+                let got: Vec<u8> = bytes(sent).chunks(piece).flat_map(|piece| statements.request(piece)).collect();
                 assert_eq!(got, or(passed, sent), "{sent} in {talk:?}");
-                let got: Vec<u8> = bytes(answered).chunks(piece).flat_map(|it| statements.answer(it)).collect();
+                let got: Vec<u8> = bytes(answered).chunks(piece).flat_map(|piece| statements.answer(piece)).collect();
                 assert_eq!(got, or(heard, answered), "{answered} in {talk:?}");
             }
         }

@@ -57,7 +57,7 @@ pub async fn sessions(layout: &Layout, tuning: &Tuning) -> Option<BadSpec> {
     // These classes say that the server is full, starting or stopping, or that the login or the database is gone.
     let error = error
         .as_db_error()
-        .filter(|it| !["53", "57", "28", "3D", "55"].iter().any(|class| it.code().code().starts_with(class)))?;
+        .filter(|error| !["53", "57", "28", "3D", "55"].iter().any(|class| error.code().code().starts_with(class)))?;
     Some(problem::of_parameter("refuses connections", error.message()))
 }
 

@@ -96,7 +96,7 @@ pub fn replication(layout: &Layout, replication_mode: &ReplicationMode) -> [Stri
 pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: u32, settings: &Settings) -> String {
     let tuned =
         tuning::tuned(pod.allowance, config.wal_scale_bytes.unwrap_or(config.volume_bytes), &config.tuning.parameters);
-    let explained = |it: &Tuned| format!("{} = {} # {}\n", it.name, quote(&it.value), it.basis);
+    let explained = |tuned: &Tuned| format!("{} = {} # {}\n", tuned.name, quote(&tuned.value), tuned.basis);
     let path = |path: std::path::PathBuf| path.display().to_string();
     let [sync_names, conninfo, slot] = replication(layout, &settings.replication_mode);
     let slots_fail_over = slots::can_fail_over(config, major);
@@ -179,8 +179,9 @@ pub fn hba_conf(config: &AgentConfig, access: Access) -> String {
     let access = if config.final_flush.is_some() { Access::Closed } else { access };
     let (role, pooler) = (pod::PEER_ROLE, pod::POOLER_ROLE);
     // People write `all` and mean their applications. The superuser gets a network login only from a rule that names it.
-    let names_superuser =
-        |rule: &String| rule.split_whitespace().nth(2).is_some_and(|users| users.split(',').any(|it| it == "postgres"));
+    let names_superuser = |rule: &String| {
+        rule.split_whitespace().nth(2).is_some_and(|users| users.split(',').any(|user| user == "postgres"))
+    };
     let bar = if config.tuning.hba.iter().any(names_superuser) { "" } else { "host all postgres all reject" };
     let scripts = if access == Access::Open { format!("local all +{SCRIPT_GROUP} trust") } else { String::new() };
     let own = format!(

@@ -48,7 +48,8 @@ impl Launch {
         match self.failures_of(tuning) {
             0 => None,
             1..MOST_FAILURES => problem::blame("does not start", failure),
-            _ => Some(problem::of_parameter("does not start", failure)).filter(|_| !failure.contains(problem::FULL)),
+            _ if failure.contains(problem::FULL) => None,
+            _ => Some(problem::of_parameter("does not start", failure)),
         }
     }
 }

@@ -72,12 +72,12 @@ impl Libraries {
             ("i", "ICU", &recorded.icu_version, &self.icu_version),
         ];
         for (provider, library, before, now) in libraries {
-            let Some(before) = before.as_ref().filter(|_| before != now) else { continue };
+            let (Some(before), true) = (before.as_ref(), before != now) else { continue };
             for database in &sql::databases(layout).await? {
                 let why = match sql::connect_with(layout, database, &[]).await {
                     Ok(client) if !client.query_one(DEPENDS, &[&FIXED, &provider]).await?.try_get(0)? => continue,
                     Ok(_) => "",
-                    Err(error) if error.as_db_error().is_some_and(|it| it.message().contains("locale")) => {
+                    Err(error) if error.as_db_error().is_some_and(|error| error.message().contains("locale")) => {
                         ", which has a locale that the image lacks,"
                     }
                     Err(error) => return Err(error.into()),

@@ -29,7 +29,10 @@ impl Levels {
 
     fn parse(controldata: &str) -> Self {
         let field = |name| controldata.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(" setting:"));
-        Self(MATCHED_PARAMETERS.map(|it| field(it.control_name).and_then(|text| text.trim().parse().ok()).unwrap_or(0)))
+        Self(
+            MATCHED_PARAMETERS
+                .map(|parameter| field(parameter.control_name).and_then(|text| text.trim().parse().ok()).unwrap_or(0)),
+        )
     }
 
     pub fn at_least(self, floor: Self) -> Self {

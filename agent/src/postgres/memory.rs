@@ -16,7 +16,7 @@ pub fn process_bytes(allowance: Allowance, given: &BTreeMap<String, String>) -> 
     let limit = allowance.memory_limit_bytes?;
     let tuned = tuned(allowance, 0, given);
     let setting = |name: &str, unit| {
-        let text = given.get(name).or(tuned.iter().find(|it| it.name == name).map(|it| &it.value));
+        let text = given.get(name).or(tuned.iter().find(|tuned| tuned.name == name).map(|tuned| &tuned.value));
         text.and_then(|text| bytes(text, unit)).unwrap_or(0)
     };
     let shared = if allowance.huge_page_bytes.is_some() { 0 } else { setting("shared_buffers", 8 << 10) };
@@ -30,7 +30,8 @@ pub fn process_bytes(allowance: Allowance, given: &BTreeMap<String, String>) -> 
 fn bytes(text: &str, unit: u64) -> Option<u64> {
     let text = text.trim();
     let (number, name) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let scale = ["B", "kB", "MB", "GB", "TB"].iter().position(|it| *it == name).map_or(unit, |it| 1 << (10 * it));
+    let scale =
+        ["B", "kB", "MB", "GB", "TB"].iter().position(|suffix| *suffix == name).map_or(unit, |power| 1 << (10 * power));
     Some((number.trim().parse::<f64>().ok()? * scale as f64) as u64)
 }
 
@@ -51,7 +52,7 @@ mod tests {
             (Allowance { memory_limit_bytes: None, ..pod }, ("jit", "off"), None),
         ] {
             let given = [(name.to_owned(), value.to_owned())].into();
-            assert_eq!(process_bytes(allowance, &given).map(|it| it / MIB), mebibytes, "{name} = {value}");
+            assert_eq!(process_bytes(allowance, &given).map(|bytes| bytes / MIB), mebibytes, "{name} = {value}");
         }
     }
 }

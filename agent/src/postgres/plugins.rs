@@ -15,7 +15,7 @@ pub fn line(config: &AgentConfig) -> String {
     if config.tuning.parameters.contains_key(PARAMETER) {
         return String::new();
     }
-    let slots = config.provision.present_databases().flat_map(|it| &it.slots).filter(|slot| !slot.absent);
+    let slots = config.provision.present_databases().flat_map(|database| &database.slots).filter(|slot| !slot.absent);
     let plugins: BTreeSet<&str> = slots.map(|slot| slot.plugin.as_str()).chain(USUAL).collect();
     let quoted: Vec<String> = plugins.into_iter().map(postgres_protocol::escape::escape_identifier).collect();
     conf::line(PARAMETER, quoted.join(", "))

@@ -188,11 +188,11 @@ mod tests {
     #[test]
     fn a_common_name_counts_only_in_a_certificate_that_has_no_other() {
         let issue = |common: &str, names: &[&str]| {
-            let mut params = CertificateParams::new(Vec::from_iter(names.iter().map(|it| it.to_string()))).unwrap();
+            let mut params = CertificateParams::new(Vec::from_iter(names.iter().map(|name| name.to_string()))).unwrap();
             params.distinguished_name.push(DnType::CommonName, common);
             params.self_signed(&KeyPair::generate().unwrap()).unwrap().der().clone()
         };
         let shown = [issue("db", &[]), issue("other", &[]), issue("db", &["other"])];
-        assert_eq!(shown.map(|it| is_namesake(&issue("db", &[]), &it)), [true, false, false]);
+        assert_eq!(shown.map(|certificate| is_namesake(&issue("db", &[]), &certificate)), [true, false, false]);
     }
 }

@@ -194,7 +194,9 @@ pub async fn bad_hba_rule(layout: &Layout) -> Result<Option<BadSpec>> {
 
 /// None for an error that is of a lock, or of a server that is short of something or stopping.
 pub fn lasting(error: &tokio_postgres::Error) -> Option<&DbError> {
-    error.as_db_error().filter(|it| !["40", "53", "55", "57"].iter().any(|class| it.code().code().starts_with(class)))
+    error
+        .as_db_error()
+        .filter(|error| !["40", "53", "55", "57"].iter().any(|class| error.code().code().starts_with(class)))
 }
 
 /// All that `pg_rewind` needs of its source.

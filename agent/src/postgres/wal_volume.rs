@@ -43,7 +43,7 @@ pub fn sweep(layout: &Layout) -> Result<()> {
     let used: Vec<_> = links.map(fs::read_link).collect::<Result<_, _>>()?;
     for entry in fs::read_dir(volume)? {
         let name = entry?.file_name();
-        if name.to_string_lossy().starts_with(PREFIX) && used.iter().all(|it| it.file_name() != Some(&name)) {
+        if name.to_string_lossy().starts_with(PREFIX) && used.iter().all(|folder| folder.file_name() != Some(&name)) {
             files::remove(&volume.join(name))?;
         }
     }

@@ -92,8 +92,9 @@ async fn run(client: &Client, statements: &[String]) -> Result<()> {
 pub(super) async fn keep_while_waiting(provisioner: &Provisioner, statuses: StatusWatch) -> Infallible {
     loop {
         sleep(SHORT_PERIOD).await;
-        let waits = (statuses.borrow().as_ref())
-            .is_some_and(|it| matches!(it.status.phase(), Phase::Opening | Phase::Blocked) && !it.is_replica());
+        let waits = (statuses.borrow().as_ref()).is_some_and(|agent| {
+            matches!(agent.status.phase(), Phase::Opening | Phase::Blocked) && !agent.is_replica()
+        });
         if waits && let Err(error) = timeout(DEADLINE, keep(provisioner)).await.map_err(Into::into).flatten() {
             tracing::debug!("cannot look after Howdah's own access: {error:#}");
         }

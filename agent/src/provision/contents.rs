@@ -102,8 +102,8 @@ fn of_extension(wanted: &Extension, found: Option<(&str, &str)>, owner: &str) ->
         wanted.version.as_deref().filter(|version| found.is_none_or(|found| found.0 != *version)).map(literal);
     let schema = wanted.schema.as_deref().filter(|schema| found.is_none_or(|found| found.1 != *schema));
     let room = schema
-        .filter(|it| !it.starts_with("pg_"))
-        .map(|it| format!("CREATE SCHEMA IF NOT EXISTS {} AUTHORIZATION {};", ident(it), ident(owner)));
+        .filter(|schema| !schema.starts_with("pg_"))
+        .map(|schema| format!("CREATE SCHEMA IF NOT EXISTS {} AUTHORIZATION {};", ident(schema), ident(owner)));
     // The first schema of the path is where it goes by default.
     let shielded = |statement: String| {
         let statements = format!("SET LOCAL search_path = public; {statement}");
@@ -151,10 +151,12 @@ async fn publish(session: &Session, path: &str, wanted: &Publication, problems: 
                 None => problems.awaits(format!("{path} waits for a table {}", row.try_get::<_, &str>(0)?)),
             }
         }
-        statements
-            .extend(tables.difference(&published).map(|it| format!("ALTER PUBLICATION {name} ADD TABLE ONLY {it}")));
-        statements
-            .extend(published.difference(&tables).map(|it| format!("ALTER PUBLICATION {name} DROP TABLE ONLY {it}")));
+        statements.extend(
+            tables.difference(&published).map(|table| format!("ALTER PUBLICATION {name} ADD TABLE ONLY {table}")),
+        );
+        statements.extend(
+            published.difference(&tables).map(|table| format!("ALTER PUBLICATION {name} DROP TABLE ONLY {table}")),
+        );
     }
     session.run(path, "Correct the entry", statements, problems).await.map(drop)
 }

@@ -23,7 +23,9 @@ pub fn path(database: &Database) -> String {
 
 pub fn readers_group(database: &Database) -> String {
     let named = |name: &str| format!("{OWN_PREFIX}readers_{name}");
-    Some(named(&database.name)).filter(|it| it.len() <= MAX_NAME_BYTES).unwrap_or(named(&names::digest(&database.name)))
+    Some(named(&database.name))
+        .filter(|group| group.len() <= MAX_NAME_BYTES)
+        .unwrap_or(named(&names::digest(&database.name)))
 }
 
 /// Returns those that exist, and take connections.

@@ -23,7 +23,7 @@ pub(super) async fn keep(session: &Session, tuning: &Tuning, problems: &mut Prob
     let rows = session.0.query(FOUND, &[&&names[..]]).await?;
     let found = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<Option<String>>, _>>()?;
     let change = match (wanted(tuning), &found[..]) {
-        (Some(wanted), _) if found.iter().any(|it| it.as_ref() != Some(wanted)) => {
+        (Some(wanted), _) if found.iter().any(|value| value.as_ref() != Some(wanted)) => {
             names.map(|name| format!("ALTER ROLE ALL SET {name} = {};", literal(wanted)))
         }
         (None, [_, Some(_)]) => names.map(|name| format!("ALTER ROLE ALL RESET {name};")),

@@ -42,7 +42,7 @@ const PASS_DEADLINE: Duration = Duration::from_secs(1800);
 const MOST_PROBLEMS: usize = 8;
 
 fn serves(agent: &Option<AgentStatus>) -> bool {
-    agent.as_ref().is_some_and(|it| it.status.phase() == Phase::Serving && !it.is_replica())
+    agent.as_ref().is_some_and(|agent| agent.status.phase() == Phase::Serving && !agent.is_replica())
 }
 
 pub struct Provisioner {
@@ -81,8 +81,8 @@ async fn follow(provisioner: &Provisioner, passwords: &mut Passwords) -> Result<
         let done = timeout(PASS_DEADLINE, pass(provisioner, wanted, passwords, &mut problems)).await;
         let failure = done.context("it takes too long").flatten().err();
         let before = provisioner.provisioned.borrow().clone();
-        let is_known = before.as_ref().is_none_or(|it| it.revision == wanted.revision);
-        let awaits = failure.is_some() || problems.0.iter().any(|it| it.kind() == ProblemKind::Retrying);
+        let is_known = before.as_ref().is_none_or(|before| before.revision == wanted.revision);
+        let awaits = failure.is_some() || problems.0.iter().any(|problem| problem.kind() == ProblemKind::Retrying);
         if let Some(error) = &failure {
             tracing::warn!("cannot look after the roles and databases: {error:#}");
             problems.awaits(format!("The roles and databases cannot be looked at: {error:#}"));
@@ -90,12 +90,12 @@ async fn follow(provisioner: &Provisioner, passwords: &mut Passwords) -> Result<
         // A server that is stopping, or short of connections, says nothing about what it has.
         if failure.is_none() || !is_known {
             let report = Provisioned { revision: wanted.revision.clone(), problems: problems.0 };
-            let is_news = |problem: &&Problem| before.as_ref().is_none_or(|it| !it.problems.contains(problem));
+            let is_news = |problem: &&Problem| before.as_ref().is_none_or(|before| !before.problems.contains(problem));
             report.problems.iter().filter(is_news).for_each(|problem| tracing::warn!("{}", problem.message));
             provisioner.provisioned.send_replace(Some(report));
         }
-        let is_edited = |it: &Configuration| {
-            it.latest.provision != *wanted || language::wanted(&it.latest.tuning) != language::wanted(&config.tuning)
+        let is_edited = |now: &Configuration| {
+            now.latest.provision != *wanted || language::wanted(&now.latest.tuning) != language::wanted(&config.tuning)
         };
         let edited = async { configuration.wait_for(is_edited).await.map(drop) };
         timeout(if awaits { SHORT_PERIOD } else { PERIOD }, edited).await.unwrap_or(Ok(()))?;
@@ -153,7 +153,7 @@ async fn keep_roles(
 async fn follow_roles(provisioner: &Provisioner, wanted: &Provision, passwords: &mut Passwords) -> Result<()> {
     let (mut configuration, mut last) = (provisioner.configuration.clone(), wanted.revision.clone());
     loop {
-        let config = configuration.wait_for(|it| it.latest.provision.revision != last).await?.latest.clone();
+        let config = configuration.wait_for(|now| now.latest.provision.revision != last).await?.latest.clone();
         let session = Session::open(&provisioner.layout, "postgres").await?;
         keep_roles(provisioner, &session, &config.provision, passwords, &mut Problems::default()).await?;
         last.clone_from(&config.provision.revision);
@@ -185,7 +185,7 @@ impl Problems {
             Ok(value) => return Ok(Some(value)),
             Err(error) => error,
         };
-        let is_refusal = |it: &&tokio_postgres::error::DbError| !it.code().code().starts_with("57P");
+        let is_refusal = |error: &&tokio_postgres::error::DbError| !error.code().code().starts_with("57P");
         match (sql::lasting(&error), error.as_db_error().filter(is_refusal)) {
             (Some(refusal), _) => self.refuses(format!("{path}: {}. {remedy}", refusal.message())),
             (None, Some(refusal)) => self.awaits(format!("{path} waits: {}", refusal.message())),

@@ -31,9 +31,11 @@ impl Passwords {
     /// PostgreSQL is never given the password itself. A stored verifier that is right stays, because PgBouncer logs
     /// in with keys that its clients have derived from that salt.
     pub async fn verifier(&mut self, key: &str, stored: Option<String>) -> Result<Option<&str>> {
-        if let Some(password) = self.by_key.get(key).filter(|_| !self.verifiers.contains_key(key)).cloned() {
+        if !self.verifiers.contains_key(key)
+            && let Some(password) = self.by_key.get(key).cloned()
+        {
             let choose = move || {
-                stored.filter(|it| scram::verifies(it, &password)).unwrap_or_else(|| scram::verifier(&password))
+                stored.filter(|stored| scram::verifies(stored, &password)).unwrap_or_else(|| scram::verifier(&password))
             };
             self.verifiers.insert(key.to_owned(), spawn_blocking(choose).await?);
         }

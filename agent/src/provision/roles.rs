@@ -92,7 +92,7 @@ pub async fn keep(
     for role in present() {
         let verifier = match &role.login {
             Some(login) => {
-                passwords.verifier(&login.key, found.get(&role.name).and_then(|it| it.verifier.clone())).await?
+                passwords.verifier(&login.key, found.get(&role.name).and_then(|role| role.verifier.clone())).await?
             }
             None => None,
         };
@@ -131,7 +131,9 @@ pub async fn drop_absent(session: &Session, wanted: &Provision, problems: &mut P
         return Ok(());
     }
     let found = find(session, wanted).await?;
-    for (role, found) in wanted.roles.iter().filter(|it| it.absent).filter_map(|it| Some((it, found.get(&it.name)?))) {
+    for (role, found) in
+        wanted.roles.iter().filter(|role| role.absent).filter_map(|role| Some((role, found.get(&role.name)?)))
+    {
         let (path, name) = (entry(LIST, &role.name), ident(&role.name));
         // It is locked out even if it cannot be dropped.
         let lock = found.rights.attributes.contains(&Attribute::Login).then(|| format!("ALTER ROLE {name} NOLOGIN"));
@@ -154,10 +156,16 @@ fn definition(role: &Role, found: Option<&Found>, verifier: Option<&str>) -> Vec
         (Some(rights), _) => {
             let fresh = Found { rights: Rights { connection_limit: -1, ..Rights::default() }, ..Found::default() };
             let found = found.unwrap_or(&fresh);
-            let differs = |it: &Attribute| rights.attributes.contains(it) != found.rights.attributes.contains(it);
-            let changed =
-                Attribute::ALL.into_iter().filter(|it| differs(it) && found.follows(rights, Field::Attribute(*it)));
-            let word = |it| format!("{}{it:?}", if rights.attributes.contains(&it) { "" } else { "NO" }).to_uppercase();
+            let differs = |attribute: &Attribute| {
+                rights.attributes.contains(attribute) != found.rights.attributes.contains(attribute)
+            };
+            let changed = Attribute::ALL
+                .into_iter()
+                .filter(|attribute| differs(attribute) && found.follows(rights, Field::Attribute(*attribute)));
+            let word = |attribute| {
+                format!("{}{attribute:?}", if rights.attributes.contains(&attribute) { "" } else { "NO" })
+                    .to_uppercase()
+            };
             options.extend(changed.map(word));
             if rights.connection_limit != found.rights.connection_limit && found.follows(rights, Field::ConnectionLimit)
             {
@@ -183,12 +191,13 @@ pub fn revocation(group: &str, member: &str, grantor: &str, major: u32) -> Strin
 }
 
 fn memberships(role: &str, wanted: &BTreeSet<String>, found: &[Membership], major: u32) -> Vec<String> {
-    let extra =
-        found.iter().filter(|it| !wanted.contains(&it.group) && !it.is_admin && !it.group.starts_with(OWN_PREFIX));
-    let missing = wanted.iter().filter(|group| found.iter().all(|it| it.group != **group || !it.gives_rights));
+    let extra = found
+        .iter()
+        .filter(|held| !wanted.contains(&held.group) && !held.is_admin && !held.group.starts_with(OWN_PREFIX));
+    let missing = wanted.iter().filter(|group| found.iter().all(|held| held.group != **group || !held.gives_rights));
     let options = if major >= 16 { " WITH INHERIT TRUE, SET TRUE" } else { "" };
     let grants = missing.map(|group| format!("GRANT {} TO {}{options}", ident(group), ident(role)));
-    extra.map(|it| revocation(&it.group, role, &it.grantor, major)).chain(grants).collect()
+    extra.map(|held| revocation(&held.group, role, &held.grantor, major)).chain(grants).collect()
 }
 
 fn parameters(role: &str, wanted: &BTreeMap<String, String>, found: &BTreeMap<String, String>) -> Vec<String> {

@@ -57,7 +57,7 @@ struct Forgone {
 /// For a draft that has its data from elsewhere.
 pub async fn forgo_all(postgres: &Postgres) -> Result<()> {
     let config = postgres.configuration.borrow().latest.clone();
-    let of = |it: &Database| (it.name.clone(), it.seeds.iter().map(Seed::to_string).collect());
+    let of = |database: &Database| (database.name.clone(), database.seeds.iter().map(Seed::to_string).collect());
     let seeds = config.provision.databases.iter().map(of).collect();
     let write = move |layout: &Layout| {
         let draft = datadir::draft(layout);
@@ -79,7 +79,7 @@ async fn forgone(provisioner: &Provisioner, session: &Session, database: &str) -
     let own = session.0.query_one("SELECT oid FROM pg_database WHERE datname = current_database()", &[]).await?;
     let oid: u32 = own.try_get(0)?;
     let came_along = forgone.databases.is_none_or(|databases| databases.contains(&oid));
-    Ok(forgone.seeds.remove(database).filter(|_| came_along).unwrap_or_default())
+    Ok(if came_along { forgone.seeds.remove(database).unwrap_or_default() } else { Default::default() })
 }
 
 /// In order, and none after one that fails.

@@ -31,8 +31,9 @@ impl Timelines {
     /// Whether both have a timeline of one id, which began elsewhere in each or by another promotion. PostgreSQL and
     /// `pg_rewind` would take the two for one.
     pub fn has_namesake_in(&self, other: &Self) -> bool {
-        let beginnings =
-            |timelines: &Self| timelines.ends().skip(1).map(|it| it.timeline).zip(timelines.history.clone()).collect();
+        let beginnings = |timelines: &Self| {
+            timelines.ends().skip(1).map(|end| end.timeline).zip(timelines.history.clone()).collect()
+        };
         let (ours, theirs): (BTreeMap<_, _>, BTreeMap<_, _>) = (beginnings(self), beginnings(other));
         ours.iter()
             .any(|(id, our)| theirs.get(id).is_some_and(|their| their != our || self.is_signed_unlike(other, *id)))

@@ -58,7 +58,8 @@ pub async fn commits(postgres: &Postgres, from: Position, to: Position) -> Optio
 /// For the user who is asked to give them up. `last_commit` is a time.
 pub fn in_words(from: Position, to: Position, commits: Option<u64>, last_commit: Option<&str>) -> String {
     let count = commits.map(|count| format!("{count} commit{} in ", if count == 1 { "" } else { "s" }));
-    let last = last_commit.filter(|_| commits != Some(0)).map(|time| format!(", with a last commit at {time}"));
+    let last =
+        if commits == Some(0) { None } else { last_commit.map(|time| format!(", with a last commit at {time}")) };
     let place = |at: Position| format!("{} on timeline {}", at.lsn, at.timeline);
     format!("{}the WAL from {} to {}{}", count.unwrap_or_default(), place(from), place(to), last.unwrap_or_default())
 }

@@ -68,7 +68,9 @@ pub async fn locate(postgres: &Postgres, config: &ReplicaConfig) -> Result<Optio
 async fn connect(follower: &Follower, remote: Option<&Remote>) -> Result<bool> {
     let postgres = &*follower.postgres;
     let wanted = remote.map(Remote::conninfo).unwrap_or_default();
-    if let Some(remote) = remote.filter(|_| wanted != conninfo(&postgres.layout)) {
+    if let Some(remote) = remote
+        && wanted != conninfo(&postgres.layout)
+    {
         relocate(follower, "")?;
         let read = |layout: &Layout| {
             let head = datadir::newest_history(layout)?;
@@ -85,7 +87,7 @@ async fn connect(follower: &Follower, remote: Option<&Remote>) -> Result<bool> {
 
 /// The epoch in which this member leads a replica, and whether it serves.
 fn leadership(agent: &Option<AgentStatus>) -> Option<(Epoch, bool)> {
-    let AgentStatus { report, status, .. } = agent.as_ref().filter(|it| it.is_replica())?;
+    let AgentStatus { report, status, .. } = agent.as_ref().filter(|agent| agent.is_replica())?;
     let record = report.record.as_ref().filter(|record| report.id.is_some_and(|id| record.is_led_by(id)))?;
     report.need.is_none().then_some((record.epoch, status.phase() == Phase::Serving))
 }
@@ -96,12 +98,13 @@ pub async fn keep(follower: Follower, mut statuses: StatusWatch) -> Result<Infal
     loop {
         let (now, config) = (leadership(&statuses.borrow()), configuration.borrow().latest.replica.clone());
         // After a time as a primary, the same address may lead to a stranger.
-        if statuses.borrow().as_ref().is_some_and(|it| it.report.record.is_some() && !it.is_replica()) {
+        if statuses.borrow().as_ref().is_some_and(|agent| agent.report.record.is_some() && !agent.is_replica()) {
             relocate(&follower, "").unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
         let was_replica = statuses.borrow().as_ref().map(AgentStatus::is_replica);
-        let differs =
-            |it: &Option<AgentStatus>| leadership(it) != now || it.as_ref().map(AgentStatus::is_replica) != was_replica;
+        let differs = |agent: &Option<AgentStatus>| {
+            leadership(agent) != now || agent.as_ref().map(AgentStatus::is_replica) != was_replica
+        };
         let (server, seen) = (Sender::new(None), statuses.clone());
         let work = async {
             let Some((_, serves)) = now else { return std::future::pending().await };
@@ -114,7 +117,7 @@ pub async fn keep(follower: Follower, mut statuses: StatusWatch) -> Result<Infal
         tokio::select! {
             never = work => match never {},
             changed = async { statuses.wait_for(differs).await.map(drop) } => changed?,
-            changed = async { configuration.wait_for(|it| it.latest.replica != config).await.map(drop) } => changed?,
+            changed = async { configuration.wait_for(|now| now.latest.replica != config).await.map(drop) } => changed?,
         }
         follower.source.feed.send_replace(Feed::Open);
         follower.source.trouble.send_replace(String::new());

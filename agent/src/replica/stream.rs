@@ -47,5 +47,5 @@ pub async fn has_removed(remote: &Remote, postgres: &Postgres, at: Position) -> 
     options.push(format!("--endpos={}", segment.start()));
     let output = timeout(TRIAL, postgres.runner.run_with("pg_receivewal", options, "", &remote.environment(""))).await;
     postgres.volume.with(|layout| files::remove(&spool(layout))).await?;
-    Ok(output.is_ok_and(|output| output.is_ok_and(|it| it.stderr.contains("has already been removed"))))
+    Ok(output.is_ok_and(|output| output.is_ok_and(|output| output.stderr.contains("has already been removed"))))
 }

@@ -102,7 +102,8 @@ impl Site {
 
     /// Picks one instance, since a Service may send a copy's two connections to different ones. Also gives its size.
     async fn survey(&self, pass: &Pass, service: &str) -> Result<(String, u64)> {
-        let found = timeout(DEADLINE, tokio::net::lookup_host((service, 0))).await.ok().and_then(|it| it.ok()?.next());
+        let found =
+            timeout(DEADLINE, tokio::net::lookup_host((service, 0))).await.ok().and_then(|found| found.ok()?.next());
         let service = &found
             .with_context(|| format!("cannot reach the cluster to clone: {service} has no address"))?
             .ip()

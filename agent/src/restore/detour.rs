@@ -16,7 +16,7 @@ pub struct Unsound(pub Damage);
 
 /// What an error shows to be wrong in the repository.
 pub fn damage_behind(error: &anyhow::Error) -> Option<Damage> {
-    let unsound = error.downcast_ref::<Unsound>().filter(|_| !format!("{error:#}").contains(problem::FULL));
+    let unsound = if format!("{error:#}").contains(problem::FULL) { None } else { error.downcast_ref::<Unsound>() };
     unsound.map(|Unsound(damage)| damage.clone()).or_else(|| Damage::of(error.downcast_ref()?))
 }
 
@@ -34,7 +34,9 @@ impl<'a> Detour<'a> {
 
     /// Clears the site for the plan that it returns. With no other way, the error stands.
     pub async fn after(&mut self, site: &Site, failed: &Plan, error: anyhow::Error) -> Result<Plan> {
-        let Some(damage) = damage_behind(&error).filter(|it| !self.found.contains(it)) else { return Err(error) };
+        let Some(damage) = damage_behind(&error).filter(|damage| !self.found.contains(damage)) else {
+            return Err(error);
+        };
         self.found.push(damage);
         let plan = match self.repository.plan_round(failed, self.goal, &self.found).await {
             Ok(plan) => plan,

@@ -33,7 +33,8 @@ fn pause(kind: ProblemKind, reached: Stage, took: Duration, failures: u32) -> Du
 /// Whether an attempt that began under `old` may go on. A restore of hours must outlast an edit of something else.
 fn still_wanted(old: &AgentConfig, new: &AgentConfig) -> bool {
     let copies = matches!(old.bootstrap, Bootstrap::Clone(_) | Bootstrap::Replica);
-    let source = |config: &AgentConfig| config.replica.clone().map(|it| (it.connection_secret, it.repository));
+    let source =
+        |config: &AgentConfig| config.replica.clone().map(|replica| (replica.connection_secret, replica.repository));
     let asks_own_repository = old.bootstrap == Bootstrap::InitdbIfNew;
     old.bootstrap == new.bootstrap
         && (old.bootstrap != Bootstrap::Replica || source(old) == source(new))
@@ -59,7 +60,7 @@ impl Bootstrapper {
             let (config, version) = self.postgres.config()?;
             let site = self.site(&config, version.major);
             let began = tokio::time::Instant::now();
-            let outdated = |it: &Configuration| it.good.as_ref().is_ok_and(|(new, _)| !still_wanted(&config, new));
+            let outdated = |now: &Configuration| now.good.as_ref().is_ok_and(|(new, _)| !still_wanted(&config, new));
             let failure = tokio::select! {
                 result = self.fill_draft(&site, &config) => match result {
                     Ok(()) => return self.postgres.volume.with(datadir::adopt_draft).await,
@@ -76,7 +77,7 @@ impl Bootstrapper {
             if let Err(error) = site.clear().await {
                 tracing::warn!("{error:#}");
             }
-            let edited = |it: &Configuration| it.good.as_ref().is_ok_and(|(new, _)| *new != config);
+            let edited = |now: &Configuration| now.good.as_ref().is_ok_and(|(new, _)| *new != config);
             tokio::select! {
                 biased;
                 changed = async { configuration.wait_for(edited).await.map(drop) } => {
@@ -127,7 +128,7 @@ impl Bootstrapper {
             }
             Bootstrap::Replica => {
                 // It has been promoted in an earlier life, and its own backups are newer than its source.
-                if config.replica.as_ref().is_some_and(|it| it.promote) && self.has_backups(config).await? {
+                if config.replica.as_ref().is_some_and(|replica| replica.promote) && self.has_backups(config).await? {
                     bail!(BadSpec(
                         "spec.bootstrap: spec.backup.repository already holds backups, so the cluster is not promoted \
                          from a copy of its source. Set spec.bootstrap to `restore: {}` to get that data back"
@@ -141,8 +142,11 @@ impl Bootstrapper {
                 let imported = async {
                     let origin = site.examine(import, &*self.postgres.control).await?;
                     self.postgres.initdb().await?;
-                    site.import(origin, self.postgres.pod.allowance.millicores.map_or(2, |it| (it / 1000).clamp(2, 8)))
-                        .await
+                    site.import(
+                        origin,
+                        self.postgres.pod.allowance.millicores.map_or(2, |millicores| (millicores / 1000).clamp(2, 8)),
+                    )
+                    .await
                 };
                 imported.await.map_err(|error| blame("spec.bootstrap.import", error))?;
                 seed::forgo_all(&self.postgres).await?;
@@ -180,7 +184,9 @@ impl Bootstrapper {
         if !repository.holds_backups().await? {
             if restore.initialize_if_empty {
                 return Ok(false);
-            } else if let Some(claim) = restore.repository.claim().filter(|_| restore.succeeds.is_none()) {
+            } else if let Some(claim) = restore.repository.claim()
+                && restore.succeeds.is_none()
+            {
                 bail!(Lasting(format!(
                     "the claim {claim} holds no backup. If it has come back empty, bind it to its former volume. \
                      ifEmpty: Initialize trusts only a claim that names its volume in volumeName, since any other \

@@ -93,7 +93,9 @@ impl Bootstrapper {
         let _reset = ResetOnDrop(&self.progress);
         let (config, version) = self.postgres.config()?;
         let remote = locate(&self.postgres, &config.replica.clone().unwrap_or_default()).await?;
-        if let Some(remote) = remote.filter(|_| repair == Repair::Rewind) {
+        if let Some(remote) = remote
+            && repair == Repair::Rewind
+        {
             self.postgres.rewind(remote.conninfo()).await?;
             return self.postgres.volume.with(|layout| adapt(&layout.data())).await;
         }

@@ -41,9 +41,11 @@ impl Bootstrapper {
         restore: &RestoreConfig,
         config: &AgentConfig,
     ) -> Result<()> {
-        match config.identity.as_ref().filter(|_| restore.succeeds.is_none() && is_own_repository(restore, config)) {
-            Some(own) => self.copies.lookout.admit(repository, own).await,
-            None => Ok(()),
+        match config.identity.as_ref() {
+            Some(own) if restore.succeeds.is_none() && is_own_repository(restore, config) => {
+                self.copies.lookout.admit(repository, own).await
+            }
+            _ => Ok(()),
         }
     }
 
@@ -63,12 +65,12 @@ impl Bootstrapper {
             let writer = repository.line(replaced).writer().await?;
             if writer.zip(own).is_none_or(|(writer, own)| writer.uid == own.uid) {
                 // The data may be another's that has written to the same repository.
-                let is_copy = match own.filter(|_| source.id != *replaced) {
-                    Some(own) => {
+                let is_copy = match own {
+                    Some(own) if source.id != *replaced => {
                         let last = find_last().await?;
                         last != *replaced && !self.copies.lookout.is_free(&repository.line(&last), own).await?
                     }
-                    None => false,
+                    _ => false,
                 };
                 let origin = Origin { succeeds: Some(replaced.clone()), ..Origin::default() };
                 return Ok(Succession { origin, is_copy });
@@ -93,7 +95,7 @@ impl Bootstrapper {
 impl Succession {
     /// A restore in place may take hours, and must not pass for the cluster's end meanwhile.
     pub(super) async fn announce(&self, repository: &Repository, config: &AgentConfig) -> Infallible {
-        let replaced = self.origin.succeeds.as_ref().filter(|_| !self.origin.presumed);
+        let replaced = if self.origin.presumed { None } else { self.origin.succeeds.as_ref() };
         let Some((replaced, own)) = replaced.zip(config.identity.as_ref()) else { return pending().await };
         let line = repository.line(replaced);
         loop {

@@ -95,7 +95,7 @@ impl Children {
 
     pub fn postgres_is_busy(&self) -> bool {
         let Some(postgres) = self.table().postgres else { return false };
-        processes().any(|it| it.runnable && (it.pid == postgres || it.parent == Some(postgres)))
+        processes().any(|found| found.runnable && (found.pid == postgres || found.parent == Some(postgres)))
     }
 
     pub fn announce_stop(&self) {
@@ -161,7 +161,7 @@ impl Children {
         let (stdout, stderr) = (tail(child.stdout.take().map(Into::into)), tail(child.stderr.take().map(Into::into)));
         let ((), stdout, stderr, status) = tokio::join!(feed, stdout, stderr, status);
         Ok(RunResponse {
-            success: status.is_ok_and(|it| it.exit_status() == Some(0)),
+            success: status.is_ok_and(|status| status.exit_status() == Some(0)),
             stdout: stdout?,
             stderr: stderr?,
         })
@@ -231,8 +231,8 @@ impl Table {
 
     /// The orphans that this process has inherited.
     fn strays(&self) -> Vec<Pid> {
-        let strays = processes().filter(|it| it.parent == Some(process::getpid()));
-        strays.map(|it| it.pid).filter(|pid| !self.programs.contains_key(pid)).collect()
+        let strays = processes().filter(|found| found.parent == Some(process::getpid()));
+        strays.map(|found| found.pid).filter(|pid| !self.programs.contains_key(pid)).collect()
     }
 }
 

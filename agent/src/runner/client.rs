@@ -148,8 +148,10 @@ impl Runner {
 
     /// As [`Self::run`], where anything but success is an error. Returns the standard output.
     pub async fn check(&self, program: &str, args: Vec<String>, stdin: &str) -> Result<String> {
-        let output =
-            self.run(program, args, stdin).await.map_err(|it| anyhow!("cannot run {program}: {}", it.message()))?;
+        let output = self
+            .run(program, args, stdin)
+            .await
+            .map_err(|error| anyhow!("cannot run {program}: {}", error.message()))?;
         anyhow::ensure!(output.success, "{program} failed: {}", last_lines(&output.stderr));
         Ok(output.stdout)
     }

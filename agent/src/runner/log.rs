@@ -56,12 +56,12 @@ fn without_password(mut text: String) -> String {
     let lower = text.to_ascii_lowercase();
     let has_value = |rest: &str| {
         let value = rest.trim_start_matches(['"', '=', ':', ' ', '\t', '\r', '\n']);
-        let is_parameter = value.strip_prefix('$').is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()));
+        let is_parameter = value.strip_prefix('$').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
         let is_assigned = rest.trim_start_matches(['"', ' ']).starts_with(['=', ':']);
         !is_parameter && (is_assigned || ["'", "e'", "u&'", "$"].iter().any(|quote| value.starts_with(quote)))
     };
     let has_login =
-        |rest: &str| rest.split(['/', '\'', ' ']).next().is_some_and(|it| it.contains(':') && it.contains('@'));
+        |rest: &str| rest.split(['/', '\'', ' ']).next().is_some_and(|word| word.contains(':') && word.contains('@'));
     let after = |word: &str, gives: &dyn Fn(&str) -> bool| {
         lower.match_indices(word).map(|(at, _)| at + word.len()).find(|end| gives(&lower[*end..]))
     };

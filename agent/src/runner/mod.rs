@@ -70,8 +70,9 @@ pub async fn serve(layout: Layout, post: RunnerKind) -> Result<()> {
         }
         files::remove(&post.socket(&layout))?;
         let listener = UnixListener::bind(post.socket(&layout)).context("cannot listen for the agent")?;
-        let incoming =
-            futures::stream::poll_fn(|cx| listener.poll_accept(cx).map(|it| Some(it.map(|(stream, _)| stream))));
+        let incoming = futures::stream::poll_fn(|cx| {
+            listener.poll_accept(cx).map(|accepted| Some(accepted.map(|(stream, _)| stream)))
+        });
         Ok(tonic::transport::Server::builder()
             .serve_with_incoming(RunnerServer::new(service.clone()), incoming)
             .await?)
@@ -129,7 +130,7 @@ pub(crate) fn program(name: &str) -> Result<PathBuf, Status> {
         .flat_map(|major| [format!("/usr/lib/postgresql/{major}/bin"), format!("/usr/pgsql-{major}/bin")]);
     let mut folders = std::env::split_paths(&path).chain(usual.map(PathBuf::from));
     let postgres =
-        folders.find_map(|folder| folder.join("postgres").canonicalize().ok().filter(|it| Path::is_file(it)));
+        folders.find_map(|folder| folder.join("postgres").canonicalize().ok().filter(|path| Path::is_file(path)));
     postgres
         .map(|postgres| postgres.with_file_name(name))
         .ok_or_else(|| Status::not_found("the image has no program named postgres"))

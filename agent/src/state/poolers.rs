@@ -72,7 +72,9 @@ impl Poolers {
     pub async fn until_paused(&self) {
         let mut connected = self.connected.subscribe();
         let was_open = *self.was_open.borrow();
-        if was_open && timeout(PATIENCE, connected.wait_for(|all| all.values().all(|it| it.is_paused))).await.is_err() {
+        if was_open
+            && timeout(PATIENCE, connected.wait_for(|all| all.values().all(|pooler| pooler.is_paused))).await.is_err()
+        {
             tracing::warn!("stopping although a pooler has not paused");
         }
     }
@@ -85,7 +87,11 @@ impl Poolers {
 
     pub fn note_rules(&self, rules: &[String]) {
         self.admission.send_if_modified(|known| {
-            known.as_mut().filter(|it| it.rules != rules).map(|it| it.rules = rules.to_vec()).is_some()
+            known
+                .as_mut()
+                .filter(|admission| admission.rules != rules)
+                .map(|admission| admission.rules = rules.to_vec())
+                .is_some()
         });
     }
 
@@ -124,7 +130,8 @@ impl Poolers {
         let open = matches!(agent.status.phase(), Phase::Serving | Phase::Blocked) && !*self.is_closing.borrow();
         let (mut hba, mut poolers) = (Vec::new(), Vec::new());
         if open {
-            let is_admitted = |it: &Admission| pooler.address.is_none_or(|address| it.addresses.contains(&address));
+            let is_admitted =
+                |admission: &Admission| pooler.address.is_none_or(|address| admission.addresses.contains(&address));
             let Admission { addresses, rules } = self.admission.borrow().clone().filter(is_admitted)?;
             (hba, poolers) = (rules, addresses.iter().map(IpAddr::to_string).collect());
             self.was_open.send_if_modified(|was| !std::mem::replace(was, true));

@@ -36,7 +36,7 @@ impl Marker {
 
     pub fn load(layout: &Layout) -> Result<Option<Self>> {
         let marker = files::read(&Self::path(layout))?.and_then(|json| serde_json::from_slice::<Self>(&json).ok());
-        ensure!(marker.as_ref().is_none_or(|it| it.format <= FORMAT), "{FILE} needs a newer release of Howdah");
+        ensure!(marker.as_ref().is_none_or(|marker| marker.format <= FORMAT), "{FILE} needs a newer release of Howdah");
         Ok(marker)
     }
 
@@ -44,12 +44,12 @@ impl Marker {
     pub fn leave(layout: &Layout, record: &Record, config: Option<AgentConfig>) -> Result<()> {
         let incarnation = record.archived_as().clone();
         // The first one knows the original, and the configuration may be a copy's by now.
-        if !layout.data().try_exists()? || Self::load(layout)?.is_some_and(|it| it.incarnation == incarnation) {
+        if !layout.data().try_exists()? || Self::load(layout)?.is_some_and(|marker| marker.incarnation == incarnation) {
             return Ok(());
         }
-        let (identity, archive) = config.map(|it| (it.identity, it.archive)).unwrap_or_default();
-        let (archived_by, repository) = archive.map(|it| (it.cluster, it.repository)).unzip();
-        let cluster = identity.map(|it| it.name).or(archived_by);
+        let (identity, archive) = config.map(|config| (config.identity, config.archive)).unwrap_or_default();
+        let (archived_by, repository) = archive.map(|archive| (archive.cluster, archive.repository)).unzip();
+        let cluster = identity.map(|identity| identity.name).or(archived_by);
         Self { format: FORMAT, incarnation, cluster, repository, is_beside_source: false }.save(layout)
     }
 

@@ -40,7 +40,8 @@ pub async fn keep(
 
 async fn archive(postgres: &Postgres, handle: &ArchiverHandle, statuses: &StatusWatch) {
     let phase = statuses.borrow().as_ref().map(|agent| agent.status.phase());
-    match phase.filter(|_| postgres.configuration.borrow().latest.archive.is_some()) {
+    let archives = postgres.configuration.borrow().latest.archive.is_some();
+    match if archives { phase } else { None } {
         Some(Phase::Serving) => {
             handle.is_stopping.send_replace(true);
             let flushed =

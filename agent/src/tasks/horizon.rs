@@ -149,7 +149,7 @@ mod tests {
             (of(&[("a", true, 5), ("b", true, 7)]), Some((5, false, false))),
             (of(&[("a", false, 9), ("b", false, 7), ("gone", true, 1)]), None),
         ] {
-            assert_eq!(need(&originals, &copies).map(|it| (it.horizon.0, it.starts_over, it.wakes)), expected);
+            assert_eq!(need(&originals, &copies).map(|need| (need.horizon.0, need.starts_over, need.wakes)), expected);
         }
     }
 }

@@ -60,7 +60,7 @@ pub struct Restarter {
 pub async fn keep(restarter: Restarter, mut statuses: StatusWatch) -> Result<()> {
     let mut states = restarter.runner.states();
     // A standby that has been outrun unnoticed turns unready in time.
-    let stage = |it: &Option<AgentStatus>| (serving(it), it.as_ref().is_some_and(|it| it.status.ready));
+    let stage = |known: &Option<AgentStatus>| (serving(known), known.as_ref().is_some_and(|agent| agent.status.ready));
     loop {
         let (now, pid) = (stage(&statuses.borrow()), restarter.runner.postgres_pid());
         let follow = async {
@@ -70,8 +70,8 @@ pub async fn keep(restarter: Restarter, mut statuses: StatusWatch) -> Result<()>
         };
         tokio::select! {
             result = follow => result?,
-            changed = async { statuses.wait_for(|it| stage(it) != now).await.map(drop) } => changed?,
-            changed = async { states.wait_for(|it| it.as_ref().and_then(|it| it.postgres_pid) != pid).await.map(drop) } => changed?,
+            changed = async { statuses.wait_for(|agent| stage(agent) != now).await.map(drop) } => changed?,
+            changed = async { states.wait_for(|known| known.as_ref().and_then(|state| state.postgres_pid) != pid).await.map(drop) } => changed?,
         }
         restarter.loaded.send_replace(None);
     }

@@ -22,7 +22,9 @@ pub async fn keep(postgres: Arc<Postgres>, poolers: Poolers) -> Result<Infallibl
     let earlier = pooled::listed(&pooled::read(&postgres.layout).unwrap_or_default());
     let mut seen: BTreeMap<_, _> = earlier.into_iter().map(|ip| (ip, Instant::now())).collect();
     loop {
-        seen.extend(connected.borrow_and_update().values().filter_map(|it| Some((it.address?, Instant::now()))));
+        seen.extend(
+            connected.borrow_and_update().values().filter_map(|pooler| Some((pooler.address?, Instant::now()))),
+        );
         seen.retain(|_, at| at.elapsed() < GRACE);
         if let Err(error) = admit(&postgres, &poolers, seen.keys().copied().collect()).await {
             tracing::debug!("cannot admit the poolers yet: {error:#}");
@@ -34,7 +36,7 @@ pub async fn keep(postgres: Arc<Postgres>, poolers: Poolers) -> Result<Infallibl
 
 async fn admit(postgres: &Postgres, poolers: &Poolers, addresses: BTreeSet<IpAddr>) -> Result<()> {
     let admission = &poolers.admission;
-    if admission.borrow().as_ref().is_some_and(|it| it.addresses == addresses) {
+    if admission.borrow().as_ref().is_some_and(|admission| admission.addresses == addresses) {
         return Ok(());
     }
     let before = pooled::read(&postgres.layout)?;

@@ -54,15 +54,16 @@ pub struct Restraint {
 }
 
 pub async fn keep(restraint: Restraint, statuses: StatusWatch) -> Result<()> {
-    let writers = interrupt(&restraint, |it| it.inroads, END_WRITERS, "ended transactions that went on writing");
-    let readers = interrupt(&restraint, |it| it.emergencies, END_READERS, "ended sessions that were reading");
+    let writers =
+        interrupt(&restraint, |volumes| volumes.inroads, END_WRITERS, "ended transactions that went on writing");
+    let readers = interrupt(&restraint, |volumes| volumes.emergencies, END_READERS, "ended sessions that were reading");
     tokio::try_join!(free_wal(&restraint), writers, readers, pace(&restraint, statuses)).map(drop)
 }
 
 /// A standby that has no room to receive more would not come to its next restartpoint by itself.
 async fn free_wal(restraint: &Restraint) -> Result<()> {
     loop {
-        rise(restraint, |it| it.inroads).await?;
+        rise(restraint, |volumes| volumes.inroads).await?;
         let _tried_again_at_the_next = timeout(CHECKPOINT_DEADLINE, sql::checkpoint(&restraint.layout)).await;
     }
 }
@@ -70,7 +71,7 @@ async fn free_wal(restraint: &Restraint) -> Result<()> {
 async fn rise(restraint: &Restraint, count: fn(&Volumes) -> u64) -> Result<()> {
     let mut volumes = restraint.volumes.clone();
     let seen = count(&volumes.borrow());
-    volumes.wait_for(|it| count(it) != seen).await?;
+    volumes.wait_for(|volumes| count(volumes) != seen).await?;
     Ok(())
 }
 

@@ -41,7 +41,7 @@ pub async fn keep(control: Arc<dyn ControlPlane>, mut statuses: StatusWatch) -> 
         };
         tokio::select! {
             () = label => {}
-            changed = async { statuses.wait_for(|it| role(it) != now).await.map(drop) } => changed?,
+            changed = async { statuses.wait_for(|agent| role(agent) != now).await.map(drop) } => changed?,
         }
     }
 }

@@ -22,12 +22,12 @@ const RETRY: Duration = Duration::from_secs(1);
 const LATEST_EFFECT: Duration = Duration::from_secs(60);
 
 fn keeps_out(agent: &Option<AgentStatus>) -> bool {
-    agent.as_ref().is_some_and(|it| matches!(it.status.phase(), Phase::Opening | Phase::Detached))
+    agent.as_ref().is_some_and(|agent| matches!(agent.status.phase(), Phase::Opening | Phase::Detached))
 }
 
 /// The epoch in which this instance is the primary, and admits clients.
 fn admits(agent: &Option<AgentStatus>) -> Option<Epoch> {
-    let agent = agent.as_ref().filter(|it| matches!(it.status.phase(), Phase::Serving | Phase::Blocked))?;
+    let agent = agent.as_ref().filter(|agent| matches!(agent.status.phase(), Phase::Serving | Phase::Blocked))?;
     Some(agent.report.record.as_ref()?.epoch)
 }
 
@@ -37,7 +37,7 @@ pub async fn keep(postgres: Arc<Postgres>, mut statuses: StatusWatch) -> Result<
     let mut owed: Option<Instant> = None;
     loop {
         let is_owed = owed.is_some();
-        let epoch = admits(&*statuses.wait_for(|it| keeps_out(it) || is_owed && admits(it).is_some()).await?);
+        let epoch = admits(&*statuses.wait_for(|agent| keeps_out(agent) || is_owed && admits(agent).is_some()).await?);
         if let Some(epoch) = epoch {
             let (began, name) = (Instant::now(), service());
             let routed =
@@ -47,7 +47,7 @@ pub async fn keep(postgres: Arc<Postgres>, mut statuses: StatusWatch) -> Result<
             sleep(RETRY).await;
             continue;
         }
-        let mut over = async |patience| timeout(patience, statuses.wait_for(|it| !keeps_out(it))).await.is_ok();
+        let mut over = async |patience| timeout(patience, statuses.wait_for(|agent| !keeps_out(agent))).await.is_ok();
         if over(PATIENCE).await {
             continue;
         }

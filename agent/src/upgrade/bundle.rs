@@ -91,7 +91,10 @@ pub fn unpack(bundle: &Path, old: &Path, new: &Path) -> Result<()> {
 }
 
 fn inside(root: &Path, path: &Path) -> Result<String> {
-    ensure!(path.components().all(|it| matches!(it, Component::Normal(_))), "the bundle names a file outside the data");
+    ensure!(
+        path.components().all(|part| matches!(part, Component::Normal(_))),
+        "the bundle names a file outside the data"
+    );
     Ok(root.join(path).display().to_string())
 }
 
@@ -123,7 +126,7 @@ mod tests {
     fn a_standby_links_its_own_forks_and_segments_and_fails_without_a_relation() {
         let dir = tempfile::tempdir().unwrap();
         let [old, new, own, made, again, bundle] =
-            ["old", "new", "own", "made", "again", "b"].map(|it| dir.path().join(it));
+            ["old", "new", "own", "made", "again", "b"].map(|name| dir.path().join(name));
         fill(&old, "base/5/10 base/5/10_fsm base/5/11 base/5/11_init base/5/1259", "primary's");
         fill(&new, "base/6/1259 base/6/21_init global/pg_control", "bundled");
         for (from, to) in [("10", "20"), ("10_fsm", "20_fsm"), ("11", "21")] {

@@ -62,7 +62,7 @@ pub async fn keep(upgrader: &Upgrader, next: &Runner) -> Result<Infallible> {
     let postgres = &*upgrader.postgres;
     let (mut configuration, mut lives) = (postgres.configuration.clone(), next.lives());
     let inputs =
-        |it: &Configuration| it.good.as_ref().ok().map(|(it, _)| (it.tuning.clone(), it.allow_collation_change));
+        |now: &Configuration| now.good.as_ref().ok().map(|(now, _)| (now.tuning.clone(), now.allow_collation_change));
     upgrader.tell(Checking, None);
     loop {
         lives.mark_unchanged();
@@ -76,7 +76,7 @@ pub async fn keep(upgrader: &Upgrader, next: &Runner) -> Result<Infallible> {
         let verdict = verdict.and(staging::clear(&postgres.layout, Some(next)).await);
         upgrader.tell(if verdict.is_ok() { Checked } else { Checking }, verdict.as_ref().err());
         tokio::select! {
-            changed = async { configuration.wait_for(|it| inputs(it) != checked).await.map(drop) } => changed?,
+            changed = async { configuration.wait_for(|now| inputs(now) != checked).await.map(drop) } => changed?,
             changed = lives.changed() => changed?,
             () = sleep(PAUSE.max(began.elapsed())), if verdict.is_err() => continue,
         }
@@ -202,9 +202,11 @@ impl Staging<'_> {
                 )));
             }
         }
-        match self.postgres.volume.with(Libraries::recorded).await?.filter(|_| !self.config.allow_collation_change) {
-            Some(recorded) => Libraries::running(&self.layout, self.new.libc).await?.check_order(&recorded, old).await,
-            None => Ok(()),
+        match self.postgres.volume.with(Libraries::recorded).await? {
+            Some(recorded) if !self.config.allow_collation_change => {
+                Libraries::running(&self.layout, self.new.libc).await?.check_order(&recorded, old).await
+            }
+            _ => Ok(()),
         }
     }
 }

@@ -62,13 +62,18 @@ impl Coordinator {
     }
 
     pub(super) async fn await_standbys(&self, step: UpgradeStep) -> Result<()> {
-        Ok(self.0.subscribe().wait_for(|state| state.standbys.values().all(|it| it.reached >= step)).await.map(drop)?)
+        Ok(self
+            .0
+            .subscribe()
+            .wait_for(|state| state.standbys.values().all(|standby| standby.reached >= step))
+            .await
+            .map(drop)?)
     }
 
     /// Fails when a standby has been silent for this long.
     pub(super) async fn watch_standbys(&self, patience: Duration) -> Result<()> {
         loop {
-            if let Some(silent) = self.0.borrow().standbys.values().find(|it| it.heard.elapsed() > patience) {
+            if let Some(silent) = self.0.borrow().standbys.values().find(|standby| standby.heard.elapsed() > patience) {
                 bail!("{} does not answer", silent.member.instance);
             }
             sleep(HEARTBEAT).await;
@@ -78,7 +83,7 @@ impl Coordinator {
     pub async fn exchange(&self, request: UpgradeRequest) -> UpgradeResponse {
         self.0.send_modify(|state| {
             let is_current = state.is_about(&request.incarnation);
-            if let Some(standby) = state.standbys.get_mut(&MemberId(request.member_id)).filter(|_| is_current) {
+            if is_current && let Some(standby) = state.standbys.get_mut(&MemberId(request.member_id)) {
                 (standby.reached, standby.heard) = (standby.reached.max(request.reached()), Instant::now());
             }
         });

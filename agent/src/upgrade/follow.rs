@@ -29,7 +29,7 @@ struct Link {
 
 impl Link {
     async fn await_primary(&self, step: UpgradeStep) -> Result<UpgradeResponse> {
-        Ok(self.primary.subscribe().wait_for(|it| it.reached() >= step).await?.clone())
+        Ok(self.primary.subscribe().wait_for(|progress| progress.reached() >= step).await?.clone())
     }
 }
 

@@ -67,7 +67,7 @@ fn record_of(agent: &Option<AgentStatus>) -> Option<&Record> {
 }
 
 fn is_in(phase: Phase) -> impl Fn(&Option<AgentStatus>) -> bool {
-    move |agent| agent.as_ref().is_some_and(|it| it.status.phase() == phase)
+    move |agent| agent.as_ref().is_some_and(|agent| agent.status.phase() == phase)
 }
 
 /// Waits for the API for as long as it is down.
@@ -94,7 +94,7 @@ impl Upgrader {
                 () = self.halting.notified() => {}
             }
             let record = record_of(&self.agent.borrow()).cloned();
-            let id = self.agent.borrow().as_ref().and_then(|it| it.report.id);
+            let id = self.agent.borrow().as_ref().and_then(|agent| agent.report.id);
             self.agent.send_replace(Some(settle::halted(&self.postgres.pod, id, record)));
             pending().await
         };
@@ -108,10 +108,11 @@ impl Upgrader {
     async fn order(&self) -> Result<Record> {
         let mut statuses = self.agent.subscribe();
         loop {
-            let under_way = |it: &Option<AgentStatus>| record_of(it).is_some_and(|it| it.upgrading_into().is_some());
+            let under_way =
+                |agent: &Option<AgentStatus>| record_of(agent).is_some_and(|record| record.upgrading_into().is_some());
             let known = tokio::select! {
                 failed = self.run_tasks() => match failed? {},
-                known = async { statuses.wait_for(under_way).await.map(|it| record_of(&it).cloned()) } => known?,
+                known = async { statuses.wait_for(under_way).await.map(|agent| record_of(&agent).cloned()) } => known?,
             };
             let record = read_record(&*self.postgres.control).await;
             if known.as_ref() == Some(&record) {
@@ -137,7 +138,7 @@ impl Upgrader {
                     None => pending().await,
                 }
             };
-            let deposed = |it: &Option<AgentStatus>| !serves(it) && !is_in(Phase::Blocked)(it);
+            let deposed = |agent: &Option<AgentStatus>| !serves(agent) && !is_in(Phase::Blocked)(agent);
             tokio::select! {
                 failed = work => return failed,
                 changed = async { statuses.wait_for(deposed).await.map(drop) } => changed?,
@@ -149,7 +150,7 @@ impl Upgrader {
     fn tell(&self, stage: UpgradeTaskStage, failure: Option<&anyhow::Error>) {
         let task = Some(UpgradeTask { stage: stage.into(), problem: failure.map(problem::of_error) });
         if self.task.send_replace(task.clone()) != task {
-            tracing::info!(?stage, failure = failure.map(|it| format!("{it:#}")), "a task of the major upgrade");
+            tracing::info!(?stage, failure = failure.map(|error| format!("{error:#}")), "a task of the major upgrade");
         }
     }
 
@@ -174,7 +175,7 @@ impl Upgrader {
     }
 
     async fn take_part(&self, record: &Record) -> Result<()> {
-        let id = self.agent.borrow().as_ref().and_then(|it| it.report.id);
+        let id = self.agent.borrow().as_ref().and_then(|agent| agent.report.id);
         let id = id.filter(|id| record.voter_set.lists(*id)).context("it does not vote")?;
         let next = self.next.as_ref().context("its pod lacks the new version")?;
         let into = record.upgrading_into().context("no upgrade is under way")?;

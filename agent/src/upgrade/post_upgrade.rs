@@ -110,8 +110,10 @@ async fn update_extensions(layout: &Layout, provision: &Provision) -> Result<()>
         let client = sql::connect_with(layout, &database, &[]).await?;
         // Clients would queue behind a lock that it waits for.
         client.batch_execute("SET lock_timeout = '2s'").await?;
-        let listed = provision.databases.iter().filter(|it| it.name == database).flat_map(|it| &it.extensions);
-        let pinned: Vec<&String> = listed.filter(|it| it.version.is_some()).map(|it| &it.name).collect();
+        let listed =
+            provision.databases.iter().filter(|entry| entry.name == database).flat_map(|entry| &entry.extensions);
+        let pinned: Vec<&String> =
+            listed.filter(|extension| extension.version.is_some()).map(|extension| &extension.name).collect();
         for row in client.query(UPDATES, &[&pinned]).await? {
             let update: &str = row.try_get(0)?;
             let triggers = client.query_one(EVENT_TRIGGERS, &[]).await?;

@@ -171,8 +171,11 @@ impl<'a> Staging<'a> {
             directory: new.volume.display().to_string(),
             ..RunRequest::default()
         };
-        let output =
-            self.next.run_request(request).await.map_err(|it| anyhow!("cannot run pg_upgrade: {}", it.message()))?;
+        let output = self
+            .next
+            .run_request(request)
+            .await
+            .map_err(|error| anyhow!("cannot run pg_upgrade: {}", error.message()))?;
         if output.success {
             return Ok(());
         }
@@ -206,7 +209,7 @@ fn complaint(output: &str, read: impl Fn(&str) -> Option<String>) -> Complaint {
     let lines: Vec<&str> = output.lines().map(str::trim).collect();
     let passed = lines.iter().rposition(|line| line.ends_with(" ok")).map_or(0, |last| last + 1);
     let words =
-        lines[passed..].iter().filter(|line| !line.starts_with("Failure,")).flat_map(|it| it.split_whitespace());
+        lines[passed..].iter().filter(|line| !line.starts_with("Failure,")).flat_map(|line| line.split_whitespace());
     let (mut told, mut error, mut is_listed) = (Vec::new(), None, false);
     for word in words {
         let path = word.trim_matches(['"', '.']);
@@ -224,7 +227,7 @@ fn complaint(output: &str, read: impl Fn(&str) -> Option<String>) -> Complaint {
         }
     }
     let is_lasting =
-        is_listed || error.as_ref().is_some_and(|it| it.starts_with("ERROR:") && !it.contains(problem::FULL));
+        is_listed || error.as_ref().is_some_and(|error| error.starts_with("ERROR:") && !error.contains(problem::FULL));
     let text = error.unwrap_or(told.join(" ").replace(" in the file:", ":"));
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(LONGEST_COMPLAINT).collect();
     if is_lasting { Complaint::Lasting(text) } else { Complaint::Passing(text) }

@@ -80,7 +80,7 @@ impl Line {
         let (object, data_bytes) = (label.object.clone(), label.bytes);
         let (shared, mut worker) = (Arc::clone(&self.shared), workers.take().await);
         let (part, digest) =
-            blocking(move || worker.pack(&shared.keys, &label, &mut part).map(|it| (part, it))).await?;
+            blocking(move || worker.pack(&shared.keys, &label, &mut part).map(|packed| (part, packed))).await?;
         let stored_bytes = part.len() as u64;
         // The name is this attempt's alone, so a put that is repeated does no harm.
         self.store().put(&object, Bytes::from_owner(part), self.patience).await?;

@@ -72,13 +72,19 @@ impl Line {
         let lineage = self.adopted(progresses.last().copied(), &listed).await?;
         let mut wal = Segments::default();
         for (timeline, segments) in &listed.segments {
-            segments.iter().filter(|it| lineage.name_of(*it).timeline == *timeline).for_each(|it| wal.insert(it));
+            segments
+                .iter()
+                .filter(|segment| lineage.name_of(*segment).timeline == *timeline)
+                .for_each(|segment| wal.insert(segment));
         }
-        let on_lineage = || progresses.iter().rev().filter(|it| lineage.contains(it.timeline, it.through));
+        let on_lineage =
+            || progresses.iter().rev().filter(|progress| lineage.contains(progress.timeline, progress.through));
         let time = on_lineage().find_map(|progress| progress.time);
         let mut progress = on_lineage().next().map(|newest| Progress { time, ..*newest });
         // A timeline without a progress object of its own reaches at least as far as its newest segment.
-        if let Some((progress, last)) = progress.as_mut().filter(|it| it.timeline != lineage.head()).zip(wal.last()) {
+        if let Some((progress, last)) =
+            progress.as_mut().filter(|progress| progress.timeline != lineage.head()).zip(wal.last())
+        {
             progress.through = progress.through.max(last.end());
         }
         let (keys, recipients, wal_bytes) = (self.shared.keys.names(), self.shared.keys.recipients(), listed.bytes);
@@ -102,7 +108,8 @@ impl Line {
     /// The lineage of the newest progress, or of later segments that continue all of it: their progress object
     /// has been lost or is yet to be written, and to ignore them would pass old data off as the latest.
     async fn adopted(&self, progress: Option<Progress>, listed: &Listed) -> Result<Lineage> {
-        let (known, through) = progress.map_or((Timeline::FIRST, Lsn(0)), |it| (it.timeline, it.through));
+        let (known, through) =
+            progress.map_or((Timeline::FIRST, Lsn(0)), |progress| (progress.timeline, progress.through));
         for timeline in listed.segments.keys().rev().filter(|timeline| **timeline > known) {
             match self.lineage(*timeline).await {
                 Ok(lineage) if progress.is_none() || lineage.contains(known, through) => return Ok(lineage),

@@ -153,7 +153,9 @@ impl Repository {
             _ => None,
         };
         let mut named = goal.incarnation.clone();
-        if let Some(backup) = by_id.as_ref().filter(|_| named.is_none()) {
+        if let Some(backup) = by_id.as_ref()
+            && named.is_none()
+        {
             named = self.holder_of(backup).await?;
         }
         let Some(id) = named.as_ref().or(head) else {
@@ -164,8 +166,12 @@ impl Repository {
             Some(incarnation) => Ok(Descent { lives: vec![Life { incarnation, written: None }], fork: None }),
             None => {
                 let known = self.incarnations().await?;
-                let known: Vec<_> =
-                    known.iter().rev().take(10).map(|it| format!("{} ({})", it.id, it.cluster)).collect();
+                let known: Vec<_> = known
+                    .iter()
+                    .rev()
+                    .take(10)
+                    .map(|incarnation| format!("{} ({})", incarnation.id, incarnation.cluster))
+                    .collect();
                 Err(Error::Impossible(format!(
                     "the repository has no incarnation {id}. Check its url, or set incarnation to one of {}",
                     known.join(", ")

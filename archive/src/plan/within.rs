@@ -194,8 +194,18 @@ impl Planner<'_> {
 
     async fn to_backup(&self, name: &str) -> Found<Route> {
         let by_id = self.catalog.ids().find(|id| id.as_str() == name);
-        let by_name = self.catalog.manifests.iter().rfind(|it| it.name == name && self.allows(&it.id)).map(|it| &it.id);
-        let named = by_id.or(by_name).or(self.catalog.manifests.iter().rfind(|it| it.name == name).map(|it| &it.id));
+        let by_name = self
+            .catalog
+            .manifests
+            .iter()
+            .rfind(|manifest| manifest.name == name && self.allows(&manifest.id))
+            .map(|manifest| &manifest.id);
+        let named = by_id.or(by_name).or(self
+            .catalog
+            .manifests
+            .iter()
+            .rfind(|manifest| manifest.name == name)
+            .map(|manifest| &manifest.id));
         let broken = named.filter(|id| self.catalog.is_broken(id));
         if let Some(route) = self.round(broken.and_then(|id| self.catalog.manifest(id))).await? {
             return Ok(Ok(route));
@@ -209,15 +219,16 @@ impl Planner<'_> {
             last_segment: backup.end.lsn.last_segment().max(backup.start.lsn.segment()),
             stop: Stop::Consistent,
         });
-        let exists = by_id.is_some() || self.catalog.manifests.iter().any(|it| it.name == name);
+        let exists = by_id.is_some() || self.catalog.manifests.iter().any(|manifest| manifest.name == name);
         let elsewhere = self.goal.backup.clone().filter(|_| exists).map(Miss::Elsewhere);
         Ok(route.ok_or_else(|| elsewhere.unwrap_or_else(|| self.no_such(name))))
     }
 
     /// The way to the end of a broken backup from an earlier one.
     async fn round(&self, broken: Option<&Manifest>) -> Result<Option<Route>> {
-        let Some(broken) = broken.filter(|it| self.catalog.covers(it.start, it.end)) else { return Ok(None) };
-        let earlier = self.catalog.usable().rfind(|it| it.end.lsn <= broken.end.lsn && self.allows(&it.id));
+        let Some(broken) = broken.filter(|span| self.catalog.covers(span.start, span.end)) else { return Ok(None) };
+        let earlier =
+            self.catalog.usable().rfind(|manifest| manifest.end.lsn <= broken.end.lsn && self.allows(&manifest.id));
         match earlier {
             Some(earlier) => self.replaying_to(earlier, broken.end.lsn).await,
             None => Ok(None),
@@ -289,8 +300,13 @@ impl Planner<'_> {
 
     async fn gap(&self, target: &str, backup: &Manifest) -> Result<Error> {
         // A later backup that would have done says more than the gap does.
-        let later = self.catalog.manifests.iter().rfind(|it| it.end.lsn > backup.end.lsn && self.allows(&it.id));
-        let later = later.filter(|_| self.goal.target == Target::Latest).filter(|it| self.catalog.reaches_end(it));
+        let later = self
+            .catalog
+            .manifests
+            .iter()
+            .rfind(|manifest| manifest.end.lsn > backup.end.lsn && self.allows(&manifest.id));
+        let later =
+            later.filter(|_| self.goal.target == Target::Latest).filter(|manifest| self.catalog.reaches_end(manifest));
         if let Some(objection) = later.and_then(|manifest| self.catalog.objection(&manifest.id)) {
             return Ok(objection);
         }

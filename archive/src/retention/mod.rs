@@ -76,7 +76,8 @@ fn thin_out(holding: &Holding, cutoff: Timestamp, now: Timestamp) -> Verdict {
         return Verdict { drafts: abandoned, ..Verdict::default() };
     };
     let within = catalog.manifests.iter().filter(|manifest| manifest.finished > cutoff);
-    let kept: Vec<&Manifest> = within.chain(anchor).chain([locked]).flat_map(|it| catalog.ancestry(it)).collect();
+    let kept: Vec<&Manifest> =
+        within.chain(anchor).chain([locked]).flat_map(|manifest| catalog.ancestry(manifest)).collect();
     let mut ids: BTreeSet<&BackupId> = kept.iter().map(|manifest| &manifest.id).collect();
     // A manifest that cannot be read may yet be put back.
     let oldest = kept.iter().map(|manifest| manifest.started).min();
@@ -94,6 +95,8 @@ fn thin_out(holding: &Holding, cutoff: Timestamp, now: Timestamp) -> Verdict {
 /// One whose manifest cannot be read comes last, since it may be anyone's parent.
 fn children_first(catalog: &Catalog, doomed: impl Fn(&BackupId) -> bool) -> Vec<BackupId> {
     let mut ids: Vec<BackupId> = catalog.ids().filter(|id| doomed(id)).cloned().collect();
-    ids.sort_by_cached_key(|id| std::cmp::Reverse(catalog.manifest(id).map(|it| catalog.ancestry(it).count())));
+    ids.sort_by_cached_key(|id| {
+        std::cmp::Reverse(catalog.manifest(id).map(|manifest| catalog.ancestry(manifest).count()))
+    });
     ids
 }

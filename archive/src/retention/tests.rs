@@ -24,7 +24,7 @@ fn holding(random: &mut StdRng, born: u64) -> Holding {
     let rarity = random.random_range(2..40);
     for hour in (born..end - 3).filter(|_| random.random_ratio(1, rarity)).collect::<Vec<_>>() {
         let last = hour + random.random_range(0..3);
-        let earlier: Vec<_> = manifests.iter().filter(|it| it.finished <= at(hour)).collect();
+        let earlier: Vec<_> = manifests.iter().filter(|manifest| manifest.finished <= at(hour)).collect();
         manifests.push(Manifest {
             id: BackupId::new(at(hour)),
             incarnation: id.clone(),
@@ -76,8 +76,9 @@ fn holding(random: &mut StdRng, born: u64) -> Holding {
 /// Whether this backup restores the end of `hour`, worked out without the catalogue's help.
 fn restores(catalog: &Catalog, backup: &Manifest, hour: u64, with_lost_key: bool) -> bool {
     fn whole(catalog: &Catalog, backup: &Manifest, with_lost_key: bool) -> bool {
-        let parent =
-            |id: &BackupId| catalog.manifests.iter().any(|it| it.id == *id && whole(catalog, it, with_lost_key));
+        let parent = |id: &BackupId| {
+            catalog.manifests.iter().any(|manifest| manifest.id == *id && whole(catalog, manifest, with_lost_key))
+        };
         (with_lost_key || backup.recipients == ["held"]) && backup.parent.as_ref().is_none_or(parent)
     }
     backup.finished <= at(hour + 1)
@@ -89,8 +90,12 @@ fn restores(catalog: &Catalog, backup: &Manifest, hour: u64, with_lost_key: bool
 fn apply(holding: &Holding, verdict: &Verdict) -> Holding {
     let mut after = holding.clone();
     after.catalog.manifests.retain(|manifest| !verdict.backups.contains(&manifest.id));
-    after.catalog.wal =
-        holding.catalog.wal.iter().filter(|it| !verdict.everything && Some(*it) >= verdict.wal_before).collect();
+    after.catalog.wal = holding
+        .catalog
+        .wal
+        .iter()
+        .filter(|segment| !verdict.everything && Some(*segment) >= verdict.wal_before)
+        .collect();
     after.drafts.retain(|(id, _)| !verdict.drafts.contains(id));
     after
 }
@@ -107,43 +112,54 @@ fn retention_keeps_all_that_the_window_needs_and_little_else() {
         let verdicts = decide(&before, at(cutoff), at(now));
         let after: Vec<_> = before.iter().zip(&verdicts).map(|(holding, verdict)| apply(holding, verdict)).collect();
 
-        let newest = |descent: &[Holding]| descent.iter().find_map(|it| it.catalog.usable().next_back().cloned());
+        let newest =
+            |descent: &[Holding]| descent.iter().find_map(|holding| holding.catalog.usable().next_back().cloned());
         assert_eq!(newest(&after), newest(&before), "seed {seed}");
         assert!(!verdicts[0].everything && verdicts.is_sorted_by_key(|verdict| verdict.everything), "seed {seed}");
         for ((before, after), verdict) in before.iter().zip(&after).zip(&verdicts) {
             let (old, new) = (&before.catalog, &after.catalog);
             for (hour, lost) in (cutoff..now).flat_map(|hour| [(hour, false), (hour, true)]) {
-                let possible = |catalog: &Catalog| catalog.manifests.iter().any(|it| restores(catalog, it, hour, lost));
+                let possible = |catalog: &Catalog| {
+                    catalog.manifests.iter().any(|manifest| restores(catalog, manifest, hour, lost))
+                };
                 assert_eq!(possible(new), possible(old), "seed {seed}, hour {hour}");
             }
             // Wherever it is killed, no backup that is left has been harmed.
             for done in 0..=verdict.backups.len() {
                 let part = apply(before, &Verdict { backups: verdict.backups[..done].to_vec(), ..Verdict::default() });
-                assert!(part.catalog.manifests.iter().all(|it| part.catalog.flaw(it) == old.flaw(it)), "seed {seed}");
+                assert!(
+                    part.catalog.manifests.iter().all(|manifest| part.catalog.flaw(manifest) == old.flaw(manifest)),
+                    "seed {seed}"
+                );
             }
-            assert!(new.manifests.iter().all(|it| new.flaw(it) == old.flaw(it)), "seed {seed}");
+            assert!(new.manifests.iter().all(|manifest| new.flaw(manifest) == old.flaw(manifest)), "seed {seed}");
             if verdict.everything {
                 continue;
             }
             for (id, written) in &before.drafts {
                 assert_eq!(verdict.drafts.contains(id), *written <= at(now.saturating_sub(24)), "seed {seed}");
                 if *written == at(now) {
-                    let parent = old.usable().rfind(|it| it.finished <= id.begun());
+                    let parent = old.usable().rfind(|manifest| manifest.finished <= id.begun());
                     assert!(parent.is_none_or(|parent| new.flaw(parent).is_none() && new.manifests.contains(parent)));
                     assert!(verdict.wal_before.is_none_or(|first| at(first.0) <= id.begun()), "seed {seed}");
                 }
             }
             if before.drafts.is_empty() {
-                let is_parent = |it: &Manifest| new.manifests.iter().any(|child| child.parent.as_ref() == Some(&it.id));
+                let is_parent = |candidate: &Manifest| {
+                    new.manifests.iter().any(|child| child.parent.as_ref() == Some(&candidate.id))
+                };
                 assert!(
-                    new.usable().filter(|it| it.finished <= at(cutoff) && !is_parent(it)).count() <= 1,
+                    new.usable().filter(|manifest| manifest.finished <= at(cutoff) && !is_parent(manifest)).count()
+                        <= 1,
                     "seed {seed}"
                 );
             }
         }
         assert!(decide(&after, at(cutoff), at(now)).iter().all(|verdict| verdict.backups.is_empty()), "seed {seed}");
-        backups_removed += verdicts.iter().filter(|it| !it.everything).map(|it| it.backups.len()).sum::<usize>();
-        drafts_removed += verdicts.iter().filter(|it| !it.everything).map(|it| it.drafts.len()).sum::<usize>();
+        backups_removed +=
+            verdicts.iter().filter(|verdict| !verdict.everything).map(|verdict| verdict.backups.len()).sum::<usize>();
+        drafts_removed +=
+            verdicts.iter().filter(|verdict| !verdict.everything).map(|verdict| verdict.drafts.len()).sum::<usize>();
         incarnations_removed += verdicts.iter().filter(|verdict| verdict.everything).count();
     }
     assert!(backups_removed > 100 && incarnations_removed > 100 && drafts_removed > 100);

@@ -57,8 +57,9 @@ impl Cloud {
     async fn found<T>(&self, path: &Path, outcome: object_store::Result<T>) -> Result<Option<T>> {
         if outcome.as_ref().is_err_and(|error| Failure::of(error).is_denial()) {
             let listed = self.store.list_paginated(Some(path.as_ref()), PaginatedListOptions::default()).await;
-            if listed.is_ok_and(|it| it.page_token.is_none() && it.result.objects.iter().all(|it| it.location != *path))
-            {
+            if listed.is_ok_and(|page| {
+                page.page_token.is_none() && page.result.objects.iter().all(|object| object.location != *path)
+            }) {
                 return Ok(None);
             }
         }

@@ -99,7 +99,7 @@ impl Configuration {
         self.rule.iter().any(|rule| {
             let filter = rule.filter.and.as_deref().unwrap_or(&rule.filter);
             let applies =
-                filter.tag.is_empty() && [&rule.prefix, &filter.prefix].iter().all(|it| prefix.starts_with(*it));
+                filter.tag.is_empty() && [&rule.prefix, &filter.prefix].iter().all(|start| prefix.starts_with(*start));
             applies && rule.status == "Enabled" && rule.noncurrent_version_expiration.is_some()
         })
     }
@@ -191,10 +191,11 @@ impl Removal<'_> {
 
     /// Returns whether anything was locked.
     async fn thin_out(&self, page: &Page) -> Result<bool> {
-        let is_spent =
-            |it: &Version| it.key.strip_prefix(&self.prefix).is_some_and(|name| (self.spent)(name, it.last_modified));
+        let is_spent = |version: &Version| {
+            version.key.strip_prefix(&self.prefix).is_some_and(|name| (self.spent)(name, version.last_modified))
+        };
         // The last key's versions may go on in the next page.
-        let cut = page.version.iter().chain(&page.delete_marker).map(|it| it.key.as_str()).max();
+        let cut = page.version.iter().chain(&page.delete_marker).map(|version| version.key.as_str()).max();
         let mut remaining: BTreeSet<&str> = cut.filter(|_| page.is_truncated).into_iter().collect();
         let (mut doomed, mut locked) = (Vec::new(), false);
         for version in &page.version {
@@ -209,7 +210,8 @@ impl Removal<'_> {
         let refused = self.delete_all(doomed).await?;
         locked |= !refused.is_empty();
         remaining.extend(refused);
-        let markers = page.delete_marker.iter().filter(|it| !remaining.contains(it.key.as_str()) && is_spent(it));
+        let markers =
+            page.delete_marker.iter().filter(|marker| !remaining.contains(marker.key.as_str()) && is_spent(marker));
         let markers = markers.collect();
         self.delete_all(markers).await.map(|_| locked)
     }

@@ -105,7 +105,7 @@ impl Connect {
             return Ok((None, self.dbname.clone().unwrap_or_else(|| main_database(snapshot).to_owned())));
         };
         let secret = role.secret(cluster);
-        let found = kubectl.find::<Secret>("secret", &secret).await?.and_then(|it| it.data?.remove("password"));
+        let found = kubectl.find::<Secret>("secret", &secret).await?.and_then(|secret| secret.data?.remove("password"));
         let found = found.with_context(|| format!("the Secret {secret} has no password yet. {}", snapshot.news()))?;
         let password = String::from_utf8_lossy(&found.0).trim_end_matches(['\r', '\n']).to_owned();
         Ok((Some(password), self.dbname.clone().unwrap_or_else(|| login.database.clone())))

@@ -37,7 +37,7 @@ pub fn allow_descriptors() -> Result<()> {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(u64::MAX).min(8 * MOST_CONNECTIONS as u64);
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: current.map(|it| it.max(wanted)), maximum })?)
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: current.map(|limit| limit.max(wanted)), maximum })?)
 }
 
 /// `first` leads to the primary.
@@ -85,7 +85,7 @@ impl Relay<'_> {
     async fn keep_spare(&self, spares: mpsc::Sender<Tunnel>) -> Result<()> {
         loop {
             let place = spares.reserve().await?;
-            match Tunnel::open(self.kubectl, &self.primary_where(|it| it != NO_INSTANCE).await?).await {
+            match Tunnel::open(self.kubectl, &self.primary_where(|primary| primary != NO_INSTANCE).await?).await {
                 Ok(tunnel) => place.send(tunnel),
                 Err(_) => sleep(FIRST_ANSWER).await,
             }
@@ -102,13 +102,13 @@ impl Relay<'_> {
         let mut reason = anyhow!("there is no primary");
         let attempts = async {
             loop {
-                let instance = self.primary_where(|it| it != NO_INSTANCE).await?;
+                let instance = self.primary_where(|primary| primary != NO_INSTANCE).await?;
                 tokio::select! {
                     reached = self.reach(&instance, opening) => match reached {
                         Ok(reached) => return anyhow::Ok(reached),
                         Err(error) => reason = error,
                     },
-                    _ = self.primary_where(|it| it != instance) => continue,
+                    _ = self.primary_where(|primary| primary != instance) => continue,
                 }
                 sleep(PAUSE).await;
             }
@@ -117,7 +117,7 @@ impl Relay<'_> {
         let (tunnel, mut server) = reached?;
         tokio::select! {
             _either_has_left = tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, 64 << 10, 64 << 10) => {}
-            _ = self.primary_where(|it| it != tunnel.instance) => {}
+            _ = self.primary_where(|primary| primary != tunnel.instance) => {}
         }
         Ok(())
     }
@@ -125,7 +125,7 @@ impl Relay<'_> {
     /// A connection on which PostgreSQL has begun to answer. Until then, the client can be given another.
     async fn reach(&self, instance: &str, opening: [u8; 8]) -> Result<(Tunnel, TcpStream)> {
         let spare = self.spare.lock().ok().and_then(|mut spare| spare.try_recv().ok());
-        let tunnel = match spare.filter(|it| it.instance == instance) {
+        let tunnel = match spare.filter(|tunnel| tunnel.instance == instance) {
             Some(tunnel) => tunnel,
             None => Tunnel::open(self.kubectl, instance).await?,
         };

@@ -49,9 +49,9 @@ struct UnusedIndex {
 pub async fn examine(primary: &Server, standbys: &[Server], database: &str, limits: Limits) -> Vec<Finding> {
     match read(primary, standbys, database, limits).await {
         Ok(facts) => {
-            let bloated = facts.tables.iter().filter_map(|it| it.finding(database));
-            let invalid = facts.invalid_indexes.iter().map(|it| it.finding(database));
-            bloated.chain(invalid).chain(facts.unused_indexes.iter().map(|it| it.finding(database))).collect()
+            let bloated = facts.tables.iter().filter_map(|table| table.finding(database));
+            let invalid = facts.invalid_indexes.iter().map(|index| index.finding(database));
+            bloated.chain(invalid).chain(facts.unused_indexes.iter().map(|index| index.finding(database))).collect()
         }
         Err(error) => vec![Finding::unchecked(&format!("the database {database}"), error)],
     }
@@ -68,8 +68,8 @@ async fn read(primary: &Server, standbys: &[Server], database: &str, limits: Lim
     if !facts.unused_indexes.is_empty() {
         for other in try_join_all(standbys.iter().map(ask)).await? {
             facts.unused_indexes.retain_mut(|index| {
-                let there = other.unused_indexes.iter().find(|it| it.name == index.name);
-                there.map(|it| index.seconds = index.seconds.min(it.seconds)).is_some()
+                let there = other.unused_indexes.iter().find(|twin| twin.name == index.name);
+                there.map(|twin| index.seconds = index.seconds.min(twin.seconds)).is_some()
             });
         }
     }
@@ -87,7 +87,8 @@ impl Table {
                 Check::Bloat.finds(Severity::Warning, problem, remedy).by(format!("VACUUM (ANALYZE) {name};")),
             );
         }
-        let waste = self.bytes.checked_sub(self.needed?).filter(|it| *it >= LEAST_WASTE && *it > self.bytes / 2)?;
+        let waste =
+            self.bytes.checked_sub(self.needed?).filter(|waste| *waste >= LEAST_WASTE && *waste > self.bytes / 2)?;
         let problem = format!(
             "The table {name} in {database} takes {}, of which about {} is empty.",
             bytes(self.bytes),

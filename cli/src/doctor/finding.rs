@@ -79,11 +79,11 @@ impl Finding {
     }
 
     pub(super) fn blocked_by(self, query: &str) -> Self {
-        Self { blocking_query: Some(excerpt(query)).filter(|it| !it.is_empty()), ..self }
+        Self { blocking_query: Some(excerpt(query)).filter(|query| !query.is_empty()), ..self }
     }
 
     pub(super) fn quoting(self, query: &str) -> Self {
-        Self { query: Some(excerpt(query)).filter(|it| !it.is_empty()), ..self }
+        Self { query: Some(excerpt(query)).filter(|query| !query.is_empty()), ..self }
     }
 }
 
@@ -102,7 +102,7 @@ pub fn text(cluster: &str, findings: &[Finding]) -> String {
         let more = alike.len().checked_sub(MOST_SHOWN).filter(|more| *more > 0);
         lines.extend(more.map(|more| format!("There are {more} more like this: see --output json.\n")));
     }
-    let count = |severity| findings.iter().filter(|it| it.severity == severity).count();
+    let count = |severity| findings.iter().filter(|finding| finding.severity == severity).count();
     let [critical, warning, advice] = [Severity::Critical, Severity::Warning, Severity::Advice].map(count);
     lines.push(match findings {
         [] => format!("Found nothing wrong with {cluster}."),

@@ -31,9 +31,10 @@ fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
     use Severity::{Critical, Warning};
     let (cluster, awake) = (&snapshot.name, !snapshot.spec.hibernate);
     let logs = format!("See `kubectl howdah status {cluster}` and `kubectl howdah logs {cluster}`.");
-    let is_false = |kind| awake && snapshot.status.condition(kind).is_some_and(|it| it.status == "False");
+    let is_false = |kind| awake && snapshot.status.condition(kind).is_some_and(|condition| condition.status == "False");
     let pause = "The cluster is paused: edits wait, and its certificates are not renewed.";
-    let mut findings = Vec::from_iter(snapshot.how_to_resume().map(|it| Check::Health.finds(Warning, pause, it)));
+    let mut findings =
+        Vec::from_iter(snapshot.how_to_resume().map(|advice| Check::Health.finds(Warning, pause, advice)));
     // Where the operator's message has the remedy, there is no other.
     let mut add = |applies: bool, kind, check: Check, severity, problem: &str, remedy: Option<&str>| {
         let message = snapshot.message(kind);
@@ -73,7 +74,7 @@ fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
         let remedy = format!(
             "See `kubectl howdah backups {cluster}`, fix the cause, and run `kubectl howdah backup {cluster}`."
         );
-        let has_window = snapshot.status.backup.as_ref().is_some_and(|it| it.restorable_from.is_some());
+        let has_window = snapshot.status.backup.as_ref().is_some_and(|backup| backup.restorable_from.is_some());
         let severity = if has_window { Warning } else { Critical };
         add(
             awake && !snapshot.status.is(BackedUp),
@@ -89,11 +90,13 @@ fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
 
 fn shared_nodes(snapshot: &Snapshot) -> Vec<Finding> {
     let mut nodes = BTreeMap::<&str, Vec<&str>>::new();
-    for (instance, node) in snapshot.instances().into_iter().filter_map(|it| Some((it, snapshot.node(it)?))) {
+    for (instance, node) in
+        snapshot.instances().into_iter().filter_map(|instance| Some((instance, snapshot.node(instance)?)))
+    {
         nodes.entry(node).or_default().push(instance);
     }
     let finding = |(node, instances): (&str, Vec<&str>)| {
-        let standby = instances.iter().rfind(|it| !snapshot.leads(it)).filter(|_| instances.len() > 1)?;
+        let standby = instances.iter().rfind(|instance| !snapshot.leads(instance)).filter(|_| instances.len() > 1)?;
         Some(Check::SharedNode.finds(
             Severity::Warning,
             format!("The node {node} runs {}, and its loss would take them all.", listed(&instances)),
@@ -108,21 +111,21 @@ fn shared_nodes(snapshot: &Snapshot) -> Vec<Finding> {
 async fn volumes(kubectl: &Kubectl, snapshot: &Snapshot) -> Result<Vec<Finding>> {
     let repository = snapshot.spec.backup.as_ref().and_then(|backup| given(&backup.repository.volume_claim));
     let repository: Option<Value> = if let Some(claim) = repository { kubectl.find("pvc", claim).await? } else { None };
-    let claims = snapshot.instances().into_iter().flat_map(|it| snapshot.claims(it)).chain(&repository);
-    let names: Vec<&str> = claims.map(|claim| claim.text("/spec/volumeName")).filter(|it| !it.is_empty()).collect();
+    let claims = snapshot.instances().into_iter().flat_map(|instance| snapshot.claims(instance)).chain(&repository);
+    let names: Vec<&str> = claims.map(|claim| claim.text("/spec/volumeName")).filter(|name| !name.is_empty()).collect();
     let volumes = if names.is_empty() { Vec::new() } else { kubectl.get(&[&["pv"], &names[..]].concat()).await? };
     Ok(vanishing(snapshot, repository.as_ref().map(Value::name), &volumes))
 }
 
 /// `repository` is the claim that holds the backups.
 fn vanishing(snapshot: &Snapshot, repository: Option<&str>, volumes: &[Value]) -> Vec<Finding> {
-    let doomed = volumes.iter().filter(|it| it.text("/spec/persistentVolumeReclaimPolicy") != "Retain");
+    let doomed = volumes.iter().filter(|volume| volume.text("/spec/persistentVolumeReclaimPolicy") != "Retain");
     let (backups, data): (Vec<&Value>, Vec<&Value>) =
-        doomed.partition(|it| Some(it.text("/spec/claimRef/name")) == repository);
+        doomed.partition(|volume| Some(volume.text("/spec/claimRef/name")) == repository);
     let is_backed_up = snapshot.spec.backup.is_some() && backups.is_empty();
     let finding = |volumes: &[&Value], what: &str, severity| {
-        let claims = listed(volumes.iter().map(|it| it.text("/spec/claimRef/name")));
-        let names = volumes.iter().map(|it| it.name()).collect::<Vec<_>>().join(" ");
+        let claims = listed(volumes.iter().map(|volume| volume.text("/spec/claimRef/name")));
+        let names = volumes.iter().map(|volume| volume.name()).collect::<Vec<_>>().join(" ");
         let problem =
             format!("Deleting the namespace would erase {what}: the reclaim policy of {claims} is not Retain.");
         let remedy = format!(
@@ -181,7 +184,7 @@ mod tests {
     }
 
     fn kinds(findings: impl IntoIterator<Item = Finding>) -> String {
-        listed(findings.into_iter().map(|it| format!("{:?} {:?}", it.severity, it.check)))
+        listed(findings.into_iter().map(|finding| format!("{:?} {:?}", finding.severity, finding.check)))
     }
 
     #[test]

@@ -77,7 +77,7 @@ impl Doctor {
         }
         let data = serde_json::json!({"cluster": snapshot.name, "findings": findings});
         format.show(&data, finding::text(&snapshot.name, &findings))?;
-        let is_critical = findings.iter().any(|it| it.severity == Severity::Critical);
+        let is_critical = findings.iter().any(|finding| finding.severity == Severity::Critical);
         Ok(if is_critical { CRITICAL.into() } else { ExitCode::SUCCESS })
     }
 }
@@ -85,10 +85,11 @@ impl Doctor {
 /// The gravest comes first.
 pub(crate) async fn examine(kubectl: &Kubectl, snapshot: &Snapshot, limits: Limits) -> Vec<Finding> {
     let inside = async {
-        let Some(primary) = snapshot.primary().filter(|it| snapshot.runs(it)) else {
+        let Some(primary) = snapshot.primary().filter(|primary| snapshot.runs(primary)) else {
             return vec![Finding::unchecked("PostgreSQL", "no primary runs")];
         };
-        let standbys: Vec<Server> = snapshot.working_standbys().iter().map(|it| Server::in_pod(kubectl, it)).collect();
+        let standbys: Vec<Server> =
+            snapshot.working_standbys().iter().map(|standby| Server::in_pod(kubectl, standby)).collect();
         // An index may serve only the instance that cannot be asked.
         let sees_all = standbys.len() + 1 >= snapshot.instances().len();
         let limits = Limits { unused: if sees_all { limits.unused } else { Duration::MAX }, ..limits };

@@ -79,7 +79,7 @@ impl Facts {
     }
 
     pub fn databases(&self) -> Vec<String> {
-        self.databases.iter().filter(|it| it.is_used).map(|it| it.name.clone()).collect()
+        self.databases.iter().filter(|database| database.is_used).map(|database| database.name.clone()).collect()
     }
 
     pub fn findings(&self, instance: &str, limits: Limits) -> Vec<Finding> {
@@ -87,14 +87,17 @@ impl Facts {
         findings.extend(
             self.sessions
                 .iter()
-                .filter(|it| it.kind == CLIENT && it.has_transaction)
+                .filter(|session| session.kind == CLIENT && session.has_transaction)
                 .filter_map(|session| self.session(session, instance, limits)),
         );
         findings.extend(self.slowest(instance, limits));
         if !self.is_standby {
             findings.extend(self.wraparound());
             findings.extend(
-                self.prepared.iter().filter(|it| it.seconds >= limits.long.as_secs_f64()).map(Prepared::finding),
+                self.prepared
+                    .iter()
+                    .filter(|prepared| prepared.seconds >= limits.long.as_secs_f64())
+                    .map(Prepared::finding),
             );
             findings.extend(self.idle_slots.iter().map(Slot::finding));
         }
@@ -103,10 +106,10 @@ impl Facts {
 
     /// Autovacuum freezes at a set age, so twice that age means that something holds it back.
     fn wraparound(&self) -> Option<Finding> {
-        let ages = self.databases.iter().flat_map(|it| {
+        let ages = self.databases.iter().flat_map(|database| {
             [
-                (it, it.age, self.freeze_age, "transactions"),
-                (it, it.multixact_age, self.multixact_freeze_age, "multixacts"),
+                (database, database.age, self.freeze_age, "transactions"),
+                (database, database.multixact_age, self.multixact_freeze_age, "multixacts"),
             ]
         });
         let overdue = ages.filter(|(_, age, usual, _)| *age >= (2 * usual).min(CRITICAL_AGE));
@@ -141,7 +144,7 @@ impl Facts {
     fn session(&self, session: &Session, instance: &str, limits: Limits) -> Option<Finding> {
         let Session { pid, role, database, state, .. } = session;
         let who = format!("The session {pid} of {role} in {database} on {instance}");
-        let finding = if let Some(waited) = session.waited.filter(|it| *it >= limits.blocked.as_secs_f64()) {
+        let finding = if let Some(waited) = session.waited.filter(|waited| *waited >= limits.blocked.as_secs_f64()) {
             let problem = format!("{who} has waited {} for a lock", seconds(waited));
             match self.first_in_line(session) {
                 Some(0) => {
@@ -152,7 +155,7 @@ impl Facts {
                         remedy,
                     )
                 }
-                Some(holder) => self.sessions.iter().find(|it| it.pid == holder)?.blocks(&problem, instance),
+                Some(holder) => self.sessions.iter().find(|other| other.pid == holder)?.blocks(&problem, instance),
                 None => return None,
             }
         } else if session.seconds >= limits.long.as_secs_f64() {
@@ -174,14 +177,14 @@ impl Facts {
 
     /// The process at the head of the queue that a session waits in, or 0 for a prepared transaction.
     fn first_in_line(&self, session: &Session) -> Option<i32> {
-        let blocker = |pid: &i32| self.sessions.iter().find(|it| it.pid == *pid)?.blockers.first().copied();
+        let blocker = |pid: &i32| self.sessions.iter().find(|other| other.pid == *pid)?.blockers.first().copied();
         std::iter::successors(session.blockers.first().copied(), blocker).take(self.sessions.len()).last()
     }
 
     /// Of the slow ones, those that have cost the most in all.
     fn slowest(&self, instance: &str, limits: Limits) -> impl Iterator<Item = Finding> {
         let mut slow: Vec<&Statement> =
-            self.statements.iter().filter(|it| it.mean >= limits.slow.as_secs_f64()).collect();
+            self.statements.iter().filter(|statement| statement.mean >= limits.slow.as_secs_f64()).collect();
         slow.sort_by(|a, b| b.total.total_cmp(&a.total));
         slow.into_iter().take(SLOWEST).map(move |Statement { database, query, calls, mean, total, .. }| {
             let (mean, total) = (mean * 1000.0, seconds(*total));
@@ -207,8 +210,8 @@ impl Session {
         if kind != CLIENT {
             return finds(format!("the process {pid} ({kind}), which began {age} ago"), "Let it finish.".to_owned());
         }
-        let application = Some(&self.application).filter(|it| !it.is_empty());
-        let application = application.map_or("with no application_name".to_owned(), |it| format!("from {it:?}"));
+        let application = Some(&self.application).filter(|name| !name.is_empty());
+        let application = application.map_or("with no application_name".to_owned(), |name| format!("from {name:?}"));
         let since = if self.has_transaction {
             format!("began its transaction {age} ago")
         } else {

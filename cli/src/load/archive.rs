@@ -95,7 +95,7 @@ fn frame(schema: &[u8], rewriter: &mut Rewriter) -> Result<Frame> {
         let (mut is_for_after, mut is_refresh) = (false, false);
         match &piece {
             Piece::Comment(text) => {
-                entry = text.strip_prefix("TOC entry ").and_then(|it| it.split(' ').next()?.parse().ok()).or(entry);
+                entry = text.strip_prefix("TOC entry ").and_then(|text| text.split(' ').next()?.parse().ok()).or(entry);
             }
             Piece::Statement(it) => {
                 // It must run with the rights of the view's owner.

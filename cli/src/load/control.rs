@@ -80,7 +80,7 @@ impl Control {
     async fn end(&mut self) -> Result<Option<String>> {
         self.input = None;
         let output = self.child.take().context("the session has ended")?.wait_with_output().await?;
-        Ok(Some(complaint(&String::from_utf8_lossy(&output.stderr))).filter(|it| !it.is_empty()))
+        Ok(Some(complaint(&String::from_utf8_lossy(&output.stderr))).filter(|line| !line.is_empty()))
     }
 
     pub async fn pulse(&mut self) -> Result<Pulse> {
@@ -93,14 +93,17 @@ impl Control {
         );
         let answer = self.run_within(SILENCE, &sql).await?;
         let mut lines = answer.lines();
-        let (bytes, statement) = (lines.next().and_then(|it| it.parse().ok()), lines.next().unwrap_or_default());
+        let (bytes, statement) = (lines.next().and_then(|error| error.parse().ok()), lines.next().unwrap_or_default());
         let (bytes, disk) = bytes.zip(lines.find_map(disk)).context("cannot read how full the volume is")?;
         Ok(Pulse { disk, bytes, statement: statement.trim().to_owned() })
     }
 
     /// Waits until the pod has cleared up.
     pub async fn close(mut self) -> Result<()> {
-        timeout(PATIENCE, self.end()).await.context("the primary does not answer")??.map_or(Ok(()), |it| bail!(it))
+        timeout(PATIENCE, self.end())
+            .await
+            .context("the primary does not answer")??
+            .map_or(Ok(()), |owner| bail!(owner))
     }
 }
 

@@ -36,8 +36,8 @@ pub struct Draft {
 
 impl Draft {
     pub fn new(number: usize, name: &str, source: Option<&str>, survey: &Survey) -> Self {
-        let namesake = survey.roles.get(name).filter(|it| *it != "postgres");
-        let owner = survey.databases.get(name).map(|it| &it.owner).or(namesake).map_or(APP, String::as_str);
+        let namesake = survey.roles.get(name).filter(|database| *database != "postgres");
+        let owner = survey.databases.get(name).map(|database| &database.owner).or(namesake).map_or(APP, String::as_str);
         let tenancy = Tenancy { owner: owner.to_owned(), ..Tenancy::default() };
         Self {
             name: name.to_owned(),
@@ -57,25 +57,28 @@ impl Draft {
     /// With the encoding and locale of the database whose place it will take.
     pub fn creation(&self, survey: &Survey) -> String {
         let (name, owner) = (self.working_name(), ident(&self.tenancy.owner));
-        let locale = survey.databases.get(&self.name).map_or("", |it| &it.locale);
+        let locale = survey.databases.get(&self.name).map_or("", |database| &database.locale);
         format!("CREATE DATABASE {name} OWNER {owner} TEMPLATE template0 {locale}")
     }
 
     /// What the database of its name holds, if that is empty.
     pub fn heritage<'a>(&self, survey: &'a Survey) -> Option<&'a Contents> {
-        survey.databases.get(&self.name).filter(|it| it.is_empty())?.contents.as_ref()
+        survey.databases.get(&self.name).filter(|contents| contents.is_empty())?.contents.as_ref()
     }
 
     pub fn check(&self, survey: &Survey, mode: Mode) -> Result<()> {
         let (name, Some(there)) = (&self.name, survey.databases.get(&self.name)) else { return Ok(()) };
-        match (mode, &there.tie, there.contents.as_ref().map(|it| &it.example)) {
+        match (mode, &there.tie, there.contents.as_ref().map(|example| &example.example)) {
             (Mode::Add, ..) | (Mode::Replace, None, _) | (Mode::Fill, None, Some(None)) => Ok(()),
             (_, Some(tie), _) => {
                 bail!("the database {name} has {tie}, which a new one would lack. Load into it with --add")
             }
             (Mode::Fill, None, example) => bail!(
                 "the database {name} {}. Give --replace to drop what it holds, --add to load beside that, or another name in --dbname",
-                example.cloned().flatten().map_or("exists".to_owned(), |it| format!("is not empty: it has the {it}"))
+                example
+                    .cloned()
+                    .flatten()
+                    .map_or("exists".to_owned(), |draft| format!("is not empty: it has the {draft}"))
             ),
         }
     }
@@ -106,8 +109,13 @@ pub fn remember_owners(mode: Mode) -> String {
 
 /// One transaction. `aside` names the database that each draft displaces.
 pub fn swap(drafts: &[Draft], aside: impl Fn(&Draft) -> String, last_words: &str) -> String {
-    let call = |it: &Draft| {
-        format!("CALL pg_temp.swap({}, {}, {});", literal(&it.working_name()), literal(&it.name), literal(&aside(it)))
+    let call = |metadata: &Draft| {
+        format!(
+            "CALL pg_temp.swap({}, {}, {});",
+            literal(&metadata.working_name()),
+            literal(&metadata.name),
+            literal(&aside(metadata))
+        )
     };
     format!("BEGIN; {} {last_words} {} COMMIT;", include_str!("swap.sql"), drafts.iter().map(call).collect::<String>())
 }

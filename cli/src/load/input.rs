@@ -62,7 +62,7 @@ pub fn open(path: &Path) -> Result<Input> {
         folder(&path.with_file_name("."))?
     } else {
         let file = File::open(path)?;
-        let size = Some(file.metadata()?).filter(|it| it.is_file()).map(|it| it.len());
+        let size = Some(file.metadata()?).filter(|metadata| metadata.is_file()).map(|byte| byte.len());
         (Box::new(file), size)
     };
     let gauge = Gauge { read: Arc::default(), size };

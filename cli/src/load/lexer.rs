@@ -199,7 +199,8 @@ fn is_letter(byte: u8) -> bool {
 
 /// What these whole lines begin with, and its length. None if it goes on beyond them.
 fn lexeme(bytes: &[u8]) -> Option<(Lexeme, usize)> {
-    let run = |from: usize, belongs: fn(u8) -> bool| from + bytes[from..].iter().take_while(|it| belongs(**it)).count();
+    let run =
+        |from: usize, belongs: fn(u8) -> bool| from + bytes[from..].iter().take_while(|byte| belongs(**byte)).count();
     let token = |kind, length| (Lexeme::Token(kind), length);
     Some(match bytes {
         [] => return None,
@@ -213,8 +214,8 @@ fn lexeme(bytes: &[u8]) -> Option<(Lexeme, usize)> {
             let (tag, rest) = bytes.split_at(run(1, is_letter) + 1);
             token(Kind::Literal, memmem::find(rest, tag)? + 2 * tag.len())
         }
-        [first, ..] if first.is_ascii_whitespace() => (Lexeme::Blank, run(0, |it| it.is_ascii_whitespace())),
-        [first, ..] if is_letter(*first) => token(Kind::Word, run(0, |it| is_letter(it) || it == b'$')),
+        [first, ..] if first.is_ascii_whitespace() => (Lexeme::Blank, run(0, |byte| byte.is_ascii_whitespace())),
+        [first, ..] if is_letter(*first) => token(Kind::Word, run(0, |version| is_letter(version) || version == b'$')),
         _ => token(Kind::Other, 1),
     })
 }

@@ -82,7 +82,7 @@ pub struct Load {
 }
 
 fn primarys_pod(kubectl: &Kubectl, snapshot: &Snapshot) -> Result<Pod> {
-    let major = snapshot.status.postgres_version.and_then(|it| it.try_into().ok()).unwrap_or(0);
+    let major = snapshot.status.postgres_version.and_then(|draft| draft.try_into().ok()).unwrap_or(0);
     Ok(Pod::new(kubectl, running(snapshot, None)?, major))
 }
 
@@ -217,7 +217,7 @@ impl Load {
 async fn settle(pod: &Pod, done: &mut Rewriter) -> Result<()> {
     let names: Vec<String> = done.drafts.iter().map(Draft::working_name).collect();
     done.settle(&survey::contents(pod, names.iter().map(String::as_str)).await?)?;
-    for draft in done.wanted().filter(|it| it.heritage(&done.survey).is_some()) {
+    for draft in done.wanted().filter(|extension| extension.heritage(&done.survey).is_some()) {
         survey::inherit(pod, &draft.name, &draft.working_name()).await?;
     }
     Ok(())

@@ -48,7 +48,7 @@ pub struct Omissions {
 
 impl Omissions {
     pub fn new(options: Exclusions, available: &BTreeSet<String>) -> Self {
-        let absent = foreign::EXTENSIONS.iter().map(ToString::to_string).filter(|it| !available.contains(it));
+        let absent = foreign::EXTENSIONS.iter().map(ToString::to_string).filter(|name| !available.contains(name));
         let schemas = foreign::SCHEMAS.iter().map(ToString::to_string).chain(options.exclude_schema.clone()).collect();
         let extensions = absent.chain(options.exclude_extension.clone()).collect();
         Self { extensions, schemas, chosen: options, ..Self::default() }
@@ -105,7 +105,7 @@ impl Omissions {
 
     /// A draft begins empty, but for the schema `public`.
     pub fn omits(&mut self, statement: &Statement, is_draft: bool) -> bool {
-        let is_public = |at: usize| statement.names(at).iter().any(|it| it == "public");
+        let is_public = |at: usize| statement.names(at).iter().any(|found| found == "public");
         self.is_in_preface &= !statement.has_at(0, "CREATE") || statement.begins(CLEANING);
         if let Some(left) = self.unwanted(statement) {
             self.made.insert(left);
@@ -139,5 +139,5 @@ impl Omissions {
 /// It alters that object, or is a comment or a grant on it.
 fn concerns(statement: &Statement, kind: &str, name: &str) -> bool {
     let altered = (statement.has_at(0, "ALTER") && statement.has_at(1, kind)).then(|| 1 + kind.split(' ').count());
-    altered.or_else(|| statement.object(kind)).and_then(|at| statement.name(at)).is_some_and(|it| it == name)
+    altered.or_else(|| statement.object(kind)).and_then(|at| statement.name(at)).is_some_and(|found| found == name)
 }

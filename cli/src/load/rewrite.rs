@@ -57,7 +57,7 @@ impl Rewriter {
         let first = Draft::new(0, &options.database, None, &survey);
         let heritage = first.heritage(&survey).filter(|_| options.mode != Mode::Add);
         Self {
-            extensions: heritage.map(|it| it.extensions.clone()).unwrap_or_default(),
+            extensions: heritage.map(|found| found.extensions.clone()).unwrap_or_default(),
             roles: Roles::new(survey.roles.clone(), options.roles),
             omissions: Omissions::new(options.omissions.clone(), &survey.extensions),
             drafts: vec![first],
@@ -161,14 +161,14 @@ impl Rewriter {
     }
 
     fn draft_of(&self, source: &str) -> Option<usize> {
-        self.drafts.iter().position(|it| it.source.as_deref() == Some(source))
+        self.drafts.iter().position(|draft| draft.source.as_deref() == Some(source))
     }
 
     fn add_draft(&mut self, source: &str) -> Result<usize> {
         let Options { database, is_chosen, mode, .. } = &self.options;
         ensure!(!self.is_adding(), "--add is for a dump of one database's contents, and this one names {source}");
         ensure!(self.drafts.len() <= MOST_DATABASES, "it has more than {MOST_DATABASES} databases. Dump them in parts");
-        let is_taken = self.drafts.iter().any(|it| it.is_wanted && it.name == *database);
+        let is_taken = self.drafts.iter().any(|draft| draft.is_wanted && draft.name == *database);
         let name = match source {
             MAINTENANCE if is_taken || !is_chosen && self.drafts[0].check(&self.survey, *mode).is_err() => {
                 MAINTENANCE_MOVED
@@ -192,11 +192,11 @@ impl Rewriter {
         let draft = &self.drafts[at];
         if !draft.is_wanted {
             ensure!(
-                !self.drafts.iter().any(|it| it.is_wanted && it.name == draft.name),
+                !self.drafts.iter().any(|other| other.is_wanted && other.name == draft.name),
                 "it has several databases, and two would be called {}. Leave out --dbname, or dump them one by one",
                 draft.name
             );
-            let is_in_use = self.survey.databases.get(&draft.name).is_some_and(|it| !it.is_empty());
+            let is_in_use = self.survey.databases.get(&draft.name).is_some_and(|database| !database.is_empty());
             ensure!(
                 !is_in_use || draft.is_created || draft.name == self.options.database,
                 "it connects to {0}, which is not empty, and does not create it. To replace that, give --dbname {0} --replace",
@@ -262,8 +262,10 @@ impl Rewriter {
         if statement.has_at(0, "CREATE") {
             return self.create(statement, &source);
         }
-        let is_howdahs =
-            statement.find("SET").and_then(|at| statement.name(at)).is_some_and(|it| it.starts_with("howdah."));
+        let is_howdahs = statement
+            .find("SET")
+            .and_then(|at| statement.name(at))
+            .is_some_and(|setting| setting.starts_with("howdah."));
         let is_ours = is_howdahs || source == MAINTENANCE || is_no_users_database(&source);
         let first = (source == self.options.database).then_some(0);
         let Some(draft) = self.draft_of(&source).or(first).filter(|_| !is_howdahs) else {
@@ -298,7 +300,7 @@ impl Rewriter {
         let value = |option| statement.find(option).map(|at| at + usize::from(statement.has_at(at, "=")));
         let template = value("TEMPLATE").and_then(|at| statement.name(at));
         ensure!(
-            template.is_none_or(|it| it == "default" || is_no_users_database(&it)),
+            template.is_none_or(|template| template == "default" || is_no_users_database(&template)),
             "a template of your own cannot be copied here"
         );
         let owner = value("OWNER").and_then(|at| statement.name(at));
@@ -328,7 +330,7 @@ impl Rewriter {
 
     /// What is left to do in the current database.
     fn leave(&mut self) -> String {
-        let Some(draft) = self.current.map(|at| &self.drafts[at]).filter(|it| it.is_touched) else {
+        let Some(draft) = self.current.map(|at| &self.drafts[at]).filter(|draft| draft.is_touched) else {
             return String::new();
         };
         // The first fails in a transaction that the script has left open. No event trigger of the dump's is to fire.
@@ -341,11 +343,11 @@ impl Rewriter {
     }
 
     pub fn wanted(&self) -> impl Iterator<Item = &Draft> {
-        self.drafts.iter().filter(|it| it.is_wanted)
+        self.drafts.iter().filter(|draft| draft.is_wanted)
     }
 
     pub fn adopting(&self) -> impl Iterator<Item = &Draft> {
-        self.wanted().filter(|it| it.adopts(self.options.roles.no_owner))
+        self.wanted().filter(|draft| draft.adopts(self.options.roles.no_owner))
     }
 
     /// For the transaction that makes the load count.
@@ -375,7 +377,7 @@ impl Rewriter {
             if found.example.is_some() {
                 self.want(at)?;
             } else if *is_created {
-                let is_free = self.survey.databases.get(name).is_none_or(|it| it.is_empty());
+                let is_free = self.survey.databases.get(name).is_none_or(|database| database.is_empty());
                 ensure!(
                     is_free,
                     "it has nothing in the database {name}, which has data here. If that is to go, drop it first"
@@ -432,7 +434,7 @@ fn database_in(arguments: &str) -> Option<String> {
         return arguments.split_whitespace().next().map(str::to_owned);
     };
     let name = quoted.rsplit_once('"')?.0.replace("\"\"", "\"");
-    let Some(value) = name.strip_prefix("dbname='").and_then(|it| it.strip_suffix('\'')) else { return Some(name) };
+    let Some(value) = name.strip_prefix("dbname='").and_then(|rest| rest.strip_suffix('\'')) else { return Some(name) };
     Some(value.split("\\\\").map(|part| part.replace("\\'", "'")).collect::<Vec<_>>().join("\\"))
 }
 

@@ -224,5 +224,5 @@ fn grantees(statement: &Statement) -> Vec<String> {
 
 fn has_md5(statement: &Statement) -> bool {
     let password = statement.find("PASSWORD").and_then(|at| statement.name(at));
-    password.is_some_and(|it| it.len() == 35 && it.starts_with("md5"))
+    password.is_some_and(|password| password.len() == 35 && password.starts_with("md5"))
 }

@@ -39,11 +39,12 @@ struct Database {
 impl Summary {
     pub fn new(cluster: &str, done: &Rewriter) -> Self {
         let databases = done.wanted().map(|draft| {
-            let (owner, adopts) = (draft.tenancy.owner.clone(), done.adopting().any(|it| it.number == draft.number));
+            let (owner, adopts) =
+                (draft.tenancy.owner.clone(), done.adopting().any(|other| other.number == draft.number));
             let is_apart =
                 |role: &&String| adopts && !done.survey.memberships.contains(&((*role).clone(), owner.clone()));
             let other_owners: Vec<String> =
-                draft.tenancy.other_owners.iter().filter(|it| **it != owner).filter(is_apart).cloned().collect();
+                draft.tenancy.other_owners.iter().filter(|other| **other != owner).filter(is_apart).cloned().collect();
             let owner_has_all_rights = adopts && other_owners.is_empty();
             Database {
                 name: draft.name.clone(),
@@ -74,7 +75,10 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Database { name, name_in_dump, owner, owner_has_all_rights, other_owners } in &self.databases {
-            let was = name_in_dump.as_ref().filter(|it| *it != name).map(|it| format!(" from the dump's {it}"));
+            let was = name_in_dump
+                .as_ref()
+                .filter(|source| *source != name)
+                .map(|source| format!(" from the dump's {source}"));
             let rights = match owner_has_all_rights {
                 true => format!("Its owner {owner} may use and change all that came."),
                 false if !other_owners.is_empty() => {

@@ -77,7 +77,7 @@ pub struct Contents {
 
 impl Database {
     pub fn is_empty(&self) -> bool {
-        self.contents.as_ref().is_some_and(|it| it.example.is_none())
+        self.contents.as_ref().is_some_and(|contents| contents.example.is_none())
     }
 }
 

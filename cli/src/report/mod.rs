@@ -86,8 +86,8 @@ impl Report {
         }
         // Jobs and poolers. A container that the user has added may log anything.
         for pod in snapshot.all("Pod").filter(|pod| pod["metadata"]["labels"][names::INSTANCE_LABEL].is_null()) {
-            let own = pod.items("/status/containerStatuses").iter().filter(|it| logs::has_started(it));
-            for container in own.map(|it| it.text("/name")).filter(|it| ["job", "pgbouncer"].contains(it)) {
+            let own = pod.items("/status/containerStatuses").iter().filter(|status| logs::has_started(status));
+            for container in own.map(|status| status.text("/name")).filter(|name| ["job", "pgbouncer"].contains(name)) {
                 parts.push(log(
                     pod.name().to_owned(),
                     kubectl.command(["logs", pod.name(), "--timestamps", "-c", container]),
@@ -122,13 +122,15 @@ fn objects<'a>(kubectl: &'a Kubectl, snapshot: &'a Snapshot) -> Vec<Part<'a>> {
             let is_about =
                 |name: &str| name.strip_prefix(cluster).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
             let events: Vec<Value> = kubectl.get(&["events"]).await?;
-            Ok(events.into_iter().filter(|it| is_about(it.text("/involvedObject/name"))).collect())
+            Ok(events.into_iter().filter(|event| is_about(event.text("/involvedObject/name"))).collect())
         }),
     ];
     for kind in ["ConfigMap", "PersistentVolumeClaim", "Pod", "Service"] {
         // A ConfigMap that someone has given the cluster's label may hold anything.
         let own = [names::config_map(cluster), names::leadership(cluster), names::drills(cluster)];
-        let all = snapshot.all(kind).filter(move |it| kind != "ConfigMap" || own.iter().any(|name| name == it.name()));
+        let all = snapshot
+            .all(kind)
+            .filter(move |object| kind != "ConfigMap" || own.iter().any(|name| name == object.name()));
         parts.push(data(&format!("objects/{}s", kind.to_lowercase()), async { Ok(all.cloned().collect()) }));
     }
     for kind in KINDS {
@@ -140,7 +142,7 @@ fn objects<'a>(kubectl: &'a Kubectl, snapshot: &'a Snapshot) -> Vec<Part<'a>> {
                 .get::<Value>(&[kind])
                 .await?
                 .into_iter()
-                .filter(|it| it["spec"]["cluster"] == **cluster)
+                .filter(|object| object["spec"]["cluster"] == **cluster)
                 .collect())
         }));
     }

@@ -45,7 +45,8 @@ impl Redactor {
                 notes.retain(|name, _| {
                     !name.ends_with("/last-applied-configuration") && name != "howdah.dev/annotations"
                 });
-                let foreign = notes.iter_mut().filter(|(name, _)| !KNOWN_DOMAINS.iter().any(|it| name.contains(it)));
+                let foreign =
+                    notes.iter_mut().filter(|(name, _)| !KNOWN_DOMAINS.iter().any(|domain| name.contains(domain)));
                 foreign.for_each(|(_, value)| self.take(value));
             }
             ("env" | "httpHeaders", Value::Array(pairs)) => {
@@ -54,10 +55,10 @@ impl Redactor {
             }
             ("settings", Value::Array(pairs)) => self.take_values(pairs, is_private),
             ("args" | "command", Value::Array(words)) => {
-                let is_own = |word: &Value| word.as_str().is_some_and(|it| it.starts_with("/howdah"));
+                let is_own = |word: &Value| word.as_str().is_some_and(|text| text.starts_with("/howdah"));
                 // Plain words, such as Howdah's own verbs, are too common to strike from other text.
                 for word in words.iter_mut().filter(|word| !is_own(word)) {
-                    match word.as_str().is_some_and(|it| it.chars().all(|c| c.is_ascii_lowercase() || c == '-')) {
+                    match word.as_str().is_some_and(|text| text.chars().all(|c| c.is_ascii_lowercase() || c == '-')) {
                         true => *word = WITHHELD.into(),
                         false => self.take(word),
                     }
@@ -66,7 +67,7 @@ impl Redactor {
             ("parameters" | "formerParameters", Value::Object(parameters)) => self.parameters(parameters),
             ("hba", Value::Array(rules)) => rules.iter_mut().for_each(|rule| self.rule(rule)),
             ("volumeAttributes" | "options", Value::Object(options)) => {
-                options.values_mut().for_each(|it| self.take(it))
+                options.values_mut().for_each(|option| self.take(option))
             }
             // A ConfigMap of Howdah's has JSON in each entry.
             ("data", Value::Object(entries)) => {
@@ -91,10 +92,10 @@ impl Redactor {
 
     /// The options of LDAP and RADIUS hold passwords.
     fn rule(&mut self, rule: &mut Value) {
-        let Some((start, options)) = rule.as_str().and_then(|it| it.split_once('=')) else { return };
-        let values = options
-            .split('=')
-            .flat_map(|it| [it.trim_matches('"'), it.rsplit_once(' ').map_or(it, |it| it.0).trim_matches('"')]);
+        let Some((start, options)) = rule.as_str().and_then(|text| text.split_once('=')) else { return };
+        let values = options.split('=').flat_map(|piece| {
+            [piece.trim_matches('"'), piece.rsplit_once(' ').map_or(piece, |pair| pair.0).trim_matches('"')]
+        });
         self.found.extend(values.map(str::to_owned));
         *rule = format!("{start}={WITHHELD}").into();
     }
@@ -120,7 +121,7 @@ impl Redactor {
 
     pub fn text(&self, text: &str) -> String {
         let mut secrets: Vec<&String> =
-            self.found.iter().filter(|it| it.len() >= SHORTEST && text.contains(*it)).collect();
+            self.found.iter().filter(|secret| secret.len() >= SHORTEST && text.contains(*secret)).collect();
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         without_logins(&secrets.into_iter().fold(text.to_owned(), |text, secret| text.replace(secret, WITHHELD)))
     }

@@ -57,7 +57,7 @@ impl Disk {
 
 impl Gauges {
     pub async fn read(kubectl: &Kubectl, snapshot: &Snapshot) -> Self {
-        let running: Vec<&str> = snapshot.instances().into_iter().filter(|it| snapshot.runs(it)).collect();
+        let running: Vec<&str> = snapshot.instances().into_iter().filter(|instance| snapshot.runs(instance)).collect();
         let disks = join_all(running.iter().map(async |instance| {
             let folders = [VOLUME_DIR, WAL_DIR].into_iter().take(snapshot.claims(instance).len().max(1));
             kubectl
@@ -69,8 +69,10 @@ impl Gauges {
                 .await
         }));
         let lags = async {
-            let primary = snapshot.primary().filter(|it| running.len() > 1 && running.contains(it));
-            let Some(server) = primary.map(|it| Server::briefly_in_pod(kubectl, it)) else { return Ok(Vec::new()) };
+            let primary = snapshot.primary().filter(|primary| running.len() > 1 && running.contains(primary));
+            let Some(server) = primary.map(|primary| Server::briefly_in_pod(kubectl, primary)) else {
+                return Ok(Vec::new());
+            };
             server.ask("postgres", LAGS).await
         };
         let (disks, lags) = tokio::join!(disks, lags);

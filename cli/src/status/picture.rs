@@ -93,8 +93,9 @@ impl Picture {
             }
         };
         let concern = |(kind, well): (ConditionType, bool)| {
-            let condition =
-                status.condition(kind).filter(|it| status.is(kind) != well && it.reason != "NotConfigured")?;
+            let condition = status
+                .condition(kind)
+                .filter(|condition| status.is(kind) != well && condition.reason != "NotConfigured")?;
             let (status, reason, message) =
                 (condition.status.clone(), condition.reason.clone(), condition.message.clone());
             Some(Concern { condition: kind.as_str(), status, reason, message })
@@ -108,7 +109,8 @@ impl Picture {
         });
         let is_overtaken = quorum.as_ref().zip(status.epoch).is_some_and(|(now, seen)| now.epoch > seen.unsigned_abs());
         let stale = "The operator has yet to report on the last edit or election, so states may be out of date.";
-        let pause = snapshot.how_to_resume().map(|it| format!("It is paused, so states may be out of date. {it}"));
+        let pause =
+            snapshot.how_to_resume().map(|advice| format!("It is paused, so states may be out of date. {advice}"));
         let stale = pause.or_else(|| (!snapshot.is_current() || is_overtaken).then(|| stale.to_owned()));
         Self {
             name: snapshot.name.clone(),
@@ -171,7 +173,7 @@ impl fmt::Display for Picture {
         writeln!(f, "{}\n", table(header, self.instances.iter().map(|row| self.cells(row))))?;
         writeln!(f, "Service:     {}", self.service)?;
         if let Some(Quorum { durability, epoch, voters, copies, electors }) = &self.quorum {
-            let durability = or_dash(durability.map(|it| format!("{it:?}")));
+            let durability = or_dash(durability.map(|durability| format!("{durability:?}")));
             writeln!(
                 f,
                 "Quorum:      {durability}. Commits are on {copies} of {voters} voters, and an election needs {electors}. \

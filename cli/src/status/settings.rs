@@ -51,10 +51,14 @@ pub async fn read(server: &Server, snapshot: &Snapshot, which: Which) -> Result<
     let rows: Vec<Row> = server.ask_plainly(QUERY).await?;
     let explained = |row: Row| {
         let is_given =
-            snapshot.spec.postgres.parameters.keys().any(|it| it.trim().eq_ignore_ascii_case(&row.setting.name));
+            snapshot.spec.postgres.parameters.keys().any(|name| name.trim().eq_ignore_ascii_case(&row.setting.name));
         Some(Setting { origin: origin(&row, is_given)?.to_owned(), ..row.setting })
     };
-    Ok(rows.into_iter().filter_map(explained).filter(|it| which == Which::All || it.origin != POSTGRES).collect())
+    Ok(rows
+        .into_iter()
+        .filter_map(explained)
+        .filter(|setting| which == Which::All || setting.origin != POSTGRES)
+        .collect())
 }
 
 /// None for what only this session has.

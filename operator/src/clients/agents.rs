@@ -38,9 +38,9 @@ pub enum Sighting {
 
 impl Sighting {
     pub fn of(view: &View) -> Self {
-        let primary = view.instances.primary().and_then(|it| {
-            let (address, answer) = (it.address()?.to_owned(), it.answer?.clone().into());
-            Some(Self::Primary { instance: it.name.clone(), address, answer })
+        let primary = view.instances.primary().and_then(|primary| {
+            let (address, answer) = (primary.address()?.to_owned(), primary.answer?.clone().into());
+            Some(Self::Primary { instance: primary.name.clone(), address, answer })
         });
         primary.unwrap_or(if final_flush::hibernates(view) { Self::Hibernating } else { Self::Unknown })
     }

@@ -27,8 +27,9 @@ use crate::queue::{ClusterId, Outcome};
 pub async fn observe(context: &Context, cluster: &ClusterId, snapshot: &mut Snapshot) -> Result<(), Error> {
     let is_filled = context.cache.has_backups(&cluster.namespace);
     context.cache.add_others(cluster, &mut snapshot.objects);
-    let keys =
-        accept(snapshot, &context.environment).view.map(|it| (lookups::for_cluster(&it), lookups::for_backups(&it)));
+    let keys = accept(snapshot, &context.environment)
+        .view
+        .map(|view| (lookups::for_cluster(&view), lookups::for_backups(&view)));
     let (for_cluster, for_backups) = keys.unwrap_or_default();
     look_up(context, snapshot, for_cluster).await?;
     let outcome = look_up(context, snapshot, for_backups).await;

@@ -111,15 +111,15 @@ impl Cache {
                     client,
                     &all,
                     Table::Nodes,
-                    |it| &mut it.nodes,
-                    |it: Node| Some(NodeFacts::of(it)),
+                    |store| &mut store.nodes,
+                    |node: Node| Some(NodeFacts::of(node)),
                     cordon,
                 ),
                 cache.keep_names(
                     client,
                     &all,
                     Table::ExpandableClasses,
-                    |it| &mut it.expandable_classes,
+                    |store| &mut store.expandable_classes,
                     expands,
                     |_| false,
                 ),
@@ -303,7 +303,7 @@ impl Cache {
     pub fn limits(&self, namespace: &str) -> Vec<LimitRangeItem> {
         let state = self.0.borrow();
         let specs =
-            state.store.of_kind(namespace, Kind::LimitRange).filter_map(|it| it.parse::<LimitRange>().ok()?.spec);
+            state.store.of_kind(namespace, Kind::LimitRange).filter_map(|range| range.parse::<LimitRange>().ok()?.spec);
         specs.flat_map(|spec| spec.limits).collect()
     }
 }

@@ -90,7 +90,7 @@ async fn in_background(
 
 pub async fn finalizer(context: &Context, cluster: &PostgresCluster, change: Finalizer) -> Result<(), Error> {
     let mut finalizers: Vec<&str> =
-        cluster.finalizers().iter().map(String::as_str).filter(|it| *it != FINALIZER).collect();
+        cluster.finalizers().iter().map(String::as_str).filter(|finalizer| *finalizer != FINALIZER).collect();
     finalizers.extend((change == Finalizer::Add).then_some(FINALIZER));
     let patch = json!({"metadata": {"resourceVersion": cluster.resource_version(), "finalizers": finalizers}});
     let step = Step { key: Kind::PostgresCluster.named(cluster.name_any()), write: Write::Patch(patch), event: None };
@@ -109,13 +109,16 @@ async fn with_permit(
     let lists = context.scope.parts().into_iter().map(async |part| {
         match call(api::<DynamicObject>(&context.client, part, kind).list_metadata(&marked)).await {
             // A named namespace may be gone, and its Role with it.
-            Err(error) if part.is_some() && error.status().is_some_and(|it| it.is_forbidden()) => Ok(Vec::new()),
+            Err(error) if part.is_some() && error.status().is_some_and(|status| status.is_forbidden()) => {
+                Ok(Vec::new())
+            }
             outcome => outcome.map(|list| list.items),
         }
     });
     let taken = try_join_all(lists).await?.concat();
-    let ours = taken.iter().any(|it| {
-        it.namespace() == cluster.namespace() && it.labels().get(CLUSTER_LABEL) == cluster.metadata.name.as_ref()
+    let ours = taken.iter().any(|permit| {
+        permit.namespace() == cluster.namespace()
+            && permit.labels().get(CLUSTER_LABEL) == cluster.metadata.name.as_ref()
     });
     if ours || taken.len() >= Permit::COUNT {
         return Ok(Outcome { stale: true, ..Outcome::default() });

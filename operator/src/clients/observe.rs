@@ -105,7 +105,7 @@ pub async fn snapshot(
 
 async fn platform(context: &Context, id: &ClusterId, cluster: &PostgresCluster) -> Result<Platform, Error> {
     let mut assigned_user = None;
-    if cluster.status.as_ref().is_none_or(|it| it.system_id.is_none() || it.run_as_user.is_none()) {
+    if cluster.status.as_ref().is_none_or(|status| status.system_id.is_none() || status.run_as_user.is_none()) {
         let namespace = call(Api::<Namespace>::all(context.client.clone()).get_metadata(&id.namespace)).await?;
         assigned_user = platform::assigned_user(namespace.annotations());
     }
@@ -202,7 +202,7 @@ async fn warning(
     // The pod has a node by now. The kubelet's time-outs only follow from a failure to attach.
     let causes = events.into_iter().filter(|event| event.reason.as_deref() != Some("FailedScheduling"));
     let is_time_out =
-        |event: &Event| event.message.as_ref().is_some_and(|it| it.starts_with("Unable to attach or mount"));
+        |event: &Event| event.message.as_ref().is_some_and(|message| message.starts_with("Unable to attach or mount"));
     let newest = causes.max_by_key(|event| (!is_time_out(event), event.last_timestamp.clone()));
     Ok(newest.and_then(|event| Some((instance.name.clone(), event.message?))))
 }

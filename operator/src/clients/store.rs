@@ -136,7 +136,8 @@ impl Entry {
         let cause = |cluster: &str| match &self.facts {
             // The Service for writers has no usual name to go by if the spec sets one.
             Facts::Slice { service } => {
-                let is_other = ["ro", "r", "pods", "pooler"].iter().any(|it| *service == format!("{cluster}-{it}"));
+                let is_other =
+                    ["ro", "r", "pods", "pooler"].iter().any(|suffix| *service == format!("{cluster}-{suffix}"));
                 (!is_other).then_some(Cause::Changed)
             }
             _ if *key == Kind::ConfigMap.named(names::leadership(cluster)) => Some(Cause::RecordChanged),
@@ -178,8 +179,9 @@ pub struct Store {
 impl Store {
     pub fn put(&mut self, kind: Kind, object: Packed) -> Wakes {
         let (namespace, key) = (object.namespace().unwrap_or_default(), kind.named(object.name_any()));
-        let known = self.namespaces.get_mut(&namespace).and_then(|it| it.objects.get_mut(&key));
-        if let Some(known) = known.filter(|it| Some(&*it.version) == object.metadata.resource_version.as_deref()) {
+        let known = self.namespaces.get_mut(&namespace).and_then(|held| held.objects.get_mut(&key));
+        if let Some(known) = known.filter(|known| Some(&*known.version) == object.metadata.resource_version.as_deref())
+        {
             known.is_doubted = false;
             return Wakes::new();
         }
@@ -192,13 +194,15 @@ impl Store {
             && old.is_none()
             && !object.labels().contains_key(WANTED_LABEL);
         let new = Entry::new(kind, object);
-        let is_unanswered = is_request && new.parse::<Value>().is_ok_and(|it| it["status"].is_null());
+        let is_unanswered = is_request && new.parse::<Value>().is_ok_and(|request| request["status"].is_null());
         let intent = |entry: &Entry| if let Facts::Cluster { intent, .. } = entry.facts { Some(intent) } else { None };
         let mut wakes = new.wakes(&namespace, &key);
         if is_unanswered || intent(&new) != old.as_ref().and_then(intent) {
             wakes.iter_mut().for_each(|(_, cause)| *cause = Cause::Asked);
         }
-        wakes.extend(old.filter(|old| old.clusters != new.clusters).iter().flat_map(|it| it.wakes(&namespace, &key)));
+        wakes.extend(
+            old.filter(|old| old.clusters != new.clusters).iter().flat_map(|entry| entry.wakes(&namespace, &key)),
+        );
         let here = self.namespaces.entry(namespace).or_default();
         for cluster in &new.clusters {
             here.by_cluster.entry(cluster.clone()).or_default().insert(key.clone());
@@ -210,7 +214,9 @@ impl Store {
     pub fn remove(&mut self, namespace: &str, key: &Key) -> Wakes {
         let mut wakes = self.take(namespace, key).map(|old| old.wakes(namespace, key)).unwrap_or_default();
         // Otherwise a dead letter would not be forgotten.
-        wakes.iter_mut().filter(|_| key.kind == Kind::PostgresCluster).for_each(|(_, cause)| *cause = Cause::Asked);
+        if key.kind == Kind::PostgresCluster {
+            wakes.iter_mut().for_each(|(_, cause)| *cause = Cause::Asked);
+        }
         wakes
     }
 

@@ -27,8 +27,8 @@ const SPREADING: SignedDuration = SignedDuration::from_secs(3);
 pub async fn expandable_classes(context: &Context, snapshot: &Snapshot) -> Result<BTreeSet<String>, Error> {
     let mut small = BTreeMap::new();
     if let Some(view) = &accept(snapshot, &context.environment).view {
-        let data = view.instances.all().filter_map(|it| Some((it.pvc.as_ref()?, view.settings.data_volume())));
-        let wal = view.instances.all().filter_map(|it| it.wal_pvc.as_ref().zip(view.settings.wal.clone()));
+        let data = view.instances.all().filter_map(|pvc| Some((pvc.pvc.as_ref()?, view.settings.data_volume())));
+        let wal = view.instances.all().filter_map(|instance| instance.wal_pvc.as_ref().zip(view.settings.wal.clone()));
         for (claim, wanted) in data.chain(wal).filter(|(claim, _)| !claim.is_deleted()) {
             if moves::pvc_misfit(view, claim, &wanted) == Some(Misfit::TooSmall) {
                 small.extend(claim.class().map(|class| (class.to_owned(), (claim.name_any(), wanted.bytes))));

@@ -205,7 +205,7 @@ impl WorkQueue {
                 (entry.failures, entry.postponements) = (entry.failures.saturating_add(1), 0);
                 entry.failing_since.get_or_insert(now);
                 // A pass that fails half way wakes its own cluster.
-                woken.iter_mut().filter(|it| it.lane == Lane::Changes).for_each(|it| it.lane = Lane::Timers);
+                woken.iter_mut().filter(|wake| wake.lane == Lane::Changes).for_each(|wake| wake.lane = Lane::Timers);
                 retry(backoff::PATIENT.wait(entry.failures, chance))
             }
         };
@@ -230,9 +230,9 @@ impl WorkQueue {
         let count = |test: fn(&Entry) -> bool| self.entries.values().filter(|entry| test(entry)).count();
         Census {
             clusters: self.entries.len(),
-            unchecked: count(|it| !it.is_checked),
-            paused: count(|it| matches!(it.requeue, Some(Requeue::Paused | Requeue::Held))),
-            failing: count(|it| it.failures > 0 && !it.is_dead),
+            unchecked: count(|entry| !entry.is_checked),
+            paused: count(|entry| matches!(entry.requeue, Some(Requeue::Paused | Requeue::Held))),
+            failing: count(|entry| entry.failures > 0 && !entry.is_dead),
             due: self.lanes.iter().map(|lane| lane.iter().take_while(|(at, _)| *at <= now).count()).sum(),
             running: self.running.iter().sum(),
             dead_letters: self.entries.iter().filter(|(_, it)| it.is_dead).map(|(id, _)| id.clone()).collect(),
@@ -248,7 +248,7 @@ impl WorkQueue {
             Lane::Changes => total < shared,
             Lane::Timers => total < shared && self.running[lane as usize] < self.concurrency.div_ceil(2),
         };
-        self.lanes[lane as usize].first().filter(|_| has_place)
+        if has_place { self.lanes[lane as usize].first() } else { None }
     }
 
     /// Returns the slot that the cluster had.
@@ -258,7 +258,9 @@ impl WorkQueue {
         if let Some(old) = old {
             self.lanes[old.lane as usize].remove(&(old.at, cluster.clone()));
         }
-        if let Some(new) = slot.filter(|_| entry.running.is_none()) {
+        if let Some(new) = slot
+            && entry.running.is_none()
+        {
             self.lanes[new.lane as usize].insert((new.at, cluster.clone()));
         }
         old
@@ -267,7 +269,7 @@ impl WorkQueue {
     fn timer(&mut self, cluster: &ClusterId, after: Task, now: Instant) -> Option<Slot> {
         let (fleet, origin) = (self.entries.len(), self.origin);
         let beat = |period| now + until_beat(cluster, period, now - origin);
-        let lingering = || self.entries.values().filter(|it| it.requeue.is_some_and(periods::lingers)).count();
+        let lingering = || self.entries.values().filter(|entry| entry.requeue.is_some_and(periods::lingers)).count();
         let (at, task) = match self.entries.get(cluster)?.requeue? {
             Requeue::Paused => return None,
             Requeue::Held => (now + periods::poll_period(fleet), Task::Reconcile),

@@ -130,7 +130,7 @@ fn failing_clusters_leave_places_for_changes_and_changes_for_edits() {
     bench.wake(100..200, Cause::Changed);
     assert_eq!(bench.fill().len(), 6);
     bench.wake([150, 200, 201], Cause::Asked);
-    assert_eq!(bench.fill().into_iter().map(|it| it.cluster).collect::<Vec<_>>(), [id(150), id(200)]);
+    assert_eq!(bench.fill().into_iter().map(|ticket| ticket.cluster).collect::<Vec<_>>(), [id(150), id(200)]);
     assert_eq!(bench.queue.next_start(), None);
 }
 

@@ -66,9 +66,9 @@ async fn attempt(context: &Context, ticket: &Ticket) -> Result<Outcome, Error> {
 
 /// None unless the cluster is at rest, and there is nothing to write. Whatever the cache lags behind wakes it again.
 async fn cached_check(context: &Context, id: &ClusterId) -> Result<Option<Outcome>, Error> {
-    let is_quiet = |it: &PostgresCluster| {
-        let is_left_alone = it.metadata.deletion_timestamp.is_none() && !is_paused(it.annotations());
-        is_left_alone && it.status.as_ref().is_some_and(requeue::is_at_rest)
+    let is_quiet = |cluster: &PostgresCluster| {
+        let is_left_alone = cluster.metadata.deletion_timestamp.is_none() && !is_paused(cluster.annotations());
+        is_left_alone && cluster.status.as_ref().is_some_and(requeue::is_at_rest)
     };
     let Some(cluster) = context.cache.cluster(id).filter(is_quiet) else { return Ok(None) };
     let snapshot = observe::snapshot(context, id, &cluster, Freshness::Cached).await?;
@@ -84,8 +84,9 @@ async fn reconcile(context: &Context, ticket: &Ticket) -> Result<Outcome, Error>
     let id = &ticket.cluster;
     let api = Api::<PostgresCluster>::namespaced(context.client.clone(), &id.namespace);
     // Not from the cache: the status holds the accepted spec, and whether there ever was data.
-    let is_ours = |it: &PostgresCluster| {
-        it.metadata.deletion_timestamp.is_none() || it.finalizers().iter().any(|finalizer| finalizer == FINALIZER)
+    let is_ours = |cluster: &PostgresCluster| {
+        cluster.metadata.deletion_timestamp.is_none()
+            || cluster.finalizers().iter().any(|finalizer| finalizer == FINALIZER)
     };
     let Some(mut cluster) = call(api.get_opt(&id.name)).await?.filter(is_ours) else { return Ok(Outcome::Gone) };
     if is_held(context, &cluster).await? {
@@ -116,7 +117,7 @@ async fn reconcile(context: &Context, ticket: &Ticket) -> Result<Outcome, Error>
         plan.stalls.extend([left_alone::giving_up()].into_iter().chain(outcome.failures.iter().map(Failure::stall)));
     }
     plan.hindrances.extend(background.refusals.into_iter().map(|(_, refusal)| refusal.message));
-    plan.hindrances.extend(background.failures.iter().filter(|it| it.is_lasting()).map(Failure::summary));
+    plan.hindrances.extend(background.failures.iter().filter(|failure| failure.is_lasting()).map(Failure::summary));
     let status = status::status(&snapshot, &verdict, &plan);
     write_status(context, &api, &mut cluster, status.clone()).await?;
     if let Some(change) = plan.finalizer {

@@ -127,7 +127,8 @@ impl Controller {
 }
 
 fn some_of<'a>(clusters: impl IntoIterator<Item = &'a ClusterId>) -> String {
-    let mut names: Vec<String> = clusters.into_iter().map(|it| format!("{}/{}", it.namespace, it.name)).collect();
+    let mut names: Vec<String> =
+        clusters.into_iter().map(|cluster| format!("{}/{}", cluster.namespace, cluster.name)).collect();
     let more = names.len().saturating_sub(MOST_NAMES);
     names.truncate(MOST_NAMES);
     in_words(names.into_iter().chain((more > 0).then(|| format!("{more} more"))))

@@ -20,7 +20,8 @@ pub fn keys(cluster: &str, instances: usize, services: &Services) -> Vec<Key> {
         Kind::Service.named(names::pods_service(cluster)),
     ];
     keys.extend(
-        [Route::ReadOnly, Route::Read, Route::ReadWrite].map(|it| Kind::Service.named(services.name(cluster, it))),
+        [Route::ReadOnly, Route::Read, Route::ReadWrite]
+            .map(|route| Kind::Service.named(services.name(cluster, route))),
     );
     keys.extend((instances > 1).then(|| Kind::PodDisruptionBudget.named(cluster)));
     keys

@@ -42,12 +42,13 @@ impl NodeFacts {
         let spec = node.spec.unwrap_or_default();
         let taints = spec.taints.unwrap_or_default();
         let mut conditions = node.status.and_then(|status| status.conditions).into_iter().flatten();
-        let ready = conditions.find(|it| it.type_ == "Ready" && it.status == "True");
+        let ready = conditions.find(|condition| condition.type_ == "Ready" && condition.status == "True");
         Self {
             labels: node.metadata.labels.unwrap_or_default(),
-            is_cordoned: spec.unschedulable == Some(true) || taints.iter().any(|it| LEAVING_TAINTS.contains(&&*it.key)),
+            is_cordoned: spec.unschedulable == Some(true)
+                || taints.iter().any(|taint| LEAVING_TAINTS.contains(&&*taint.key)),
             taints,
-            ready_since: ready.and_then(|it| it.last_transition_time).map(|time| time.0),
+            ready_since: ready.and_then(|ready| ready.last_transition_time).map(|time| time.0),
         }
     }
 
@@ -58,13 +59,15 @@ impl NodeFacts {
     /// As far as labels and taints tell. Only the scheduler knows whether there is room.
     pub fn admits(&self, pod: &PodSpec) -> bool {
         let is_tolerated = |taint: &Taint| {
-            taint.effect == "PreferNoSchedule" || pod.tolerations.iter().flatten().any(|it| tolerates(it, taint))
+            taint.effect == "PreferNoSchedule"
+                || pod.tolerations.iter().flatten().any(|toleration| tolerates(toleration, taint))
         };
-        let affinity = pod.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
-        let required = affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.as_ref());
+        let affinity = pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+        let required =
+            affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
         let has_affinity = required.is_none_or(|required| {
             let mut terms = required.node_selector_terms.iter();
-            terms.any(|term| term.match_expressions.iter().flatten().all(|it| self.meets(it)))
+            terms.any(|term| term.match_expressions.iter().flatten().all(|requirement| self.meets(requirement)))
         });
         let is_selected = pod.node_selector.iter().flatten().all(|(name, value)| self.labels.get(name) == Some(value));
         !self.is_cordoned
@@ -79,8 +82,8 @@ impl NodeFacts {
         let number = |text: Option<&String>| text?.parse::<i64>().ok();
         let numbers = number(label).zip(number(values.first()));
         match requirement.operator.as_str() {
-            "In" => label.is_some_and(|it| values.contains(it)),
-            "NotIn" => label.is_none_or(|it| !values.contains(it)),
+            "In" => label.is_some_and(|label| values.contains(label)),
+            "NotIn" => label.is_none_or(|label| !values.contains(label)),
             "Exists" => label.is_some(),
             "DoesNotExist" => label.is_none(),
             "Gt" => numbers.is_some_and(|(has, bound)| has > bound),
@@ -92,7 +95,8 @@ impl NodeFacts {
 
 /// An empty key or effect stands for all.
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let covers = |given: &Option<String>, text: &str| given.as_deref().is_none_or(|it| it.is_empty() || it == text);
+    let covers =
+        |given: &Option<String>, text: &str| given.as_deref().is_none_or(|given| given.is_empty() || given == text);
     let has_value = toleration.operator.as_deref() == Some("Exists")
         || toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
     covers(&toleration.key, &taint.key) && covers(&toleration.effect, &taint.effect) && has_value

@@ -104,8 +104,8 @@ pub fn succeed(restore: &Restore, message: &str, now: Timestamp) -> Option<Step>
 /// What the cluster's own status says of its way to a primary.
 pub fn progress(snapshot: &Snapshot) -> String {
     let status = &snapshot.status;
-    let stalled = status.condition(ConditionType::Stalled).filter(|_| status.is(ConditionType::Stalled));
-    let ready = status.condition(ConditionType::Ready).filter(|_| !status.is(ConditionType::Ready));
+    let stalled = if status.is(ConditionType::Stalled) { status.condition(ConditionType::Stalled) } else { None };
+    let ready = if status.is(ConditionType::Ready) { None } else { status.condition(ConditionType::Ready) };
     ready.into_iter().chain(stalled).map(|condition| condition.message.as_str()).collect::<Vec<_>>().join(" ")
 }
 

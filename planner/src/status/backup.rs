@@ -75,7 +75,7 @@ fn status(view: &View, settings: &BackupSettings, schedules: Option<&Schedules>)
             let from = backups.restorable_from_micros.or(severed.map(|window| window.from_micros));
             let until = severed.map(|window| window.until_micros).or(archive.archived_until_micros);
             // Rounded up, so that the time as it is shown can be restored. A backup needs no later WAL for its own end.
-            status.restorable_from = from.and_then(|it| time(it.saturating_add(999_999)));
+            status.restorable_from = from.and_then(|micros| time(micros.saturating_add(999_999)));
             status.restorable_until = until
                 .and_then(time)
                 .map(|until| status.restorable_from.clone().filter(|from| from.0 > until.0).unwrap_or(until));
@@ -88,8 +88,8 @@ fn status(view: &View, settings: &BackupSettings, schedules: Option<&Schedules>)
             status.restorable_until = archive.archived_until_micros.and_then(time);
         }
     }
-    if let Some(archive) = view.archive().filter(|it| it.backups.is_some() || !it.failure.is_empty()) {
-        holdings::report(archive.backups.as_ref().and_then(|it| it.holdings.as_ref()), &mut status);
+    if let Some(archive) = view.archive().filter(|archive| archive.backups.is_some() || !archive.failure.is_empty()) {
+        holdings::report(archive.backups.as_ref().and_then(|backups| backups.holdings.as_ref()), &mut status);
     }
     let next_run = |cron: &Cron, zone, suspend: bool| {
         if is_awake && !suspend { cron.next_after(now, zone).map(Time) } else { None }
@@ -159,11 +159,13 @@ fn backed_up(
     };
     let known = view.archive().and_then(|archive| archive.backups.as_ref());
     if let Some(until) = &status.restorable_until
-        && known.is_some_and(|it| it.severed.is_some())
+        && known.is_some_and(|backups| backups.severed.is_some())
     {
         let mut why = vec![format!("Only the instants from {} until {} can be restored", from.0, until.0)];
         why.extend(
-            known.and_then(|it| it.want.as_ref()).map(|it| format!("A full backup is needed, because {}", it.reason)),
+            known
+                .and_then(|backups| backups.want.as_ref())
+                .map(|want| format!("A full backup is needed, because {}", want.reason)),
         );
         if view.archive().is_some_and(|archive| !archive.failure.is_empty()) {
             why.push("None can be taken yet: see the condition Archiving".to_owned());
@@ -173,7 +175,7 @@ fn backed_up(
         return last(view, ConditionType::BackedUp);
     }
     let failed_drill =
-        status.last_drill.as_ref().filter(|it| it.result == DrillResult::Failed && !settings.drills.suspend);
+        status.last_drill.as_ref().filter(|drill| drill.result == DrillResult::Failed && !settings.drills.suspend);
     let is_overdue = |schedule: &&BackupSchedule| {
         let key = cron_job_key(view.name(), &schedule.name);
         let made = snapshot.own(&key).and_then(Stored::created);
@@ -202,9 +204,11 @@ fn backed_up(
             None => "now".to_owned(),
         };
         let window = format!("Any instant from {} until {until} can be restored", from.0);
-        let last_good =
-            backups.iter().filter(|it| it.status.phase == BackupPhase::Succeeded).max_by_key(|it| it.ended());
-        let hindrance = last_good.and_then(|it| it.status.message.as_deref()?.strip_prefix(RETENTION_FAILED));
+        let last_good = backups
+            .iter()
+            .filter(|backup| backup.status.phase == BackupPhase::Succeeded)
+            .max_by_key(|backup| backup.ended());
+        let hindrance = last_good.and_then(|backup| backup.status.message.as_deref()?.strip_prefix(RETENTION_FAILED));
         let hindrance = hindrance.map(|why| format!("Retention frees no space{why}"));
         Finding::yes(Reason::Restorable, sentences([&window].into_iter().chain(&hindrance)))
     }

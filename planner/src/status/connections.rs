@@ -8,7 +8,8 @@ use crate::model::view::View;
 
 pub fn exhausted(view: Option<&View>) -> Finding {
     let all = view.into_iter().flat_map(|view| view.instances.all());
-    let full: Vec<_> = all.filter_map(|it| Some((&it.name, it.answer?.exhausted_connections?))).collect();
+    let full: Vec<_> =
+        all.filter_map(|instance| Some((&instance.name, instance.answer?.exhausted_connections?))).collect();
     let Some((_, limit)) = full.first() else { return Finding::no(Reason::ConnectionsFree, "") };
     let message = format!(
         "All or nearly all of the {limit} connections for clients are taken on {}, so new ones are refused. Make the \

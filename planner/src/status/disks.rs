@@ -23,13 +23,14 @@ pub fn low(view: Option<&View>) -> Finding {
 fn unrefuted(view: &View) -> Option<Finding> {
     let status = &view.snapshot.status;
     let last = Finding::last(status, ConditionType::DiskLow).filter(Finding::is_true)?;
-    let is_unknown = view.instances.current.iter().any(|it| it.answer.is_none_or(|answer| answer.volumes.is_empty()));
+    let is_unknown =
+        view.instances.current.iter().any(|instance| instance.answer.is_none_or(|answer| answer.volumes.is_empty()));
     is_unknown.then_some(last)
 }
 
 fn shortage(view: &View) -> Option<Finding> {
     let line = if view.snapshot.status.is(ConditionType::DiskLow) { RELIEF_PERCENT } else { LOW_PERCENT };
-    let all = view.instances.all().filter_map(|it| Some((it, &it.answer?.volumes)));
+    let all = view.instances.all().filter_map(|instance| Some((instance, &instance.answer?.volumes)));
     let all = all
         .flat_map(|(it, volumes)| [(it.pvc_key(), &it.pvc), (it.wal_pvc_key(), &it.wal_pvc)].into_iter().zip(volumes));
     let mut low: Vec<_> = all.filter(|(_, usage)| usage.full || usage.used_percent >= line).collect();
@@ -75,7 +76,7 @@ fn remedy(view: &View, is_wal: bool, pvc: Option<&PersistentVolumeClaim>, usage:
 pub fn size_ignored(view: Option<&View>) -> Finding {
     let ignored = |view: &View| {
         let data = ("size", view.settings.volume_bytes, view.storage.new_volume_bytes);
-        let kept = view.instances.all().filter_map(|it| it.wal_pvc.as_ref()?.size()).max();
+        let kept = view.instances.all().filter_map(|instance| instance.wal_pvc.as_ref()?.size()).max();
         let wal = view.settings.wal.as_ref().zip(if view.settings.allow_shrink { None } else { kept });
         let wal = wal.map(|(wal, kept)| ("wal.size", wal.bytes, kept));
         [data].into_iter().chain(wal).find(|(_, wanted, kept)| wanted < kept)

@@ -11,19 +11,19 @@ use crate::model::snapshot::seconds;
 pub fn report(holdings: Option<&Holdings>, status: &mut BackupStatus) {
     let Holdings { earlier, backups } = holdings.cloned().unwrap_or_default();
     let time = |micros: i64| Timestamp::from_microsecond(micros).ok().map(seconds);
-    let window = |it: report::EarlierWindow| {
+    let window = |earlier: report::EarlierWindow| {
         // Rounded inwards, so that both times as they are shown can be restored.
-        let (from, until) = (time(it.from_micros.saturating_add(999_999))?, time(it.until_micros)?);
-        (from.0 <= until.0).then_some(EarlierWindow { incarnation: it.incarnation, from, until })
+        let (from, until) = (time(earlier.from_micros.saturating_add(999_999))?, time(earlier.until_micros)?);
+        (from.0 <= until.0).then_some(EarlierWindow { incarnation: earlier.incarnation, from, until })
     };
-    let backup = |it: report::StoredBackup| {
-        let kind = if it.incremental { BackupType::Incremental } else { BackupType::Full };
+    let backup = |stored: report::StoredBackup| {
+        let kind = if stored.incremental { BackupType::Incremental } else { BackupType::Full };
         Some(StoredBackup {
-            id: it.id,
-            name: it.name,
+            id: stored.id,
+            name: stored.name,
             kind,
-            finished: time(it.finished_micros)?,
-            size: text::size(it.stored_bytes),
+            finished: time(stored.finished_micros)?,
+            size: text::size(stored.stored_bytes),
         })
     };
     status.earlier = earlier.into_iter().filter_map(window).collect();

@@ -50,8 +50,9 @@ pub fn dead_letter(
 
 /// An operator has given up on this generation of the spec. A graver stall may have given the condition its reason.
 pub fn is_dead_letter(status: &PostgresClusterStatus, generation: Option<i64>) -> bool {
-    let stalled = status.condition(ConditionType::Stalled).filter(|it| it.observed_generation == generation);
-    stalled.is_some_and(|it| it.message.contains(RETRY_ANNOTATION))
+    let stalled =
+        status.condition(ConditionType::Stalled).filter(|condition| condition.observed_generation == generation);
+    stalled.is_some_and(|condition| condition.message.contains(RETRY_ANNOTATION))
 }
 
 fn set(status: &mut PostgresClusterStatus, kind: ConditionType, finding: Finding, now: Timestamp) {

@@ -40,10 +40,10 @@ pub fn at_risk(view: &View) -> Finding {
 }
 
 fn risk(view: &View, primary: &Answer, slot: &LogicalSlot) -> Option<(Risk, String)> {
-    let is_copy = |it: &LogicalSlot| it.name == slot.name && it.is_usable_copy();
+    let is_copy = |copy: &LogicalSlot| copy.name == slot.name && copy.is_usable_copy();
     let has_copy = |standby: &&Instance| standby.answer.is_some_and(|answer| answer.logical_slots.iter().any(is_copy));
     let lacking: Vec<&String> =
-        view.instances.streaming_voters().filter(|it| !has_copy(it)).map(|it| &it.name).collect();
+        view.instances.streaming_voters().filter(|standby| !has_copy(standby)).map(|standby| &standby.name).collect();
     let (risk, words) = match slot.state() {
         SlotState::Lost => (Risk::Invalidated, "is invalid: drop it, and start its consumer afresh"),
         SlotState::Lagging => (

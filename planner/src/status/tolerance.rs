@@ -26,7 +26,7 @@ pub fn fault_tolerant(view: &View, readiness: &Readiness) -> Finding {
     let to_elect = if view.settings.durability == Durability::Async { 1 } else { record.voter_set.read_quorum() };
     let survives = |lost: &[&Instance]| {
         let left = up.len() - lost.len();
-        left >= to_commit && (left >= to_elect || lost.iter().all(|it| it.name != primary.name))
+        left >= to_commit && (left >= to_elect || lost.iter().all(|instance| instance.name != primary.name))
     };
     if !survives(&[primary]) {
         let message = format!("Too few voters are up to do without {}: see the condition Healthy.", primary.name);
@@ -40,15 +40,16 @@ pub fn fault_tolerant(view: &View, readiness: &Readiness) -> Finding {
         None if view.snapshot.platform.nodes.is_empty() => "Rebuild a standby while another node is free.".to_owned(),
         None => "A standby moves once another node is free, if spec.placement prefers that.".to_owned(),
     };
-    let node = |it: &Instance| it.node().map(|node| format!("node {node}"));
-    let zone = |it: &Instance| if zoned { Some(format!("zone {}", zones.get(it.node()?)?)) } else { None };
+    let node = |instance: &Instance| instance.node().map(|node| format!("node {node}"));
+    let zone = |instance: &Instance| if zoned { Some(format!("zone {}", zones.get(instance.node()?)?)) } else { None };
     for (reason, place_of) in
         [(Reason::SharedNode, &node as &dyn Fn(&Instance) -> Option<String>), (Reason::SharedZone, &zone)]
     {
-        for place in up.iter().filter_map(|it| place_of(it)).collect::<BTreeSet<_>>() {
-            let lost: Vec<&Instance> = up.iter().copied().filter(|it| place_of(it).as_ref() == Some(&place)).collect();
+        for place in up.iter().filter_map(|instance| place_of(instance)).collect::<BTreeSet<_>>() {
+            let lost: Vec<&Instance> =
+                up.iter().copied().filter(|instance| place_of(instance).as_ref() == Some(&place)).collect();
             if !survives(&lost) {
-                let names = in_words(lost.iter().map(|it| &it.name).collect::<BTreeSet<_>>());
+                let names = in_words(lost.iter().map(|instance| &instance.name).collect::<BTreeSet<_>>());
                 return Finding::no(reason, format!("{names} would be lost together with {place}. {remedy}"));
             }
         }

@@ -37,14 +37,14 @@ impl Bounds {
             let items = view.snapshot.platform.limits.iter().filter(|item| item.type_ == "Container");
             items.filter_map(move |item| Some(Amount::parse(&field(item).as_ref()?.get(name)?.0)?.thousandths()))
         };
-        let least = amounts(|it| &it.min).max().unwrap_or(0);
+        let least = amounts(|range| &range.min).max().unwrap_or(0);
         Self {
             least,
-            most: amounts(|it| &it.max).min().unwrap_or(u128::MAX),
-            ratio: amounts(|it| &it.max_limit_request_ratio).min().filter(|ratio| *ratio > 0),
-            default_limit: amounts(|it| &it.default).min(),
+            most: amounts(|range| &range.max).min().unwrap_or(u128::MAX),
+            ratio: amounts(|range| &range.max_limit_request_ratio).min().filter(|ratio| *ratio > 0),
+            default_limit: amounts(|range| &range.default).min(),
             // The API server copies the minimum there if nobody chose one.
-            default_request: amounts(|it| &it.default_request).max().filter(|request| *request > least),
+            default_request: amounts(|range| &range.default_request).max().filter(|request| *request > least),
         }
     }
 

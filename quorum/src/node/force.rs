@@ -32,8 +32,9 @@ impl Node {
         holders.retain(|holder| !record.is_led_by(holder.id));
 
         let speaks = |instance: &Instance| {
-            let is_current = |it: &Report| it.record.as_ref().is_some_and(|theirs| theirs.serial == record.serial);
-            reports.iter().any(|it| it.instance == *instance && is_current(it) && is_accounted_for(it))
+            let is_current =
+                |report: &Report| report.record.as_ref().is_some_and(|theirs| theirs.serial == record.serial);
+            reports.iter().any(|report| report.instance == *instance && is_current(report) && is_accounted_for(report))
         };
         let all_are_back = !is_primary_here
             && self.policy.instances.contains(&self.instance)
@@ -47,7 +48,11 @@ impl Node {
         let member = |holder: &Holder| Member { instance: holder.instance.clone(), id: holder.id };
         let voters = holders.iter().map(member).chain(named.as_ref().and(self.me())).collect();
         let election = record.forced_to(VoterSet { voters, copies: 1 }, named);
-        Some(if holders.iter().any(|it| it.returned.is_some()) { election.leaping(self.next_id) } else { election })
+        Some(if holders.iter().any(|holder| holder.returned.is_some()) {
+            election.leaping(self.next_id)
+        } else {
+            election
+        })
     }
 
     pub(super) fn has_data(&self) -> bool {

@@ -97,7 +97,9 @@ impl Node {
             return;
         }
         // A peer passes on only what the register once held, so its copy is as good as a watch.
-        if let Some(record) = report.record.as_ref().filter(|_| self.record().is_some()) {
+        if let Some(record) = report.record.as_ref()
+            && self.record().is_some()
+        {
             if !self.is_kin(record) {
                 return;
             }
@@ -109,7 +111,8 @@ impl Node {
             self.hurry_until = self.now + HURRY;
         }
         self.peers.insert(instance.clone(), Peer { report, at: self.now });
-        let primary = self.record().and_then(|record| record.primary.as_ref()).filter(|it| it.instance == instance);
+        let primary =
+            self.record().and_then(|record| record.primary.as_ref()).filter(|primary| primary.instance == instance);
         let Some(report) = primary.and_then(|primary| self.word_of(primary)) else { return };
         let (alive, end) = (report.sees_primary, report.source.as_ref().map(|source| source.flushed));
         self.primary_end = end.or(self.primary_end);

@@ -219,7 +219,7 @@ impl Node {
         let swap = self.record().filter(|_| !self.estranged).and_then(|record| {
             let to = [Self::founding, Self::electing, Self::forcing, Self::relaying, Self::with_voter_set]
                 .into_iter()
-                .find_map(|it| it(self, record))?;
+                .find_map(|rule| rule(self, record))?;
             Some(Call::Swap { from: record.serial, to: Box::new(to) })
         });
         self.call = swap.or_else(|| self.wants_read().then_some(Call::Read));
@@ -312,7 +312,7 @@ impl Node {
     }
 
     fn is_up(&self, member: &Member) -> bool {
-        self.report_of(member).is_some_and(|it| matches!(it.condition, Condition::Up | Condition::Streaming))
+        self.report_of(member).is_some_and(|report| matches!(report.condition, Condition::Up | Condition::Streaming))
     }
 
     /// Whether an election has just opened or ended, so that `NAME-rw` may be about to move.

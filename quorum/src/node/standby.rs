@@ -308,7 +308,10 @@ impl Node {
         }
         let source = self.prepared_source()?;
         let repair = self.durable.repair?;
-        if let Some(forced) = record.forced.filter(|_| !self.follow.kept_wal && self.has_data()) {
+        if let Some(forced) = record.forced
+            && !self.follow.kept_wal
+            && self.has_data()
+        {
             return Some(Action::KeepWal { forced, timeline: record.timeline, history: source.history.clone() });
         }
         match repair {

@@ -46,7 +46,7 @@ impl Record {
 
     /// The major version that an upgrade founded this incarnation with.
     pub fn upgraded_to(&self) -> Option<u32> {
-        self.upgrade.as_ref().filter(|it| it.stage == UpgradeStage::Done).map(|it| it.version)
+        self.upgrade.as_ref().filter(|upgrade| upgrade.stage == UpgradeStage::Done).map(|upgrade| upgrade.version)
     }
 
     pub fn upgrading(&self, upgrade: Upgrade) -> Self {

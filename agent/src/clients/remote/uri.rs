@@ -96,7 +96,7 @@ mod tests {
     fn read(uri: &str) -> Result<String, &'static str> {
         let options = Options::of_uri(uri)?.0;
         Ok(["user", "password", "host", "port", "dbname", "sslmode"]
-            .map(|it| options.get(it).map_or("", |it| it))
+            .map(|key| options.get(key).map_or("", |value| value))
             .join("|"))
     }
 

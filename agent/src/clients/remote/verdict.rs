@@ -46,7 +46,7 @@ pub fn judge(what: &str, output: RunResponse) -> Result<()> {
         .find_map(|sign| attempts().find(|line| line.contains(sign)));
     let first = output.stderr.lines().find(|line| line.to_ascii_lowercase().contains("error:"));
     let is_unconnected = first.is_some() && first == attempts().next();
-    let line = answer.filter(|_| is_unconnected).or(first).unwrap_or("it was killed");
+    let line = if is_unconnected { answer.or(first) } else { first }.unwrap_or("it was killed");
     let reason = line.rsplit(":  ").next().unwrap_or(line);
     let text = format!("{what}: {:.400}", reason.trim_end_matches('.'));
     let is_refusal = ["ERROR:", "FATAL:"].iter().any(|sign| line.contains(sign));

@@ -45,7 +45,7 @@ impl Inventory {
             format!(
                 "spec.image: the source has PostgreSQL {theirs}, and the image {major}. Use one of {theirs} or later"
             )
-        } else if let Some(name) = named.iter().find(|name| databases.iter().all(|it| it.name != **name)) {
+        } else if let Some(name) = named.iter().find(|name| databases.iter().all(|database| database.name != **name)) {
             format!("{field}.databases: the source has no database {name} that can be copied. Correct the name")
         } else if databases.len() > MOST_DATABASES {
             format!("{field}.databases: the source has more than {MOST_DATABASES}. List those to copy")
@@ -64,10 +64,11 @@ mod tests {
     #[test]
     fn the_users_databases_are_taken_or_those_named() {
         let choose = |named: &[&str], major, roles| {
-            let all = ["postgres", "rdsadmin", "shop", "template1"].map(|it| Database { name: it.into(), bytes: 0 });
+            let all =
+                ["postgres", "rdsadmin", "shop", "template1"].map(|name| Database { name: name.into(), bytes: 0 });
             let inventory = Inventory { major: 16, shows_verifiers: true, databases: all.into() };
             match inventory.choose(&named.iter().map(ToString::to_string).collect(), major, roles) {
-                Ok(chosen) => chosen.into_iter().map(|it| it.name).collect::<Vec<_>>().join(" "),
+                Ok(chosen) => chosen.into_iter().map(|database| database.name).collect::<Vec<_>>().join(" "),
                 Err(refusal) => refusal.0,
             }
         };

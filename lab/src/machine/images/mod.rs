@@ -168,7 +168,9 @@ impl Image {
             if built_from.is_some_and(|recipe| recipe.is_empty() || recipe == self.recipe_digest()) {
                 return Ok(());
             }
-            if let Some((_, parent)) = self.recipe().filter(|_| self.stock().is_none()) {
+            if let Some((_, parent)) = self.recipe()
+                && self.stock().is_none()
+            {
                 parent.provide(cache).await?;
             }
             step(&format!("Prepare the image {}", self.name()), self.pull_or_build(cache)).await

@@ -35,7 +35,8 @@ pub fn answer(review: &Value, classes: Option<&Classes>) -> Value {
     let request = &review["request"];
     let is_trial =
         request["dryRun"] == true && request["object"]["metadata"]["annotations"][TRIAL_ANNOTATION] == "true";
-    let examine = |object: &Value| match request["kind"]["kind"].as_str().filter(|_| !is_trial) {
+    let examine = |object: &Value| match request["kind"]["kind"].as_str() {
+        _ if is_trial => None,
         Some("PostgresCluster") => Some(cluster(&Deserialize::deserialize(&object["spec"]).ok()?, classes)),
         Some("PostgresRestore") => {
             let flaws =
@@ -60,7 +61,7 @@ fn cluster(spec: &PostgresClusterSpec, classes: Option<&Classes>) -> Findings {
         Err(flaws) => (None, flaws),
     };
     let mut findings = Findings { flaws, warnings: settings.iter().flat_map(risks).map(str::to_owned).collect() };
-    let major = settings.and_then(|it| it.version.or(image::major_version(&it.image)));
+    let major = settings.and_then(|settings| settings.version.or(image::major_version(&settings.image)));
     for name in spec.postgres.parameters.keys().filter(|name| name.len() <= 127 && name.is_ascii()) {
         let field = format!("spec.postgres.parameters.{}", name.escape_debug());
         match doubt(&name.to_ascii_lowercase(), major) {
@@ -78,7 +79,8 @@ fn cluster(spec: &PostgresClusterSpec, classes: Option<&Classes>) -> Findings {
 }
 
 fn storage(spec: &PostgresClusterSpec, classes: &Classes, findings: &mut Findings) {
-    let (data, wal) = (given(&spec.storage.class_name), spec.storage.wal.as_ref().and_then(|it| given(&it.class_name)));
+    let (data, wal) =
+        (given(&spec.storage.class_name), spec.storage.wal.as_ref().and_then(|wal| given(&wal.class_name)));
     for (field, name) in [("spec.storage.className", data), ("spec.storage.wal.className", wal)] {
         if name.is_some_and(|name| !classes.contains_key(name)) {
             findings
@@ -102,7 +104,8 @@ fn storage(spec: &PostgresClusterSpec, classes: &Classes, findings: &mut Finding
 fn risks(settings: &Settings) -> impl Iterator<Item = &'static str> + use<> {
     let trusts = |rule: &String| !rule.starts_with("local") && rule.split_whitespace().any(|word| word == "trust");
     let deletes = [settings.on_delete.volumes, settings.on_delete.backups] == [Fate::Delete; 2];
-    let is_off = |name: &str| settings.parameters.get(name).is_some_and(|it| ["off", "false"].contains(&it.as_str()));
+    let is_off =
+        |name: &str| settings.parameters.get(name).is_some_and(|value| ["off", "false"].contains(&value.as_str()));
     let risks = [
         (
             settings.backup.is_none(),

@@ -43,11 +43,12 @@ pub async fn run() -> Result<()> {
 
 async fn read(api: &Api<StorageClass>) -> Option<Classes> {
     let listed = timeout(DEADLINE, api.list(&ListParams::default())).await.map_err(anyhow::Error::from);
-    let listed =
-        listed.and_then(|it| Ok(it?)).map_err(|error| tracing::warn!("cannot list the StorageClasses: {error}"));
+    let listed = listed
+        .and_then(|listed| Ok(listed?))
+        .map_err(|error| tracing::warn!("cannot list the StorageClasses: {error}"));
     let entry = |class: StorageClass| {
         let is_default =
-            class.annotations().get("storageclass.kubernetes.io/is-default-class").is_some_and(|it| it == "true");
+            class.annotations().get("storageclass.kubernetes.io/is-default-class").is_some_and(|value| value == "true");
         (class.name_any(), Class { is_default, can_grow: class.allow_volume_expansion == Some(true) })
     };
     Some(listed.ok()?.into_iter().map(entry).collect())
@@ -62,7 +63,11 @@ async fn vouch(client: Client, authority: String) -> Result<()> {
     while let Some(change) = changes.next().await {
         match change {
             Ok(live)
-                if live.webhooks.iter().flatten().any(|it| it.client_config.ca_bundle.as_ref() == Some(&bundle)) => {}
+                if live
+                    .webhooks
+                    .iter()
+                    .flatten()
+                    .any(|webhook| webhook.client_config.ca_bundle.as_ref() == Some(&bundle)) => {}
             Ok(_) => {
                 // If this fails the process ends, and the kubelet's backoff spaces the attempts.
                 let patched = timeout(DEADLINE * 5, api.patch(NAME, &PatchParams::default(), &patch)).await;

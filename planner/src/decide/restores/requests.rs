@@ -145,7 +145,9 @@ fn by_id(snapshot: &Snapshot, mut goal: Goal) -> Result<Goal, Halt> {
     let target = if let Target::Backup(name) = &mut goal.target { Some(name) } else { None };
     for (field, name) in [("target.backup", target), ("fromBackup", goal.backup.as_mut())] {
         let Some(name) = name else { continue };
-        let Some(backup) = Backup::all(&snapshot.objects).into_iter().find(|it| it.name() == name) else { continue };
+        let Some(backup) = Backup::all(&snapshot.objects).into_iter().find(|backup| backup.name() == name) else {
+            continue;
+        };
         *name = match (backup.status.phase, backup.status.id) {
             (BackupPhase::Succeeded, Some(id)) => id,
             (BackupPhase::Pending | BackupPhase::Running, _) => {

@@ -47,7 +47,8 @@ pub fn awaited<'a>(view: &View, login: &'a Login) -> Option<&'a String> {
 
 /// Whether the spec names this Secret as the user's own.
 pub fn is_supplied(view: &View, name: &str) -> bool {
-    let passwords = view.settings.provision.roles.iter().filter_map(|it| it.login.as_ref()?.password_secret.as_ref());
+    let passwords =
+        view.settings.provision.roles.iter().filter_map(|role| role.login.as_ref()?.password_secret.as_ref());
     passwords.chain(&view.settings.tls.server_secret).any(|supplied| supplied == name)
 }
 
@@ -63,13 +64,16 @@ impl Passwords {
         let noted = snapshot.own(&passwords_key(view.name()));
         let noted = noted.and_then(|secret| secret.annotation(REVISIONS_ANNOTATION));
         let mut revisions: BTreeMap<String, i64> =
-            noted.and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default();
+            noted.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         let (mut stored, mut by_key) = (snapshot.secret(names::password_secret(cluster)), SecretData::new());
         let generate = || snapshot.random.password();
         for (role, login) in view.settings.provision.logins() {
             let mut given = snapshot.secret(role.secret(cluster));
-            let given =
-                if given.get("username").is_none_or(|it| *it == role.name) { given.remove(PASSWORD) } else { None };
+            let given = if given.get("username").is_none_or(|username| *username == role.name) {
+                given.remove(PASSWORD)
+            } else {
+                None
+            };
             let before = revisions.remove(&login.key).unwrap_or(0);
             // Taking the field out of the spec rotates nothing.
             let revision = if login.revision == 0 { before } else { login.revision };
@@ -90,7 +94,9 @@ impl Passwords {
         for role in view.settings.provision.roles.iter().filter(|role| role.absent && role.name != APP) {
             secret = secret.with_entry(&names::password_key(&role.name), ());
         }
-        let revisions = Some(&self.revisions).filter(|it| !it.is_empty()).map(|it| json!(it).to_string());
+        let revisions = Some(&self.revisions)
+            .filter(|revisions| !revisions.is_empty())
+            .map(|revisions| json!(revisions).to_string());
         secret.annotated(REVISIONS_ANNOTATION, revisions)
     }
 }

@@ -105,9 +105,10 @@ pub(super) fn without_name(roots: &str) -> &str {
 /// Those that libpq would match. Others may hold a wildcard too, or a short name such as `localhost`.
 fn host_names(certificate: &X509Certificate) -> Vec<String> {
     let alternatives = certificate.subject_alternative_name().ok().flatten();
-    let alternatives = alternatives.iter().flat_map(|it| &it.value.general_names);
-    let mut names: Vec<&str> =
-        alternatives.filter_map(|it| if let GeneralName::DNSName(name) = it { Some(*name) } else { None }).collect();
+    let alternatives = alternatives.iter().flat_map(|extension| &extension.value.general_names);
+    let mut names: Vec<&str> = alternatives
+        .filter_map(|alternative| if let GeneralName::DNSName(name) = alternative { Some(*name) } else { None })
+        .collect();
     if names.is_empty() {
         names.extend(certificate.subject().iter_common_name().next().and_then(|name| name.as_str().ok()));
     }
@@ -118,7 +119,8 @@ fn host_names(certificate: &X509Certificate) -> Vec<String> {
 
 fn given(view: &View, name: &str) -> Result<Chain, Lack> {
     let data = view.snapshot.anyones_secret(name);
-    let Some((certificates, key)) = data.get(SERVER_CERT).filter(|it| !it.is_empty()).zip(data.get(SERVER_KEY)) else {
+    let Some((certificates, key)) = data.get(SERVER_CERT).filter(|pem| !pem.is_empty()).zip(data.get(SERVER_KEY))
+    else {
         return Err(Lack::Awaited(format!(
             "spec.tls.serverSecret waits for a Secret {name} with {SERVER_CERT} and {SERVER_KEY}."
         )));
@@ -143,11 +145,12 @@ fn check(certificates: &str, key: &str, roots: &str, now: Timestamp) -> Result<C
     ))?;
     let parsed = decoded.iter().map(|(text, der)| Some((text, parse_x509_certificate(der).ok()?.1)));
     let all: Vec<_> = parsed.collect::<Option<_>>().ok_or("a certificate in it is damaged")?;
-    let is_current = |it: &X509Certificate| {
-        (it.validity().not_before.timestamp()..it.validity().not_after.timestamp()).contains(&now.as_second())
+    let is_current = |certificate: &X509Certificate| {
+        (certificate.validity().not_before.timestamp()..certificate.validity().not_after.timestamp())
+            .contains(&now.as_second())
     };
     let (mut link, mut chain) = (all.first().ok_or("it has no certificate")?, String::new());
-    if link.1.extended_key_usage().is_ok_and(|uses| uses.is_some_and(|it| !it.value.server_auth)) {
+    if link.1.extended_key_usage().is_ok_and(|uses| uses.is_some_and(|uses| !uses.value.server_auth)) {
         return Err("the certificate is not for servers. Give it the usage server auth".to_owned());
     } else if !is_current(&link.1) {
         return Err("the certificate has expired, or is not valid yet. Renew it".to_owned());

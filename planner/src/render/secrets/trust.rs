@@ -35,7 +35,7 @@ pub fn authority(view: &View) -> Result<Authority, rcgen::Error> {
     let mut stored = view.snapshot.secret(names::ca_secret(view.name()));
     let stored = stored.remove(CA_CERT).zip(stored.remove(CA_KEY));
     let stored = stored.and_then(|(certificate, key)| Authority::load(view.snapshot.random, Pair { certificate, key }));
-    let fits = |it: &Authority| (now + lifetime / 2..=now + lifetime + SKEW).contains(&it.expires);
+    let fits = |authority: &Authority| (now + lifetime / 2..=now + lifetime + SKEW).contains(&authority.expires);
     stored.filter(fits).map_or_else(|| Authority::generate(view.snapshot.random, view.name(), now, now + lifetime), Ok)
 }
 

@@ -175,7 +175,9 @@ impl Simulation {
     fn elect(&mut self, record: &Record) {
         let voters = self.voters(record);
         let best = voters.iter().copied().max_by_key(|n| self.commits(*n).len());
-        if let Some(winner) = best.filter(|_| voters.len() >= record.voter_set.read_quorum()) {
+        if let Some(winner) = best
+            && voters.len() >= record.voter_set.read_quorum()
+        {
             self.promote(winner, record);
         }
     }

@@ -111,7 +111,7 @@ impl Node {
         let was_open = [self.written.as_ref(), primary.settings.as_ref()]
             .into_iter()
             .flatten()
-            .any(|it| it.access == Access::Open);
+            .any(|settings| settings.access == Access::Open);
         if was_open || record.replica.is_some() || self.may_open(record, primary, access) {
             settings.access = Access::Open;
         }
@@ -163,16 +163,19 @@ impl Node {
     pub(super) fn is_serving(&self) -> bool {
         let is_meant = |replication_mode: &ReplicationMode| !matches!(replication_mode, ReplicationMode::Relay(epoch) if *epoch != self.epoch());
         let open = |primary: &Primary| {
-            primary.settings.as_ref().is_some_and(|it| it.access == Access::Open && is_meant(&it.replication_mode))
+            primary
+                .settings
+                .as_ref()
+                .is_some_and(|settings| settings.access == Access::Open && is_meant(&settings.replication_mode))
         };
         self.leads() && matches!(self.server(), Some(Server::Primary(primary)) if open(primary))
     }
 
     /// The reload that admits clients is far quicker than the route, so the route need not wait to see it.
     fn is_opening_access(&self) -> bool {
-        let open = |it: &Settings| {
-            let is_now = matches!(it.replication_mode, ReplicationMode::Lead { epoch, .. } | ReplicationMode::Relay(epoch) if epoch == self.epoch());
-            it.access == Access::Open && is_now
+        let open = |settings: &Settings| {
+            let is_now = matches!(settings.replication_mode, ReplicationMode::Lead { epoch, .. } | ReplicationMode::Relay(epoch) if epoch == self.epoch());
+            settings.access == Access::Open && is_now
         };
         self.written.as_ref().is_some_and(open) && matches!(self.server(), Some(Server::Primary(_)))
     }

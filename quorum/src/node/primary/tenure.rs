@@ -81,7 +81,9 @@ impl Node {
 
     /// Whether a switchover would find a standby to take over, and a read quorum to choose it.
     pub(in crate::node) fn has_candidate(&self, record: &Record, named: Option<&Instance>) -> bool {
-        let stays = |voter| self.word_of(voter).is_some_and(|it| it.condition == Condition::Streaming && !it.stopping);
+        let stays = |voter| {
+            self.word_of(voter).is_some_and(|report| report.condition == Condition::Streaming && !report.stopping)
+        };
         let mut candidates =
             record.voter_set.voters.iter().filter(|voter| named.is_none_or(|named| *named == voter.instance));
         candidates.any(stays) && self.can_elect(record)
@@ -94,9 +96,9 @@ impl Node {
         let record = self.record().filter(|_| self.leads() && self.disk() == Some(Disk::Full))?;
         let reports = record.voter_set.voters.iter().filter_map(|voter| self.word_of(voter));
         let candidates: Vec<_> =
-            reports.filter(|it| it.has_room && self.has_candidate(record, Some(&it.instance))).collect();
+            reports.filter(|report| report.has_room && self.has_candidate(record, Some(&report.instance))).collect();
         let to_commit = if self.policy.durability == Durability::Strict { self.policy.copies() } else { 1 };
-        let best = candidates.iter().max_by_key(|it| it.slot_copies).map(|it| &it.instance);
+        let best = candidates.iter().max_by_key(|report| report.slot_copies).map(|report| &report.instance);
         best.filter(|_| candidates.len() >= record.voter_set.read_quorum().max(to_commit))
     }
 

@@ -17,7 +17,9 @@ impl Node {
         members: &'a BTreeSet<Member>,
     ) -> impl Iterator<Item = &'a Sender> {
         let epoch = self.epoch();
-        let sender = move |member: &Member| primary.senders.iter().find(|it| it.id == member.id && it.epoch == epoch);
+        let sender = move |member: &Member| {
+            primary.senders.iter().find(|sender| sender.id == member.id && sender.epoch == epoch)
+        };
         members.iter().filter_map(sender)
     }
 
