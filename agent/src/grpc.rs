@@ -97,7 +97,7 @@ impl Agent for Service {
     type SteerStream = BoxStream<'static, Result<SteerResponse, Status>>;
 
     async fn steer(&self, request: Request<Streaming<SteerRequest>>) -> Result<Response<Self::SteerStream>, Status> {
-        self.poolers.steer(request.into_inner(), self.statuses.clone()).map(Response::new)
+        self.poolers.subscribe(request.into_inner(), self.statuses.clone()).map(Response::new)
     }
 
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {

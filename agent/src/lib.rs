@@ -2,7 +2,7 @@
 //!
 //! The [`runner`] is the first process of the PostgreSQL container, and decides nothing. The agent is its sidecar:
 //! [`run`] drives a [`howdah_quorum::Node`] against the runner, the server, its peers and a [`ControlPlane`].
-//! The agent's program is also what runs a [`job`], and steers a [`pool`].
+//! The agent's program is also what runs a [`job`], and runs a [`pool`].
 
 mod archiving;
 mod channel;

@@ -21,7 +21,7 @@ pub struct Postgres {
     pub layout: Arc<Layout>,
     pub volume: Volume,
     pub runner: Runner,
-    pub standing: Arc<sql::Standing>,
+    pub shared_session: Arc<sql::SharedSession>,
     pub configuration: watch::Receiver<Configuration>,
     pub secrets: watch::Receiver<Arc<Secrets>>,
     pub control: Arc<dyn ControlPlane>,

@@ -184,14 +184,16 @@ impl Server {
             let _skipped = timeout(SIDE_STEP, self.postgres.volume.with(tablespaces::forbid)).await;
         }
         self.postgres.runner.signal(Signal::HUP).await?;
-        let may_have_relayed =
+        let may_have_led_replica =
             matches!(settings.replication_mode, ReplicationMode::Follow(_)) && config.replica.is_some();
-        if (may_have_relayed || !settings.replication_mode.receives()) && datadir::is_accepting(&self.postgres.layout) {
-            let (standing, layout) = (self.postgres.standing.clone(), self.postgres.layout.clone());
+        if (may_have_led_replica || !settings.replication_mode.receives())
+            && datadir::is_accepting(&self.postgres.layout)
+        {
+            let (shared_session, layout) = (self.postgres.shared_session.clone(), self.postgres.layout.clone());
             tokio::spawn(timeout(SIDE_STEP * 10, async move {
-                let client = standing.or_connect(&layout).await?;
-                // A relay loses its post with no restart, and its slots would keep WAL for ever.
-                if may_have_relayed {
+                let client = shared_session.or_connect(&layout).await?;
+                // A standby leader is deposed with no restart, and its slots would keep WAL for ever.
+                if may_have_led_replica {
                     sql::keep_slots(&client, &[].into()).await
                 } else {
                     sql::resume_replay(&client).await
@@ -214,7 +216,7 @@ impl Server {
             })
             .await?;
         branch::sign(&self.postgres, &self.source, from, onto).await?;
-        let client = self.postgres.standing.or_connect(&self.postgres.layout).await?;
+        let client = self.postgres.shared_session.or_connect(&self.postgres.layout).await?;
         sql::promote(&client).await?;
         if let Err(error) = sql::keep_slots(&client, slots).await {
             tracing::warn!("leaving the slots until after the promotion: {error:#}");

@@ -76,7 +76,7 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
                 layout,
                 volume,
                 runner,
-                standing: Arc::default(),
+                shared_session: Arc::default(),
                 configuration,
                 secrets,
                 control,

@@ -87,7 +87,7 @@ impl Jobs<'_> {
             layout: postgres.layout.clone(),
             volume: postgres.volume.clone(),
             runner: postgres.runner.clone(),
-            standing: postgres.standing.clone(),
+            shared_session: postgres.shared_session.clone(),
             configuration: postgres.configuration.clone(),
             control: postgres.control.clone(),
             volumes: server.volumes.clone(),
@@ -137,7 +137,7 @@ impl Jobs<'_> {
         let (server, postgres, statuses) = (self.server, &self.server.postgres, &self.statuses);
         let restraint = Restraint {
             layout: postgres.layout.clone(),
-            standing: postgres.standing.clone(),
+            shared_session: postgres.shared_session.clone(),
             volumes: server.volumes.clone(),
         };
         self.tasks.spawn("restraining writers", restraint::keep(restraint, statuses.clone()));

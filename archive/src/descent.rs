@@ -62,7 +62,7 @@ impl Repository {
     }
 
     /// The part of the descent that is `head`'s alone to delete from.
-    pub(crate) async fn estate(&self, head: &IncarnationId) -> Result<Vec<Life>> {
+    pub(crate) async fn owned_incarnations(&self, head: &IncarnationId) -> Result<Vec<Life>> {
         let mut lives = self.descent(head).await?.lives;
         if lives.len() > 1 {
             let owned = match self.lives().await {

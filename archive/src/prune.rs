@@ -28,7 +28,7 @@ impl Repository {
     pub async fn prune(&self, current: &IncarnationId, keep: Duration, now: Timestamp) -> Result<Pruned> {
         let cutoff = now.checked_sub(keep).unwrap_or(Timestamp::MIN);
         let mut descent = Vec::new();
-        for catalog in self.catalogs(self.estate(current).await?).await? {
+        for catalog in self.catalogs(self.owned_incarnations(current).await?).await? {
             descent.push(self.line(&catalog.incarnation.id).holding(catalog).await?);
         }
         let verdicts = self.judge(&mut descent, cutoff, now).await?;
@@ -81,7 +81,7 @@ impl Repository {
 
     /// Removes `current` and the incarnations whose place it is sure to have taken, and names them. It can be repeated.
     pub async fn purge(&self, current: &IncarnationId) -> Result<Vec<IncarnationId>> {
-        let ids: Vec<IncarnationId> = match self.estate(current).await {
+        let ids: Vec<IncarnationId> = match self.owned_incarnations(current).await {
             Ok(lives) => {
                 let sure = 1 + lives.iter().take_while(|life| !life.incarnation.origin.presumed).count();
                 lives.into_iter().take(sure).rev().map(|life| life.incarnation.id).collect()

@@ -36,7 +36,7 @@ const WHILE_WANTED: &str = r#"export PGAPPNAME="kubectl howdah dump $$"; exec 3<
     { read -r _; psql --no-psqlrc --command="SELECT pg_terminate_backend(pid) FROM pg_stat_activity
         WHERE application_name = '$PGAPPNAME' AND pid <> pg_backend_pid()"; } <&3 >/dev/null 2>&1 &
     (eval "$DUMP"); status=$?; kill $!; wait; exit $status"#;
-const GLANCE: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_secs(1);
 const LINES_APART: Duration = Duration::from_secs(5);
 const ROLL_CALL: Duration = Duration::from_secs(15);
 
@@ -270,7 +270,7 @@ impl<R: Read> Read for Whole<R> {
 async fn show_progress(received: &AtomicU64) -> std::convert::Infallible {
     let mut meter = Meter::new("the dump").every(LINES_APART);
     loop {
-        sleep(GLANCE).await;
+        sleep(POLL).await;
         meter.show(format!("{} has come.", bytes(received.load(Ordering::Relaxed))));
     }
 }

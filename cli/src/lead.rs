@@ -86,8 +86,8 @@ impl Promote {
              are lost for good. Make sure that the old primary is dead, and not just cut off."
         );
         self.consent.ask(&snapshot, &consequence)?;
-        let request = ask(kubectl, &snapshot, Verb::Promote, survivor).await?;
-        let look = async || look(kubectl, &snapshot, Verb::Promote, &request).await;
+        let request = ask(kubectl, &snapshot, Verb::Force, survivor).await?;
+        let look = async || look(kubectl, &snapshot, Verb::Force, &request).await;
         let after = self.waiting.maybe(kubectl, "the election", MINUTES, look).await?;
         let message =
             after.as_ref().map_or(format!("{survivor} is asked to force an election."), |now| aftermath(now, &request));

@@ -43,7 +43,7 @@ pub fn note(line: impl Display) {
     let _nowhere_to_say_so = writeln!(std::io::stderr(), "{}", printable(&line.to_string()));
 }
 
-/// Names, queries and log lines are other people's text, and must not steer the terminal.
+/// Names, queries and log lines are other people's text, and must not control the terminal.
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }

@@ -118,7 +118,7 @@ pub struct PoolConfig {
     pub instances: u32,
 }
 
-/// Those that change nothing about how PgBouncer logs in, or is steered.
+/// Those that change nothing about how PgBouncer logs in, or finds the primary.
 const POOL_PARAMETERS: [&str; 19] = [
     "client_idle_timeout",
     "client_login_timeout",

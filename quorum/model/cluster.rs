@@ -54,7 +54,7 @@ pub enum Step {
     LoseVolume(Id),
 
     OpenElection,
-    /// A voter is fenced, and reports its position.
+    /// A voter is disconnected, and reports its position.
     Answer(Id),
     Choose(Register),
     Promote {

@@ -1,4 +1,4 @@
-//! Opening an election, fencing, choosing and promoting.
+//! Opening an election, disconnecting, choosing and promoting.
 //!
 //! A swap from a stale record fails and changes nothing, so only swaps from the current one are steps.
 
@@ -34,7 +34,7 @@ impl Cluster {
     }
 
     pub fn answer(&self, state: &mut State, voter: Id) -> Option<()> {
-        if self.keeps(Rule::Fence) {
+        if self.keeps(Rule::Disconnect) {
             state.stop_receiving(voter);
         }
         let epoch = state.record.epoch;

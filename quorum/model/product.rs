@@ -95,7 +95,7 @@ fn choose(open: Register, answers: Answers, heard: Ids, favourite: Id, decoy: De
             record: Some(theirs.clone()),
             condition: Condition::Up,
             stopping: id != favourite,
-            fenced_at: Some(position(end)),
+            disconnected_at: Some(position(end)),
             ..node.report()
         };
         node.step(Duration::ZERO, Event::Heard(report));

@@ -30,7 +30,8 @@ pub fn all() -> Vec<Property<Cluster>> {
             let holders = voter_set.of.iter().filter(|voter| holds(state, *voter)).count();
             holders >= voter_set.count.into() && primary.is_none_or(|primary| holds(state, primary))
         }),
-        // A deposed primary may still answer for a commit that was flushed before the fence. Its successor has that one.
+        // A deposed primary may still answer for a commit that was flushed before its standbys disconnected. Its
+        // successor has that one.
         Property::always(ONE_WRITER, |_, state: &State| {
             let open = state.primaries().map(|(_, _, run)| run).filter(|run| run.access_open);
             open.filter(|run| !run.commits_wait || !run.counted.and(run.receivers).is_empty()).count() <= 1

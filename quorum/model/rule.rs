@@ -9,7 +9,7 @@ pub enum Rule {
     /// A voter stores its promise before it reports its position
     StorePromise,
     /// A standby stops receiving before it reports its position
-    Fence,
+    Disconnect,
     /// An old primary stops before it reports its position
     StopOldPrimary,
     /// An old primary that has reported its position never resumes

@@ -15,8 +15,8 @@ impl World {
         let mut server = this.postgres.observe();
         let end = this.postgres.directory.as_ref().map(Directory::end);
         match (self.without, &mut server) {
-            (Some(Rule::Fence), Server::Standby(standby))
-                if standby.settings.as_ref().is_some_and(|it| it.replication_mode == ReplicationMode::Fenced) =>
+            (Some(Rule::Disconnect), Server::Standby(standby))
+                if standby.settings.as_ref().is_some_and(|it| it.replication_mode == ReplicationMode::Disconnected) =>
             {
                 standby.end = end;
             }
@@ -91,7 +91,7 @@ impl World {
                 self.hosts[host].postgres.directory = Some(copy);
             }
             Action::KeepWal { .. } => {}
-            Action::Realign(..) => return None,
+            Action::Resync(..) => return None,
             Action::Start(mut role, settings) => {
                 let directory = postgres.directory.as_mut().filter(|_| postgres.process.is_none())?;
                 if without == Some(Rule::ResumeOnTimeline)
@@ -130,7 +130,7 @@ impl World {
                 if action == Action::Checkpoint {
                     process.commits_wait = sync_count(&process.signalled.replication_mode) > 0;
                 }
-                if !process.relays() {
+                if !process.is_standby_leader() {
                     directory.wal.push(self.ledger.entry(directory.end().timeline));
                 }
             }

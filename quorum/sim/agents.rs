@@ -42,7 +42,7 @@ impl World {
             if self.gets_through(host, peer) {
                 let mut report = report.clone();
                 if let (true, Some(end), Some(theirs)) =
-                    (self.lacks(Rule::TimelineFirst), &mut report.fenced_at, &self.hosts[peer].postgres.directory)
+                    (self.lacks(Rule::TimelineFirst), &mut report.disconnected_at, &self.hosts[peer].postgres.directory)
                 {
                     end.timeline = theirs.end().timeline;
                 }

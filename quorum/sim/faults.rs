@@ -153,7 +153,7 @@ impl World {
             }
             Fault::RecycleWal => self.recycle(host),
             Fault::Switchover => self.ask(Verb::Switchover, host),
-            Fault::Force if self.without.is_none() => self.ask(Verb::Promote, host),
+            Fault::Force if self.without.is_none() => self.ask(Verb::Force, host),
             Fault::Force => {}
             Fault::Recall => {
                 self.desired_role =

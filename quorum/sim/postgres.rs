@@ -114,7 +114,7 @@ pub struct Walsender {
 pub fn sync_count(replication_mode: &ReplicationMode) -> usize {
     match replication_mode {
         ReplicationMode::Lead { sync, .. } => sync.count,
-        ReplicationMode::Fenced | ReplicationMode::Follow(_) | ReplicationMode::Relay(_) => 1,
+        ReplicationMode::Disconnected | ReplicationMode::Follow(_) | ReplicationMode::StandbyLeader(_) => 1,
     }
 }
 
@@ -141,8 +141,8 @@ impl Process {
         }
     }
 
-    pub fn relays(&self) -> bool {
-        self.state == State::Standby && matches!(self.loaded.replication_mode, ReplicationMode::Relay(_))
+    pub fn is_standby_leader(&self) -> bool {
+        self.state == State::Standby && matches!(self.loaded.replication_mode, ReplicationMode::StandbyLeader(_))
     }
 
     pub fn answers(&self) -> bool {
@@ -162,7 +162,9 @@ impl Postgres {
     }
 
     pub fn serving(&mut self) -> Option<(&mut Process, &mut Directory)> {
-        self.running().filter(|(process, _)| process.answers() && (process.state == State::Primary || process.relays()))
+        self.running().filter(|(process, _)| {
+            process.answers() && (process.state == State::Primary || process.is_standby_leader())
+        })
     }
 
     pub fn data(&self) -> Data {
@@ -180,7 +182,7 @@ impl Postgres {
         match process.state {
             _ if process.frozen => Server::Silent,
             State::Recovering(_) | State::ShuttingDown { .. } => Server::Starting,
-            State::Standby if !process.relays() => {
+            State::Standby if !process.is_standby_leader() => {
                 let starved = process.receiver.is_none() && process.replayed == directory.wal.len();
                 Server::Standby(Standby {
                     settings,
@@ -210,7 +212,7 @@ impl Postgres {
                     slots: directory.slots.clone(),
                     senders: process.senders.iter().map(sender).collect(),
                     // There is no source, and so nothing to wait for.
-                    feed: process.relays().then_some(Feed::Drained(end.lsn)),
+                    feed: process.is_standby_leader().then_some(Feed::Drained(end.lsn)),
                 })
             }
         }

@@ -52,12 +52,12 @@ impl World {
         if !self.is_awake() {
             return;
         }
-        let (unfenced, strays) =
-            (self.lacks(Rule::Fence), self.lacks(Rule::ReservedTimeline) && self.rng.random_bool(0.3));
+        let (stays_connected, strays) =
+            (self.lacks(Rule::Disconnect), self.lacks(Rule::ReservedTimeline) && self.rng.random_bool(0.3));
         let postgres = &mut self.hosts[host].postgres;
         let Some((process, directory)) = postgres.running() else { return };
         let obsolete = |receiver: &mut Receiver| {
-            let deaf = unfenced && process.loaded.replication_mode == ReplicationMode::Fenced;
+            let deaf = stays_connected && process.loaded.replication_mode == ReplicationMode::Disconnected;
             (receiver.replication_mode != process.loaded.replication_mode && !deaf)
                 || self.now > receiver.heard_at + TIMEOUT
         };

@@ -13,7 +13,7 @@ pub enum Rule {
     /// A standby streams only through its own slot
     OneSlot,
     /// A standby stops receiving before it reports its position
-    Fence,
+    Disconnect,
     /// An old primary stops before it reports its position
     StopOldPrimary,
     /// Positions compare by timeline first

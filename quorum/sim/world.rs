@@ -207,7 +207,7 @@ impl World {
             if self.is_beyond_recovery() && !self.all_voters_are_back() && self.now > start + STORM {
                 match self.hosts[..self.size].iter().position(|host| host.whole_data().is_some()) {
                     Some(survivor) => {
-                        self.ask(Verb::Promote, survivor);
+                        self.ask(Verb::Force, survivor);
                         self.remedy_asked_in = Some(self.record.epoch);
                     }
                     None => hopeless = true,
@@ -270,7 +270,7 @@ impl World {
     /// Makes a request, as a person would.
     pub fn ask(&mut self, verb: Verb, host: usize) {
         self.requests.insert(verb, Request { instance: instance(host), epoch: self.record.epoch });
-        if verb == Verb::Promote {
+        if verb == Verb::Force {
             self.force_asked_in = Some(self.record.epoch);
         }
     }

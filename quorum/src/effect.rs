@@ -88,8 +88,8 @@ pub enum Action {
         timeline: Timeline,
         history: Vec<Position>,
     },
-    /// Replaces a relay's data from its source, if that has this id.
-    Realign(Repair, SystemId),
+    /// Replaces a standby leader's data from its source, if that has this id.
+    Resync(Repair, SystemId),
     Start(StartAs, Settings),
     Stop(Shutdown),
     /// Writes the settings and signals a reload. An observation shows when they are loaded.

@@ -19,8 +19,8 @@ pub struct Durable {
     /// The data is being replaced, and must not be started. The write that sets this also changes `id`.
     pub repair: Option<Repair>,
     /// The data may be on a source's timeline. It is [`crate::Replica::own`] as of then.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub relayed: Option<Timeline>,
+    #[serde(default, rename = "relayed", skip_serializing_if = "Option::is_none")]
+    pub followed_source_after: Option<Timeline>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub returned: Option<Returned>,
 }
@@ -70,7 +70,8 @@ pub enum Access {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ReplicationMode {
     /// Receive nothing, and replay what is here without waiting for queries.
-    Fenced,
+    #[serde(rename = "Fenced")]
+    Disconnected,
     Follow(Upstream),
     /// Receive nothing, and count only standbys that follow this epoch.
     Lead {
@@ -78,12 +79,13 @@ pub enum ReplicationMode {
         sync: SyncSetting,
     },
     /// Receive from the cluster's source, and serve the standbys that follow this epoch.
-    Relay(Epoch),
+    #[serde(rename = "Relay")]
+    StandbyLeader(Epoch),
 }
 
 impl ReplicationMode {
     pub fn receives(&self) -> bool {
-        matches!(self, Self::Follow(_) | Self::Relay(_))
+        matches!(self, Self::Follow(_) | Self::StandbyLeader(_))
     }
 }
 
@@ -153,7 +155,7 @@ impl Server {
         matches!(self, Self::Stopped { .. })
     }
 
-    pub fn relays(&self) -> bool {
+    pub fn is_standby_leader(&self) -> bool {
         matches!(self, Self::Primary(Primary { feed: Some(_), .. }))
     }
 
@@ -191,7 +193,7 @@ pub struct Primary {
     pub history: Vec<Position>,
     pub slots: BTreeSet<MemberId>,
     pub senders: Vec<Sender>,
-    /// Present if it is in recovery, and has loaded [`ReplicationMode::Relay`].
+    /// Present if it is in recovery, and has loaded [`ReplicationMode::StandbyLeader`].
     pub feed: Option<Feed>,
 }
 

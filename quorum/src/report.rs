@@ -23,7 +23,7 @@ pub struct Report {
     pub sees_primary: bool,
     /// How far a running standby has received WAL.
     pub received: Option<Lsn>,
-    pub fenced_at: Option<Position>,
+    pub disconnected_at: Option<Position>,
     pub source: Option<Source>,
     pub returned: Option<Returned>,
 }

@@ -11,17 +11,17 @@ pub enum Verb {
     /// Hand over to this standby.
     Switchover,
     /// Have this instance open an election without a read quorum, which can lose acknowledged commits.
-    Promote,
+    Force,
 }
 
 impl Verb {
-    pub const ALL: [Self; 2] = [Self::Switchover, Self::Promote];
+    pub const ALL: [Self; 2] = [Self::Switchover, Self::Force];
 
     /// The annotation on the record's ConfigMap that carries the request.
     pub fn annotation(self) -> &'static str {
         match self {
             Self::Switchover => "howdah.dev/switchover",
-            Self::Promote => "howdah.dev/promote-accept-data-loss",
+            Self::Force => "howdah.dev/promote-accept-data-loss",
         }
     }
 }

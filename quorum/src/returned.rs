@@ -37,7 +37,7 @@ impl Durable {
             // Whether it needs a rewind depends on who leads by now.
             repair: self.repair.filter(|repair| *repair == Repair::Clone),
             record: self.record,
-            relayed: self.relayed,
+            followed_source_after: self.followed_source_after,
             ..Self::default()
         }
     }

@@ -62,7 +62,7 @@ pub fn encode(report: &Report, last: Option<&Record>) -> proto::Report {
         slot_copies: report.slot_copies,
         sees_primary: report.sees_primary,
         received_lsn: report.received.map(|lsn| lsn.0),
-        fenced_at: report.fenced_at.as_ref().map(position),
+        disconnected_at: report.disconnected_at.as_ref().map(position),
         source: report.source.as_ref().map(|source| proto::Source {
             history: source.history.iter().map(position).collect(),
             flushed_lsn: source.flushed.0,
@@ -108,7 +108,7 @@ pub fn decode(report: proto::Report, last: Option<Record>) -> Result<Report> {
         sees_primary: report.sees_primary,
         returned: report.returned.map(|returned| Returned { former: returned.former_id.map(MemberId) }),
         received: report.received_lsn.map(Lsn),
-        fenced_at: report.fenced_at.map(position),
+        disconnected_at: report.disconnected_at.map(position),
         source: report.source.map(|source| Source {
             history: source.history.into_iter().map(position).collect(),
             flushed: Lsn(source.flushed_lsn),
@@ -137,7 +137,7 @@ mod tests {
             sees_primary: false,
             returned: Some(Returned { former: Some(MemberId(6)) }),
             received: Some(Lsn(8)),
-            fenced_at: Some(at(3, 9)),
+            disconnected_at: Some(at(3, 9)),
             source: Some(Source {
                 history: vec![at(1, 2)],
                 flushed: Lsn(5),

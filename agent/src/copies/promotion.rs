@@ -16,8 +16,8 @@ pub enum Witness<'a> {
     Publishers,
 }
 
-/// On a relay that is to be promoted. Returns false while postgres restarts with its workers held. From the promotion
-/// on, the marker is dealt with as that of copied volumes is.
+/// On a standby leader that is to be promoted. Returns false while postgres restarts with its workers held. From the
+/// promotion on, the marker is dealt with as that of copied volumes is.
 pub async fn prepare(detacher: &Detacher, witness: Witness<'_>) -> Result<bool> {
     if detacher.copies.is_marked() && held_file(&detacher.layout).exists() {
         return Ok(true);
@@ -46,7 +46,7 @@ pub async fn prepare(detacher: &Detacher, witness: Witness<'_>) -> Result<bool> 
     Ok(false)
 }
 
-/// On a relay that is not to be promoted after all. The source may be gone by the next time.
+/// On a standby leader that is not to be promoted after all. The source may be gone by the next time.
 pub async fn call_off(detacher: &Detacher) -> Result<()> {
     if detacher.copies.marker.borrow().as_ref().is_some_and(|marker| marker.is_beside_source) {
         detacher.volume.with(Marker::remove).await?;

@@ -184,7 +184,7 @@ mod tests {
     use super::*;
 
     /// What comes of these free MiB in turn, on a volume of 1 GiB whose reserve is 64 MiB.
-    fn course(contents: Contents, frees: &[u64]) -> Vec<Space> {
+    fn over_time(contents: Contents, frees: &[u64]) -> Vec<Space> {
         let mut spaces = Vec::<Space>::new();
         for free in frees {
             let before = spaces.last().copied();
@@ -206,16 +206,17 @@ mod tests {
             (Both, &[0, 900, 836], &[Full, Short, Easy]),
         ];
         for (contents, frees, expected) in cases {
-            let squeezes: Vec<_> = course(contents, frees).iter().map(|space| space.squeeze).collect();
+            let squeezes: Vec<_> = over_time(contents, frees).iter().map(|space| space.squeeze).collect();
             assert_eq!(squeezes, expected, "{frees:?}");
         }
     }
 
     #[test]
     fn only_a_fall_into_the_reserve_counts_as_eating_it() {
-        let eaten: Vec<_> = course(Both, &[40, 19, 83, 70, 60, 60, 50]).iter().map(|space| space.is_eaten).collect();
+        let eaten: Vec<_> = over_time(Both, &[40, 19, 83, 70, 60, 60, 50]).iter().map(|space| space.is_eaten).collect();
         assert_eq!(eaten, [false, false, false, false, true, false, true]);
-        let dire = |contents| Vec::from_iter(course(contents, &[10, 74, 17, 16, 16]).iter().map(|space| space.is_dire));
+        let dire =
+            |contents| Vec::from_iter(over_time(contents, &[10, 74, 17, 16, 16]).iter().map(|space| space.is_dire));
         assert_eq!([dire(Both), dire(Data)], [[false, false, false, true, false], [false; 5]]);
     }
 }

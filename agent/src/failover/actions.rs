@@ -25,7 +25,7 @@ impl Controls {
                     .with(move |layout| given_up::keep(layout, volume_bytes, forced, timeline, &history))
                     .await
             }
-            Action::Realign(repair, system_id) => self.bootstrap.realign(repair, &system_id).await,
+            Action::Resync(repair, system_id) => self.bootstrap.resync(repair, &system_id).await,
             Action::Start(role, settings) => briefly(self.server.start(role, &settings)).await,
             Action::Stop(shutdown) => self.server.stop(shutdown).await,
             Action::Apply(settings) => briefly(self.server.apply(&settings)).await,
@@ -33,13 +33,16 @@ impl Controls {
             Action::Promote { from, onto, slots } => briefly(self.server.promote(from, onto, &slots)).await,
             Action::Slots(members) => {
                 briefly(async {
-                    sql::keep_slots(&*self.postgres.standing.unless_new(&self.postgres.layout).await?, &members).await
+                    sql::keep_slots(&*self.postgres.shared_session.unless_new(&self.postgres.layout).await?, &members)
+                        .await
                 })
                 .await
             }
             Action::Mark => {
-                briefly(async { sql::mark(&*self.postgres.standing.unless_new(&self.postgres.layout).await?).await })
-                    .await
+                briefly(async {
+                    sql::mark(&*self.postgres.shared_session.unless_new(&self.postgres.layout).await?).await
+                })
+                .await
             }
             Action::Checkpoint => timeout(CHECKPOINT_DEADLINE, sql::checkpoint(&self.postgres.layout)).await?,
             Action::Exit => {
@@ -57,11 +60,11 @@ async fn briefly(work: impl Future<Output = Result<()>>) -> Result<()> {
 /// An action in a few words, for the log.
 pub fn describe(action: &Action) -> String {
     let settings = |Settings { access, replication_mode, .. }: &Settings| match replication_mode {
-        ReplicationMode::Fenced => format!("fenced, access {access:?}"),
+        ReplicationMode::Disconnected => format!("disconnected, access {access:?}"),
         ReplicationMode::Follow(upstream) => {
             format!("follow {} in epoch {}, access {access:?}", upstream.address, upstream.epoch)
         }
-        ReplicationMode::Relay(epoch) => format!("relay in epoch {epoch}, access {access:?}"),
+        ReplicationMode::StandbyLeader(epoch) => format!("standby leader in epoch {epoch}, access {access:?}"),
         ReplicationMode::Lead { epoch, sync } => {
             format!("lead with sync [{}], access {access:?}", names::sync_names(*epoch, sync))
         }
@@ -72,7 +75,7 @@ pub fn describe(action: &Action) -> String {
         Action::Clone(upstream) => format!("clone {}", upstream.address),
         Action::Rewind(upstream) => format!("rewind to {}", upstream.address),
         Action::KeepWal { forced, .. } => format!("keep the WAL that epoch {forced} gave up"),
-        Action::Realign(repair, _) => format!("realign with the source: {repair:?}"),
+        Action::Resync(repair, _) => format!("resync with the source: {repair:?}"),
         Action::Start(role, wanted) => format!("start as {role:?}: {}", settings(wanted)),
         Action::Stop(shutdown) => format!("stop: {shutdown:?}"),
         Action::Apply(wanted) => format!("apply: {}", settings(wanted)),

@@ -235,7 +235,7 @@ impl Observer {
         }
         let mut session = Session::open(&self.controls.postgres.layout).await?;
         self.controls.server.launches.reach(Milestone::Answering)?;
-        self.controls.postgres.standing.offer(&session.client);
+        self.controls.postgres.shared_session.offer(&session.client);
         let server = session.look(&self.controls.postgres.layout).await?;
         self.session = session.may_stay.then_some(session);
         Ok(server)
@@ -324,9 +324,10 @@ impl Session {
         let count = |index| row.try_get::<_, i32>(index).map(i32::unsigned_abs);
         self.connections = Connections { used: count(5)?, limit: count(6)? };
         let marked = row.try_get::<_, Option<&str>>(1)?.and_then(|json| serde_json::from_str::<Settings>(json).ok());
-        let relays =
-            marked.as_ref().is_some_and(|settings| matches!(settings.replication_mode, ReplicationMode::Relay(_)));
-        if relays {
+        let is_standby_leader = marked
+            .as_ref()
+            .is_some_and(|settings| matches!(settings.replication_mode, ReplicationMode::StandbyLeader(_)));
+        if is_standby_leader {
             actual[1].clear();
         }
         let settings = marked.filter(|settings| conf::replication(layout, &settings.replication_mode) == actual);
@@ -338,14 +339,19 @@ impl Session {
             }
             let end = Position { timeline: Timeline(u32::from_str_radix(row.try_get(1)?, 16)?), lsn: lsn(&row, 0)? };
             self.as_primary(layout, settings, end, &slot_rows).await.map(Server::Primary)
-        } else if relays && settings.is_some() {
-            self.as_relay(layout, settings, &row).await.map(Server::Primary)
+        } else if is_standby_leader && settings.is_some() {
+            self.as_standby_leader(layout, settings, &row).await.map(Server::Primary)
         } else {
             self.as_standby(layout, settings, &row).await.map(Server::Standby)
         }
     }
 
-    async fn as_relay(&mut self, layout: &Arc<Layout>, settings: Option<Settings>, row: &Row) -> Result<Primary> {
+    async fn as_standby_leader(
+        &mut self,
+        layout: &Arc<Layout>,
+        settings: Option<Settings>,
+        row: &Row,
+    ) -> Result<Primary> {
         self.end = None;
         // Replay can be on no timeline whose history file is not there.
         let newest = read(layout, datadir::newest_history).await?;

@@ -85,7 +85,7 @@ impl Agent {
         Ok(Lsn(answer.context("cannot make a checkpoint")?.lsn))
     }
 
-    pub async fn survey(&self) -> Result<()> {
+    pub async fn refresh_catalog(&self) -> Result<()> {
         answer(BRIEFLY, self.client.clone().survey(SurveyRequest {})).await.map(drop)
     }
 }

@@ -22,7 +22,7 @@ pub async fn run(
     let pruned = repository.prune(incarnation, retention, now).await;
     // The primary reads the repository every hour in any case.
     if let Some(primary) = job.agents().await?.primary() {
-        primary.survey().await.unwrap_or_else(|error| tracing::warn!("cannot tell the primary: {error:#}"));
+        primary.refresh_catalog().await.unwrap_or_else(|error| tracing::warn!("cannot tell the primary: {error:#}"));
     }
     let pruned = match pruned {
         // A key that cannot delete may be meant so.

@@ -124,7 +124,7 @@ pub async fn run(pooler: Pooler, layout: Layout) -> Result<()> {
         sleep(FAREWELL).await;
     };
     tokio::select! {
-        result = steer(pooler, layout, &mut bouncer, secrets, words.subscribe(), &told) => result,
+        result = follow_primary(pooler, layout, &mut bouncer, secrets, words.subscribe(), &told) => result,
         () = farewell => match bouncer {
             Some(bouncer) => bouncer.stop().await,
             None => Ok(()),
@@ -149,7 +149,7 @@ async fn serve(pool: Arc<Pool>, listener: tokio::net::TcpListener) {
     }
 }
 
-async fn steer(
+async fn follow_primary(
     pooler: Pooler,
     layout: Arc<Layout>,
     bouncer: &mut Option<Bouncer>,

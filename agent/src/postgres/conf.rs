@@ -74,12 +74,15 @@ pub fn pairs<'a>(options: impl IntoIterator<Item = (&'a str, String)>) -> String
     options.into_iter().map(pair).collect::<Vec<_>>().join(" ")
 }
 
-/// The values of `synchronous_standby_names`, `primary_conninfo` and `primary_slot_name`. A relay's source is left out.
+/// The values of `synchronous_standby_names`, `primary_conninfo` and `primary_slot_name`. A standby leader's source is
+/// left out.
 pub fn replication(layout: &Layout, replication_mode: &ReplicationMode) -> [String; 3] {
     match replication_mode {
         ReplicationMode::Lead { epoch, sync } => [names::sync_names(*epoch, sync), String::new(), String::new()],
         // A standby that someone promotes by hand acknowledges nothing.
-        ReplicationMode::Fenced | ReplicationMode::Relay(_) => [names::NOBODY.to_owned(), String::new(), String::new()],
+        ReplicationMode::Disconnected | ReplicationMode::StandbyLeader(_) => {
+            [names::NOBODY.to_owned(), String::new(), String::new()]
+        }
         ReplicationMode::Follow(upstream) => {
             let conninfo = conninfo(layout, &upstream.address, &names::application(&upstream.standby, upstream.epoch));
             // A walsender whose standby lost power holds the slot until this timeout.
@@ -139,7 +142,7 @@ pub fn postgresql_conf(pod: &Pod, layout: &Layout, config: &AgentConfig, major: 
         lines.push(line("summarize_wal", "on"));
     }
     let follows = matches!(settings.replication_mode, ReplicationMode::Follow(_));
-    if matches!(settings.replication_mode, ReplicationMode::Relay(_)) {
+    if matches!(settings.replication_mode, ReplicationMode::StandbyLeader(_)) {
         // A lasting slot would outlive this cluster, and be lost in the source's first failover.
         lines.extend([
             line("primary_conninfo", source_address::conninfo(layout)),

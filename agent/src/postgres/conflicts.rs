@@ -1,6 +1,7 @@
 //! Ends the sessions that hold a standby's replay up while an election waits for it.
 //!
-//! A fenced standby has `max_standby_streaming_delay` at 0, but replay loads no settings while it waits for a query.
+//! A disconnected standby has `max_standby_streaming_delay` at 0, but replay loads no settings while it waits for a
+//! query.
 
 use anyhow::Result;
 use tokio_postgres::Client;

@@ -29,7 +29,8 @@ use crate::secrets::{Secrets, crypto};
 
 const APPLICATION: &str = "howdah-probe";
 /// In the [`MARKER`] of a server in recovery that leads.
-const RELAY: &str = "Relay";
+/// How [`MARKER`] spells that mode.
+const STANDBY_LEADER: &str = "Relay";
 /// How long a connection may outlast its session, to end in order.
 const GOODBYE: Duration = Duration::from_secs(1);
 
@@ -38,13 +39,14 @@ pub struct Session {
     _held: oneshot::Sender<()>,
 }
 
-/// Whether it answers in time, and is out of recovery or relays.
+/// Whether it answers in time, and is out of recovery or a standby leader.
 ///
 /// A session needs a database, so a lock on `pg_database` holds it up, and a user can have it refused in many ways.
 /// Then a replication connection is asked.
 pub async fn is_primary(policy: &Policy, secrets: &Secrets, address: &Address) -> bool {
-    let query =
-        format!("SELECT NOT pg_catalog.pg_is_in_recovery() OR pg_catalog.current_setting('{MARKER}') ~ '{RELAY}'");
+    let query = format!(
+        "SELECT NOT pg_catalog.pg_is_in_recovery() OR pg_catalog.current_setting('{MARKER}') ~ '{STANDBY_LEADER}'"
+    );
     let belatedly = async {
         sleep(policy.heartbeat()).await;
         replicates_as_primary(secrets, address).await
@@ -79,7 +81,7 @@ async fn replicates_as_primary(secrets: &Secrets, address: &Address) -> Result<b
     let stream = TlsConnector::from(Arc::new(tls(secrets)?)).connect(name, stream).await?;
     let mut connection = Replication::log_in(stream, PEER_ROLE, APPLICATION).await?;
     let leads = connection.query("SHOW in_hot_standby").await? == ["off"]
-        || connection.query(&format!("SHOW {MARKER}")).await?.concat().contains(RELAY);
+        || connection.query(&format!("SHOW {MARKER}")).await?.concat().contains(STANDBY_LEADER);
     connection.close().await;
     Ok(leads)
 }

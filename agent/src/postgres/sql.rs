@@ -83,9 +83,9 @@ pub async fn column(client: &Client, query: &str) -> Result<Vec<String>> {
 
 /// The observer's session, lent to brief statements on the failover path, where a new one would cost a fork.
 #[derive(Default)]
-pub struct Standing(Mutex<Weak<Client>>);
+pub struct SharedSession(Mutex<Weak<Client>>);
 
-impl Standing {
+impl SharedSession {
     pub fn offer(&self, client: &Arc<Client>) {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(client);
     }

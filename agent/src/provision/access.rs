@@ -56,7 +56,8 @@ pub(super) async fn keep(provisioner: &Provisioner) -> Result<()> {
     let mut client = match sql::connect(layout).await {
         // The session that was open before is the only way in.
         Err(error) if error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) => {
-            run(&*provisioner.standing.or_connect(layout).await?, &["ALTER ROLE postgres LOGIN".to_owned()]).await?;
+            run(&*provisioner.shared_session.or_connect(layout).await?, &["ALTER ROLE postgres LOGIN".to_owned()])
+                .await?;
             sql::connect(layout).await?
         }
         client => client?,

@@ -49,7 +49,7 @@ pub struct Provisioner {
     pub layout: Arc<Layout>,
     pub volume: Volume,
     pub runner: Runner,
-    pub standing: Arc<sql::Standing>,
+    pub shared_session: Arc<sql::SharedSession>,
     pub configuration: watch::Receiver<Configuration>,
     pub control: Arc<dyn ControlPlane>,
     pub volumes: watch::Receiver<Volumes>,

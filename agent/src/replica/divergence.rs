@@ -1,4 +1,4 @@
-//! Whether a relay's WAL leads to its source's.
+//! Whether a standby leader's WAL leads to its source's.
 
 use std::collections::BTreeMap;
 
@@ -56,9 +56,9 @@ impl Timelines {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Divergence {
-    /// The source has all that the relay has.
+    /// The source has all that the standby leader has.
     Follows,
-    /// The relay has all that the source has, and more.
+    /// The standby leader has all that the source has, and more.
     Ahead,
     /// Each has WAL that the other lacks, from somewhere on this timeline.
     Forked(Timeline),
@@ -83,7 +83,8 @@ pub fn divergence(ours: &Timelines, theirs: &Timelines) -> Divergence {
 }
 
 /// Why following a source that has forked takes the user's consent, if it does. `own` is the cluster's last timeline as
-/// a primary. `is_dispensable` says that the relay has no commit beyond the fork that the source ever acknowledged.
+/// a primary. `is_dispensable` says that the standby leader has no commit beyond the fork that the source ever
+/// acknowledged.
 pub fn objection(
     ours: &Timelines,
     theirs: &Timelines,

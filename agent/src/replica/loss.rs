@@ -1,8 +1,8 @@
-//! What a relay would lose by going back to where its source forked from it.
+//! What a standby leader would lose by going back to where its source forked from it.
 //!
 //! No history shows whether a fork is a failover, which discards only what was never acknowledged, or a restore or a
-//! forced election. So every instance shows its cluster's *continuity*, a word that the last two change, and a relay
-//! remembers that of its source.
+//! forced election. So every instance shows its cluster's *continuity*, a word that the last two change, and a standby
+//! leader remembers that of its source.
 
 use std::path::PathBuf;
 
@@ -35,7 +35,7 @@ pub async fn remember(postgres: &Postgres, word: String) -> Result<()> {
     postgres.volume.with(move |layout| files::replace(&file(layout), word)).await
 }
 
-/// Whether the source has kept every acknowledged commit since the relay last streamed from it.
+/// Whether the source has kept every acknowledged commit since the standby leader last streamed from it.
 pub async fn is_unbroken(postgres: &Postgres, remote: &Remote, theirs: &Timelines) -> Result<bool> {
     let Some(known) = postgres.volume.with(|layout| files::read(&file(layout))).await? else { return Ok(false) };
     let shown = continuity(postgres, remote).await;

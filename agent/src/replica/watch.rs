@@ -1,4 +1,4 @@
-//! Looks at a relay once a second, and at its source whenever it does not stream or is to be promoted.
+//! Looks at a standby leader once a second, and at its source whenever it does not stream or is to be promoted.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -38,7 +38,7 @@ const LOOK: &str = "
            pg_last_wal_replay_lsn()::text,
            to_char(pg_last_xact_replay_timestamp() AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS') || ' UTC'";
 
-/// The relay, at one look.
+/// The standby leader, at one look.
 struct Here {
     system_id: SystemId,
     own: Timeline,
@@ -61,11 +61,12 @@ pub struct Watch<'a> {
     well_at: Instant,
     /// Where the source's WAL ended when it first answered about a promotion.
     target: Option<Position>,
-    /// Where the relay was when it last seemed to have forked.
+    /// Where the standby leader was when it last seemed to have forked.
     forked_at: Option<Position>,
-    /// The commits between a fork and the relay's end, as last counted.
+    /// The commits between a fork and the standby leader's end, as last counted.
     counted: Option<([Position; 2], Option<u64>)>,
-    /// The relay's timeline when the source was last asked for its continuity, and when to ask again if that failed.
+    /// The standby leader's timeline when the source was last asked for its continuity, and when to ask again if that
+    /// failed.
     asked: Option<(Timeline, Option<Instant>)>,
     archive: Option<Archive>,
     fetched: Segment,
@@ -92,13 +93,13 @@ impl<'a> Watch<'a> {
     }
 
     pub async fn run(mut self, server: &Sender<Server>) -> Infallible {
-        let standing = &self.follower.source;
+        let source = &self.follower.source;
         loop {
             let server = server.borrow().clone();
             let (pause, trouble) = match self.step(server).await {
                 Ok((feed, pause)) => {
                     self.well_at = Instant::now();
-                    standing.feed.send_replace(feed);
+                    source.feed.send_replace(feed);
                     (pause, String::new())
                 }
                 Err(error) if is_lasting(&error) || self.well_at.elapsed() >= PATIENCE => {
@@ -106,7 +107,7 @@ impl<'a> Watch<'a> {
                 }
                 Err(_) => (PERIOD, String::new()),
             };
-            if standing.trouble.send_replace(trouble.clone()) != trouble && !trouble.is_empty() {
+            if source.trouble.send_replace(trouble.clone()) != trouble && !trouble.is_empty() {
                 tracing::warn!("cannot follow the source: {trouble}");
             }
             sleep(pause).await;
@@ -204,7 +205,7 @@ impl<'a> Watch<'a> {
         }
     }
 
-    /// Fails unless what the relay has beyond a fork can go unasked.
+    /// Fails unless what the standby leader has beyond a fork can go unasked.
     async fn weigh(&mut self, here: &Here, theirs: &Timelines, fork: Timeline, remote: Option<&Remote>) -> Result<()> {
         let span @ [from, to] = [here.timelines.fork_from(theirs, fork), here.timelines.end];
         let commits = match self.counted.filter(|(counted, _)| *counted == span) {
@@ -225,7 +226,7 @@ impl<'a> Watch<'a> {
         )))
     }
 
-    /// None if the relay has only to go on. `remote` is the server that `theirs` is from.
+    /// None if the standby leader has only to go on. `remote` is the server that `theirs` is from.
     async fn compare(
         &mut self,
         here: &Here,
@@ -253,7 +254,7 @@ impl<'a> Watch<'a> {
             Divergence::Follows => None,
             Divergence::Ahead => Some(Supply::Exhausted(here.timelines.end.lsn)),
             Divergence::Forked(fork) => {
-                // Replay may have entered the source's new timeline since the relay's was noted.
+                // Replay may have entered the source's new timeline since the standby leader's was noted.
                 ensure!(
                     self.forked_at.replace(here.timelines.end) == Some(here.timelines.end),
                     "the source has forked"

@@ -19,8 +19,8 @@ use crate::problem::BadSpec;
 use crate::secrets::SERVER_ROOTS;
 use crate::{Layout, SecretSource, files};
 
-const SURVEY_DEADLINE: Duration = Duration::from_secs(120);
-const SURVEY: &str = "
+const FACTS_DEADLINE: Duration = Duration::from_secs(120);
+const SOURCE_FACTS: &str = "
     SELECT host(inet_server_addr()), current_setting('server_version_num')::int / 10000,
            (SELECT coalesce(sum(pg_database_size(oid)), 0) FROM pg_database
             WHERE has_database_privilege(oid, 'CONNECT'))";
@@ -71,7 +71,7 @@ impl Site {
         secrets: &dyn SecretSource,
     ) -> Result<()> {
         let pass = Pass::fetch(self.private_folder().join("source"), &source.certificate_secret, secrets).await?;
-        let (host, bytes) = self.survey(&pass, &source.host).await?;
+        let (host, bytes) = self.source_facts(&pass, &source.host).await?;
         let mut options = args!["-D", self.draft().display(), "--dbname", pass.to(&host), "--no-password"];
         options.extend(args!["--wal-method=stream", "--checkpoint=fast", "--no-manifest", "--no-sync"]);
         self.metered(bytes, self.runner.check("pg_basebackup", options, "")).await?;
@@ -101,15 +101,15 @@ impl Site {
     }
 
     /// Picks one instance, since a Service may send a copy's two connections to different ones. Also gives its size.
-    async fn survey(&self, pass: &Pass, service: &str) -> Result<(String, u64)> {
+    async fn source_facts(&self, pass: &Pass, service: &str) -> Result<(String, u64)> {
         let found =
             timeout(DEADLINE, tokio::net::lookup_host((service, 0))).await.ok().and_then(|found| found.ok()?.next());
         let service = &found
             .with_context(|| format!("cannot reach the cluster to clone: {service} has no address"))?
             .ip()
             .to_string();
-        let options = args!["--dbname", pass.to(service), "--no-password", "-XAtF", " ", "-c", SURVEY];
-        let answer = timeout(SURVEY_DEADLINE, self.runner.check("psql", options, "")).await;
+        let options = args!["--dbname", pass.to(service), "--no-password", "-XAtF", " ", "-c", SOURCE_FACTS];
+        let answer = timeout(FACTS_DEADLINE, self.runner.check("psql", options, "")).await;
         let answer = answer.map_err(Into::into).flatten().context("cannot reach the cluster to clone")?;
         let [address, major, bytes] = answer.split_whitespace().collect::<Vec<_>>()[..] else {
             bail!("the cluster to clone does not say what it is");

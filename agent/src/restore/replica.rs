@@ -18,7 +18,7 @@ use crate::replica::{locate, stream};
 use crate::{Layout, files};
 
 #[derive(Deserialize)]
-struct Survey {
+struct SourceFacts {
     major: u32,
     bytes: u64,
     segment_bytes: u64,
@@ -27,7 +27,7 @@ struct Survey {
     has_peer: bool,
 }
 
-impl Survey {
+impl SourceFacts {
     fn query() -> String {
         format!(
             "SELECT json_build_object(
@@ -68,11 +68,11 @@ impl Bootstrapper {
             self.postgres.volume.with(datadir::begin_draft).await
         };
         if let Some(remote) = locate(&self.postgres, &config).await? {
-            let survey: Survey = remote.ask(&self.postgres.runner, &Survey::query()).await?;
-            site.check_major("the source", survey.major)?;
-            survey.objection().map_or(Ok(()), |objection| Err(Lasting(objection)))?;
+            let facts: SourceFacts = remote.ask(&self.postgres.runner, &SourceFacts::query()).await?;
+            site.check_major("the source", facts.major)?;
+            facts.objection().map_or(Ok(()), |objection| Err(Lasting(objection)))?;
             make_room(stream::identify(&remote, &self.postgres.runner).await?.0).await?;
-            site.stream_copy(&remote, survey.bytes).await?;
+            site.stream_copy(&remote, facts.bytes).await?;
         } else {
             let mut archive =
                 Archive::open(config.repository.as_ref().context("there is no source")?, &self.postgres).await?;
@@ -89,7 +89,7 @@ impl Bootstrapper {
         self.postgres.volume.with(|layout| adapt(&datadir::draft(layout))).await
     }
 
-    pub(crate) async fn realign(&self, repair: Repair, system_id: &SystemId) -> Result<()> {
+    pub(crate) async fn resync(&self, repair: Repair, system_id: &SystemId) -> Result<()> {
         let _reset = ResetOnDrop(&self.progress);
         let (config, version) = self.postgres.config()?;
         let remote = locate(&self.postgres, &config.replica.clone().unwrap_or_default()).await?;

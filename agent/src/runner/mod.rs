@@ -57,19 +57,19 @@ impl RunnerKind {
     }
 }
 
-pub async fn serve(layout: Layout, post: RunnerKind) -> Result<()> {
+pub async fn serve(layout: Layout, kind: RunnerKind) -> Result<()> {
     let stop = crate::stop_signal()?;
     let service = Service { children: Children::adopt()?, released: Arc::default() };
     let listen = async {
         // postgres inherits the lock, so a twin pod stays out for as long as any of its processes lives.
         let mut locks = Vec::new();
-        for name in post.locks() {
+        for name in kind.locks() {
             let lock = files::lock(&layout.volume.join(name)).await?;
             rustix::io::fcntl_setfd(&lock, rustix::io::FdFlags::empty())?;
             locks.push(lock);
         }
-        files::remove(&post.socket(&layout))?;
-        let listener = UnixListener::bind(post.socket(&layout)).context("cannot listen for the agent")?;
+        files::remove(&kind.socket(&layout))?;
+        let listener = UnixListener::bind(kind.socket(&layout)).context("cannot listen for the agent")?;
         let incoming = futures::stream::poll_fn(|cx| {
             listener.poll_accept(cx).map(|accepted| Some(accepted.map(|(stream, _)| stream)))
         });

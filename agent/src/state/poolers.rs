@@ -95,7 +95,7 @@ impl Poolers {
         });
     }
 
-    pub fn steer(
+    pub fn subscribe(
         &self,
         requests: Streaming<SteerRequest>,
         statuses: StatusWatch,

@@ -19,11 +19,11 @@ pub struct SourceState {
 impl SourceState {
     /// For `postgresql.conf`, where this cluster's own replicas read it.
     pub fn continuity_line(&self) -> Option<String> {
-        self.record.borrow().as_ref().map(continuity_line)
+        let line = |record: &Record| {
+            conf::line(PARAMETER, format!("{}/{}", record.archived_as(), record.forced.unwrap_or_default()))
+        };
+        self.record.borrow().as_ref().map(line)
     }
 }
 
 pub const PARAMETER: &str = "howdah.continuity";
-pub fn continuity_line(record: &Record) -> String {
-    conf::line(PARAMETER, format!("{}/{}", record.archived_as(), record.forced.unwrap_or_default()))
-}

@@ -82,8 +82,8 @@ impl Volume {
 
     /// Runs blocking file work. Work that its caller gave up on still ends before the next begins.
     pub async fn with<T: Send + 'static>(&self, work: impl FnOnce(&Layout) -> Result<T> + Send + 'static) -> Result<T> {
-        let (turn, volume) = (self.lane.clone().lock_owned().await, self.clone());
-        spawn_blocking(move || (work(&volume.layout), turn).0).await?
+        let (guard, volume) = (self.lane.clone().lock_owned().await, self.clone());
+        spawn_blocking(move || (work(&volume.layout), guard).0).await?
     }
 }
 

@@ -91,7 +91,7 @@ async fn upstream(layout: &Layout) -> Result<Option<Address>> {
     let Some(row) = row else { return Ok(None) };
     match serde_json::from_str::<Settings>(row.try_get(0)?)?.replication_mode {
         ReplicationMode::Follow(upstream) => Ok(Some(upstream.address)),
-        ReplicationMode::Fenced | ReplicationMode::Lead { .. } | ReplicationMode::Relay(_) => Ok(None),
+        ReplicationMode::Disconnected | ReplicationMode::Lead { .. } | ReplicationMode::StandbyLeader(_) => Ok(None),
     }
 }
 

@@ -49,7 +49,7 @@ const END_READERS: &str = "
 
 pub struct Restraint {
     pub layout: Arc<Layout>,
-    pub standing: Arc<sql::Standing>,
+    pub shared_session: Arc<sql::SharedSession>,
     pub volumes: watch::Receiver<Volumes>,
 }
 
@@ -80,7 +80,7 @@ async fn interrupt(restraint: &Restraint, count: fn(&Volumes) -> u64, query: &st
     loop {
         rise(restraint, count).await?;
         let signal = async {
-            let client = restraint.standing.or_connect(&restraint.layout).await?;
+            let client = restraint.shared_session.or_connect(&restraint.layout).await?;
             anyhow::Ok(client.query_typed(query, &[]).await?.len())
         };
         match timeout(DEADLINE, signal).await.map_err(Into::into).flatten() {
@@ -147,7 +147,7 @@ async fn slow_bursts(restraint: &Restraint) -> Result<()> {
 }
 
 async fn progress(restraint: &Restraint) -> Result<(f64, f64)> {
-    let client = restraint.standing.or_connect(&restraint.layout).await?;
+    let client = restraint.shared_session.or_connect(&restraint.layout).await?;
     let rows = client.query_typed(PROGRESS, &[(&names::SLOT_PREFIX, Type::TEXT)]).await?;
     let row = rows.first().context("there is no row")?;
     Ok((row.try_get(0)?, row.try_get::<_, Option<f64>>(1)?.unwrap_or(0.0)))

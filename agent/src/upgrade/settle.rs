@@ -81,7 +81,7 @@ pub(super) fn halted(pod: &Pod, id: Option<MemberId>, record: Option<Record>) ->
         slot_copies: 0,
         sees_primary: false,
         received: None,
-        fenced_at: None,
+        disconnected_at: None,
         source: None,
         returned: None,
     };

@@ -13,7 +13,7 @@ use crate::harness::{Cluster, eventually, postgres_bin};
 #[ignore = "needs PostgreSQL: run ./dev test unit"]
 async fn a_live_primary_refuses_to_be_forced_out_or_to_hand_over_to_nobody() {
     let cluster = Cluster::running(2, |_| {}).await;
-    cluster.ask(Verb::Promote, 1);
+    cluster.ask(Verb::Force, 1);
     cluster.ask(Verb::Switchover, 7);
     eventually("both requests to be removed", async || {
         ensure!(cluster.register.requests.lock().unwrap().is_empty(), "one is left");
@@ -38,7 +38,7 @@ async fn a_forced_promotion_takes_the_furthest_survivor_and_the_old_primary_foll
         cluster.phase(n, Phase::Detached).await;
     }
 
-    cluster.ask(Verb::Promote, 1);
+    cluster.ask(Verb::Force, 1);
     assert_eq!(cluster.write().await, 2);
     assert_eq!(cluster.record().forced, Some(Epoch(2)));
     cluster[0].start();
@@ -60,7 +60,7 @@ async fn the_last_of_three_under_strict_serves_once_another_has_copied_it() {
     for n in [0, 1] {
         cluster[n].crash();
     }
-    cluster.ask(Verb::Promote, 2);
+    cluster.ask(Verb::Force, 2);
     cluster.phase(2, Phase::Opening).await;
     std::fs::remove_dir_all(cluster[1].layout.data()).unwrap();
     cluster[1].start();

@@ -93,7 +93,7 @@ async fn complains(cluster: &Cluster, n: usize, words: &str) {
 
 fn repairs(cluster: &Cluster, size: usize) -> usize {
     (0..size)
-        .flat_map(|n| ["action=\"clone", "action=\"rewind", "action=\"realign"].map(|it| cluster[n].logged(it)))
+        .flat_map(|n| ["action=\"clone", "action=\"rewind", "action=\"resync"].map(|it| cluster[n].logged(it)))
         .sum()
 }
 

@@ -97,7 +97,7 @@ async fn a_force_among_rebound_volumes_elects_the_furthest_whichever_it_names() 
         cluster[n].start();
         cluster.phase(n, Phase::Detached).await;
     }
-    cluster.ask(Verb::Promote, 1);
+    cluster.ask(Verb::Force, 1);
     cluster.record_where(|record| record.forced.is_some() && record.primary.is_some()).await;
     cluster[0].start();
     assert_eq!(cluster.assert_nothing_lost().await, 2);

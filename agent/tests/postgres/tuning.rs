@@ -26,8 +26,8 @@ fn edit(cluster: &Cluster, parameters: &[(&str, &str)], hba: &[&str]) -> String 
 }
 
 fn let_restart(cluster: &Cluster, n: usize) {
-    let turn = format!("db-{n}@{}", cluster.record().epoch);
-    cluster.register.config.send_modify(|config| config.restart = Some(turn));
+    let request = format!("db-{n}@{}", cluster.record().epoch);
+    cluster.register.config.send_modify(|config| config.restart = Some(request));
 }
 
 async fn loads(cluster: &Cluster, n: usize, revision: &str, pending: &[&str], primary_first: bool) {

@@ -117,8 +117,8 @@ impl Catalog {
             return Some(Flaw::OffLineage);
         }
         let first = start.lsn.segment();
-        let hole = self.wal.run_end(first).map_or(first, Segment::next);
-        (hole <= end.lsn.last_segment().max(first)).then(|| Flaw::MissingWal(self.lineage.name_of(hole)))
+        let gap = self.wal.run_end(first).map_or(first, Segment::next);
+        (gap <= end.lsn.last_segment().max(first)).then(|| Flaw::MissingWal(self.lineage.name_of(gap)))
     }
 
     /// A backup and those of its ancestors that are there, newest first. A parent ends before its child.
@@ -188,7 +188,7 @@ impl Catalog {
         self.wal.run_end(first).unwrap_or(first)
     }
 
-    /// Holes beyond the progress do not count: segments are uploaded side by side. A later backup that no key
+    /// Gaps beyond the progress do not count: segments are uploaded side by side. A later backup that no key
     /// opens stands for the WAL around it.
     pub(crate) fn reaches_end(&self, manifest: &Manifest) -> bool {
         let end = self.progress.map(|progress| progress.through.last_segment()).or(self.wal.last());

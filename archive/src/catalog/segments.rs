@@ -37,7 +37,7 @@ impl Segments {
         self.run(segment).is_some()
     }
 
-    /// The last segment that follows this one without a hole.
+    /// The last segment that follows this one without a gap.
     pub fn run_end(&self, segment: Segment) -> Option<Segment> {
         self.run(segment).map(|(_, last)| last)
     }

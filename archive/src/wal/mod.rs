@@ -36,7 +36,7 @@ impl Line {
     /// repository are in transfer at once, and other calls wait for their turn.
     pub async fn put_segment(&self, name: SegmentName, path: &Path) -> Result<()> {
         let system_id = self.incarnation().await?.system_id;
-        let _turn = self.shared.transfers.acquire().await;
+        let _permit = self.shared.transfers.acquire().await;
         let object = self.layout().segment(name);
         let packing = self.shared.upload_buffers.open();
         let pack = async || {
@@ -86,7 +86,7 @@ impl Line {
     /// Fetches a segment to `path`, and tells whether there is one. The file gets its name once it is whole and
     /// verified. It is not synced.
     pub async fn get_segment(&self, name: SegmentName, path: &Path) -> Result<bool> {
-        let _turn = self.shared.transfers.acquire().await;
+        let _permit = self.shared.transfers.acquire().await;
         let Some(stored) = self.download(name).await? else { return Ok(false) };
         let target = path.to_owned();
         let whole = blocking(move || {

@@ -3,8 +3,8 @@
 use anyhow::{Result, bail};
 use howdah_contract::pod::APP;
 
+use super::catalog::{Catalog, Contents};
 use super::roles::Tenancy;
-use super::survey::{Contents, Survey};
 use crate::sql::{ident, literal};
 
 /// What the superuser owns in a database and another role could: no part of an extension, and no function in C.
@@ -35,9 +35,10 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(number: usize, name: &str, source: Option<&str>, survey: &Survey) -> Self {
-        let namesake = survey.roles.get(name).filter(|database| *database != "postgres");
-        let owner = survey.databases.get(name).map(|database| &database.owner).or(namesake).map_or(APP, String::as_str);
+    pub fn new(number: usize, name: &str, source: Option<&str>, catalog: &Catalog) -> Self {
+        let namesake = catalog.roles.get(name).filter(|database| *database != "postgres");
+        let owner =
+            catalog.databases.get(name).map(|database| &database.owner).or(namesake).map_or(APP, String::as_str);
         let tenancy = Tenancy { owner: owner.to_owned(), ..Tenancy::default() };
         Self {
             name: name.to_owned(),
@@ -55,19 +56,19 @@ impl Draft {
     }
 
     /// With the encoding and locale of the database whose place it will take.
-    pub fn creation(&self, survey: &Survey) -> String {
+    pub fn creation(&self, catalog: &Catalog) -> String {
         let (name, owner) = (self.working_name(), ident(&self.tenancy.owner));
-        let locale = survey.databases.get(&self.name).map_or("", |database| &database.locale);
+        let locale = catalog.databases.get(&self.name).map_or("", |database| &database.locale);
         format!("CREATE DATABASE {name} OWNER {owner} TEMPLATE template0 {locale}")
     }
 
     /// What the database of its name holds, if that is empty.
-    pub fn heritage<'a>(&self, survey: &'a Survey) -> Option<&'a Contents> {
-        survey.databases.get(&self.name).filter(|contents| contents.is_empty())?.contents.as_ref()
+    pub fn heritage<'a>(&self, catalog: &'a Catalog) -> Option<&'a Contents> {
+        catalog.databases.get(&self.name).filter(|contents| contents.is_empty())?.contents.as_ref()
     }
 
-    pub fn check(&self, survey: &Survey, mode: Mode) -> Result<()> {
-        let (name, Some(there)) = (&self.name, survey.databases.get(&self.name)) else { return Ok(()) };
+    pub fn check(&self, catalog: &Catalog, mode: Mode) -> Result<()> {
+        let (name, Some(there)) = (&self.name, catalog.databases.get(&self.name)) else { return Ok(()) };
         match (mode, &there.tie, there.contents.as_ref().map(|example| &example.example)) {
             (Mode::Add, ..) | (Mode::Replace, None, _) | (Mode::Fill, None, Some(None)) => Ok(()),
             (_, Some(tie), _) => {

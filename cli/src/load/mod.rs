@@ -5,6 +5,7 @@
 
 mod advice;
 mod archive;
+mod catalog;
 mod control;
 mod draft;
 mod foreign;
@@ -17,7 +18,6 @@ mod script;
 mod session;
 mod statement;
 mod summary;
-mod survey;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -27,13 +27,13 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::archive::Archive;
+use self::catalog::Catalog;
 use self::control::{Control, Pulse};
 use self::draft::{Draft, Mode};
 use self::input::{Form, Gauge, Input};
 use self::rewrite::Rewriter;
 use self::session::Pod;
 use self::summary::Summary;
-use self::survey::Survey;
 use crate::consent::Consent;
 use crate::kubectl::Kubectl;
 use crate::output::{Format, bytes, note};
@@ -143,12 +143,12 @@ impl Load {
 
     async fn fill(&self, pod: &Pod, control: &mut Control, database: &str, input: Input) -> Result<Rewriter> {
         let Input { form, bytes: dump, gauge } = input;
-        let survey = Survey::take(control, pod, database, form == Form::Script && !self.add).await?;
+        let catalog = Catalog::read(control, pod, database, form == Form::Script && !self.add).await?;
         ensure!(
-            !self.add || survey.databases.contains_key(database),
+            !self.add || catalog.databases.contains_key(database),
             "there is no database {database}. Leave out --add"
         );
-        let jobs = self.jobs.map_or(USUAL_JOBS.min(control.cores).min(survey.jobs).max(1), usize::from);
+        let jobs = self.jobs.map_or(USUAL_JOBS.min(control.cores).min(catalog.jobs).max(1), usize::from);
         let options = rewrite::Options {
             mode: self.mode(),
             database: database.to_owned(),
@@ -158,7 +158,7 @@ impl Load {
             roles: self.roles,
             omissions: self.omissions.clone(),
         };
-        let rewriter = Rewriter::new(options, survey);
+        let rewriter = Rewriter::new(options, catalog);
         if form != Form::Script {
             rewriter.check_first()?;
             let (size, free) = (gauge.size.unwrap_or(0), control.pulse().await?.disk.free_bytes);
@@ -216,9 +216,9 @@ impl Load {
 
 async fn settle(pod: &Pod, done: &mut Rewriter) -> Result<()> {
     let names: Vec<String> = done.drafts.iter().map(Draft::working_name).collect();
-    done.settle(&survey::contents(pod, names.iter().map(String::as_str)).await?)?;
-    for draft in done.wanted().filter(|extension| extension.heritage(&done.survey).is_some()) {
-        survey::inherit(pod, &draft.name, &draft.working_name()).await?;
+    done.settle(&catalog::contents(pod, names.iter().map(String::as_str)).await?)?;
+    for draft in done.wanted().filter(|extension| extension.heritage(&done.catalog).is_some()) {
+        catalog::inherit(pod, &draft.name, &draft.working_name()).await?;
     }
     Ok(())
 }
@@ -246,7 +246,7 @@ async fn drop_if_empty(pod: &Pod, control: &mut Control, displaced: Vec<String>)
         return Ok(displaced);
     }
     let mut kept = Vec::new();
-    for (name, contents) in displaced.iter().zip(survey::contents(pod, displaced.iter().map(String::as_str)).await?) {
+    for (name, contents) in displaced.iter().zip(catalog::contents(pod, displaced.iter().map(String::as_str)).await?) {
         if contents.example.is_some() {
             kept.push(name.clone());
         } else {

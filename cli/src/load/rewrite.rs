@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::catalog::{Catalog, Contents};
 use super::draft::{self, Draft, Mode};
 use super::foreign::is_no_users_database;
 use super::lexer::Piece;
 use super::omissions::{self, Omissions};
 use super::roles::{self, Fate, Roles};
 use super::statement::Statement;
-use super::survey::{Contents, Survey};
 use crate::sql::ident;
 
 const MOST_DATABASES: usize = 256;
@@ -36,7 +36,7 @@ pub struct Options {
 
 pub struct Rewriter {
     options: Options,
-    pub survey: Survey,
+    pub catalog: Catalog,
     /// Those of the empty database that the dump has yet to install. A dump of some tables names none that they need.
     extensions: Vec<(String, String)>,
     pub roles: Roles,
@@ -53,16 +53,16 @@ pub struct Rewriter {
 }
 
 impl Rewriter {
-    pub fn new(options: Options, survey: Survey) -> Self {
-        let first = Draft::new(0, &options.database, None, &survey);
-        let heritage = first.heritage(&survey).filter(|_| options.mode != Mode::Add);
+    pub fn new(options: Options, catalog: Catalog) -> Self {
+        let first = Draft::new(0, &options.database, None, &catalog);
+        let heritage = first.heritage(&catalog).filter(|_| options.mode != Mode::Add);
         Self {
             extensions: heritage.map(|found| found.extensions.clone()).unwrap_or_default(),
-            roles: Roles::new(survey.roles.clone(), options.roles),
-            omissions: Omissions::new(options.omissions.clone(), &survey.extensions),
+            roles: Roles::new(catalog.roles.clone(), options.roles),
+            omissions: Omissions::new(options.omissions.clone(), &catalog.extensions),
             drafts: vec![first],
             options,
-            survey,
+            catalog,
             current: Some(0),
             skipped: String::new(),
             keeps_rows: true,
@@ -81,11 +81,11 @@ impl Rewriter {
 
     /// Makes that database.
     pub fn preparation(&self) -> Option<String> {
-        (!self.is_adding()).then(|| self.drafts[0].creation(&self.survey) + ";")
+        (!self.is_adding()).then(|| self.drafts[0].creation(&self.catalog) + ";")
     }
 
     pub fn check_first(&self) -> Result<()> {
-        self.drafts[0].check(&self.survey, self.options.mode)
+        self.drafts[0].check(&self.catalog, self.options.mode)
     }
 
     /// On one line, like all that is added, so that an error's line is the file's.
@@ -154,7 +154,7 @@ impl Rewriter {
         }
         let (at, creation) = match next {
             Some(at) => (at, String::new()),
-            None => self.add_draft(&source).map(|at| (at, self.drafts[at].creation(&self.survey) + ";"))?,
+            None => self.add_draft(&source).map(|at| (at, self.drafts[at].creation(&self.catalog) + ";"))?,
         };
         self.current = Some(at);
         Ok(format!("{leaving} {creation} \\connect {} \\\\", self.drafts[at].working_name()))
@@ -170,17 +170,17 @@ impl Rewriter {
         ensure!(self.drafts.len() <= MOST_DATABASES, "it has more than {MOST_DATABASES} databases. Dump them in parts");
         let is_taken = self.drafts.iter().any(|draft| draft.is_wanted && draft.name == *database);
         let name = match source {
-            MAINTENANCE if is_taken || !is_chosen && self.drafts[0].check(&self.survey, *mode).is_err() => {
+            MAINTENANCE if is_taken || !is_chosen && self.drafts[0].check(&self.catalog, *mode).is_err() => {
                 MAINTENANCE_MOVED
             }
             MAINTENANCE => database,
             _ if *is_chosen => database,
             _ => source,
         };
-        let mut draft = Draft::new(self.drafts.len(), name, Some(source), &self.survey);
+        let mut draft = Draft::new(self.drafts.len(), name, Some(source), &self.catalog);
         if self.roles.was_there(&draft.tenancy.owner) {
             draft.tenancy.is_named = true;
-            if !self.survey.databases.contains_key(name) {
+            if !self.catalog.databases.contains_key(name) {
                 "postgres".clone_into(&mut draft.tenancy.owner);
             }
         }
@@ -196,13 +196,13 @@ impl Rewriter {
                 "it has several databases, and two would be called {}. Leave out --dbname, or dump them one by one",
                 draft.name
             );
-            let is_in_use = self.survey.databases.get(&draft.name).is_some_and(|database| !database.is_empty());
+            let is_in_use = self.catalog.databases.get(&draft.name).is_some_and(|database| !database.is_empty());
             ensure!(
                 !is_in_use || draft.is_created || draft.name == self.options.database,
                 "it connects to {0}, which is not empty, and does not create it. To replace that, give --dbname {0} --replace",
                 draft.name
             );
-            draft.check(&self.survey, self.options.mode)?;
+            draft.check(&self.catalog, self.options.mode)?;
             self.drafts[at].is_wanted = true;
         }
         Ok(())
@@ -377,7 +377,7 @@ impl Rewriter {
             if found.example.is_some() {
                 self.want(at)?;
             } else if *is_created {
-                let is_free = self.survey.databases.get(name).is_none_or(|database| database.is_empty());
+                let is_free = self.catalog.databases.get(name).is_none_or(|database| database.is_empty());
                 ensure!(
                     is_free,
                     "it has nothing in the database {name}, which has data here. If that is to go, drop it first"

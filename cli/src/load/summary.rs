@@ -42,7 +42,7 @@ impl Summary {
             let (owner, adopts) =
                 (draft.tenancy.owner.clone(), done.adopting().any(|other| other.number == draft.number));
             let is_apart =
-                |role: &&String| adopts && !done.survey.memberships.contains(&((*role).clone(), owner.clone()));
+                |role: &&String| adopts && !done.catalog.memberships.contains(&((*role).clone(), owner.clone()));
             let other_owners: Vec<String> =
                 draft.tenancy.other_owners.iter().filter(|other| **other != owner).filter(is_apart).cloned().collect();
             let owner_has_all_rights = adopts && other_owners.is_empty();

@@ -163,11 +163,11 @@ pub async fn write(context: &Context, namespace: &str, step: &Step) -> Result<()
 async fn send(context: &Context, namespace: &str, step: &Step) -> Result<(), Error> {
     let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &step.key.kind.resource());
     let name = &step.key.name;
-    let post = signed();
-    let patch = PatchParams { field_manager: post.field_manager.clone(), ..PatchParams::default() };
+    let params = signed();
+    let patch = PatchParams { field_manager: params.field_manager.clone(), ..PatchParams::default() };
     let typed = |json: &Value| serde_json::from_value(json.clone()).map_err(kube::Error::SerdeError);
     let done = match &step.write {
-        Write::Create(object) => call(api.create(&post, &typed(object)?)).await.map(|_| "created")?,
+        Write::Create(object) => call(api.create(&params, &typed(object)?)).await.map(|_| "created")?,
         Write::Patch(changes) => call(api.patch(name, &patch, &Patch::Merge(changes))).await.map(|_| "patched")?,
         Write::Strategic(changes) => {
             call(api.patch(name, &patch, &Patch::Strategic(changes))).await.map(|_| "patched")?
@@ -179,7 +179,7 @@ async fn send(context: &Context, namespace: &str, step: &Step) -> Result<(), Err
             // The generation that is expected, so that a second write is seldom needed.
             let (mut object, expected) = (object.clone(), object["metadata"]["generation"].as_i64().unwrap_or(0) + 1);
             object["metadata"]["annotations"][STAMP_ANNOTATION] = stamp(digest, expected).into();
-            let written = call(api.replace(name, &post, &typed(&object)?)).await?.metadata;
+            let written = call(api.replace(name, &params, &typed(&object)?)).await?.metadata;
             if written.generation != Some(expected) {
                 let stamped = json!({"metadata": {
                     "resourceVersion": written.resource_version,

@@ -71,10 +71,10 @@ impl<'a> Lease<'a> {
             Some(lease) => Some(lease),
             None => call(self.api.get_opt(LEASE)).await?,
         };
-        let (exists, post) = (stored.is_some(), PostParams::default());
+        let (exists, params) = (stored.is_some(), PostParams::default());
         self.written = match self.candidate.acquire(stored, Instant::now(), Timestamp::now()) {
-            Some(lease) if exists => Some(call(self.api.replace(LEASE, &post, &lease)).await?),
-            Some(lease) => Some(call(self.api.create(&post, &lease)).await?),
+            Some(lease) if exists => Some(call(self.api.replace(LEASE, &params, &lease)).await?),
+            Some(lease) => Some(call(self.api.create(&params, &lease)).await?),
             None => None,
         };
         self.has_joined.set(true);

@@ -1,28 +1,28 @@
 use howdah_packaging::{self, NAMESPACE, Values};
 use serde_json::{Value, json};
 
-use crate::tools::{Desk, assert_same, find, in_checkout, objects_in, shipped, title};
+use crate::tools::{Workdir, assert_same, find, in_checkout, objects_in, shipped, title};
 use crate::world::merge_patch;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-fn packaged() -> Desk {
-    let desk = Desk::new();
-    desk.tool("helm", &["package", &in_checkout("deploy/chart")]).unwrap();
-    desk
+fn packaged() -> Workdir {
+    let workdir = Workdir::new();
+    workdir.tool("helm", &["package", &in_checkout("deploy/chart")]).unwrap();
+    workdir
 }
 
-fn render(desk: &Desk, namespace: &str, values: &Value) -> Result<Vec<Value>, String> {
-    desk.write("given.json", &values.to_string());
+fn render(workdir: &Workdir, namespace: &str, values: &Value) -> Result<Vec<Value>, String> {
+    workdir.write("given.json", &values.to_string());
     let line = format!("template any howdah-{VERSION}.tgz --kube-version 1.33.1-eks -f given.json -n {namespace}");
-    Ok(objects_in(&desk.tool("helm", &line.split(' ').collect::<Vec<_>>())?))
+    Ok(objects_in(&workdir.tool("helm", &line.split(' ').collect::<Vec<_>>())?))
 }
 
 #[test]
 #[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn the_packaged_chart_renders_the_plain_manifests_of_every_mode() {
-    let desk = packaged();
-    let printed = |flags: &str| objects_in(&desk.operator(&format!("manifest {flags}")).unwrap());
+    let workdir = packaged();
+    let printed = |flags: &str| objects_in(&workdir.operator(&format!("manifest {flags}")).unwrap());
     let modes = [
         (shipped("deploy/howdah.yaml"), json!({})),
         (printed("--namespaces a,no"), json!({"namespaces": ["a", "no"]})),
@@ -38,7 +38,7 @@ fn the_packaged_chart_renders_the_plain_manifests_of_every_mode() {
     ];
     for (mut plain, values) in modes {
         assert_eq!(title(&plain.remove(0)), "Namespace howdah-system");
-        assert_same(render(&desk, NAMESPACE, &values).unwrap(), plain);
+        assert_same(render(&workdir, NAMESPACE, &values).unwrap(), plain);
     }
 }
 
@@ -93,13 +93,13 @@ fn with_defaults(given: &Value) -> Values {
 #[test]
 #[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn every_value_has_an_effect_and_the_same_one_in_helm() {
-    let (desk, mut given) = (packaged(), json!({}));
+    let (workdir, mut given) = (packaged(), json!({}));
     let mut before = howdah_packaging::objects("ops", &Values::default());
     for (path, value) in every_value() {
         merge_patch(&mut given, &path.rsplit('.').fold(value, |value, field| json!({field: value})));
         let objects = howdah_packaging::objects("ops", &with_defaults(&given));
         assert!(objects != before, "{path} changes nothing");
-        assert_same(render(&desk, "ops", &given).unwrap(), objects.clone());
+        assert_same(render(&workdir, "ops", &given).unwrap(), objects.clone());
         before = objects;
     }
     let pod = &find(&before, "CronJob")["spec"]["jobTemplate"]["spec"]["template"];
@@ -123,7 +123,7 @@ fn a_value_that_can_be_empty_can_be_null() {
 #[test]
 #[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn a_bad_value_is_refused_by_name() {
-    let desk = packaged();
+    let workdir = packaged();
     let too_many: Vec<String> = (0..51).map(|number| format!("n{number}")).collect();
     let cases = [
         (json!({"namespace": ["sales"]}), "namespace"),
@@ -140,22 +140,22 @@ fn a_bad_value_is_refused_by_name() {
         (json!({"podLabels": {"cost": 7}}), "podLabels"),
     ];
     for (values, name) in cases {
-        let complaint = render(&desk, "ops", &values).unwrap_err();
+        let complaint = render(&workdir, "ops", &values).unwrap_err();
         assert!(complaint.contains("schema") && complaint.contains(name), "{values}: {complaint}");
     }
-    let old = desk.tool("helm", &["template", &format!("howdah-{VERSION}.tgz"), "--kube-version", "1.32.9"]);
+    let old = workdir.tool("helm", &["template", &format!("howdah-{VERSION}.tgz"), "--kube-version", "1.32.9"]);
     assert!(old.unwrap_err().contains("kubeVersion"));
 }
 
 #[test]
 #[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn it_works_as_a_subchart() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     let dependency = json!({"name": "howdah", "version": VERSION, "condition": "howdah.enabled"});
     let chart = json!({"apiVersion": "v2", "name": "platform", "version": "1.0.0", "dependencies": [dependency]});
-    desk.write("Chart.yaml", &chart.to_string());
-    desk.write("values.yaml", "{global: {region: north}, howdah: {enabled: true}}");
-    desk.tool("helm", &["package", &in_checkout("deploy/chart"), "--destination", "charts"]).unwrap();
-    let rendered = desk.tool("helm", &["template", ".", "--kube-version", "1.33.0", "-n", "ops"]).unwrap();
+    workdir.write("Chart.yaml", &chart.to_string());
+    workdir.write("values.yaml", "{global: {region: north}, howdah: {enabled: true}}");
+    workdir.tool("helm", &["package", &in_checkout("deploy/chart"), "--destination", "charts"]).unwrap();
+    let rendered = workdir.tool("helm", &["template", ".", "--kube-version", "1.33.0", "-n", "ops"]).unwrap();
     assert_same(objects_in(&rendered), howdah_packaging::objects("ops", &Values::default()));
 }

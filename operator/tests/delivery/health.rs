@@ -5,7 +5,7 @@ use howdah_planner::model::kind::Kind::{PersistentVolumeClaim, Pod, PostgresBack
 use serde_json::{Value, json};
 
 use crate::live::Live;
-use crate::tools::{Desk, shipped};
+use crate::tools::{Workdir, shipped};
 use crate::world::World;
 
 fn lua(value: &Value) -> String {
@@ -20,8 +20,8 @@ fn lua(value: &Value) -> String {
 
 /// The status and the message. As in Argo CD, the script has few libraries, and none for strings.
 fn judge(kind: &str, object: &Value) -> String {
-    let (desk, settings) = (Desk::new(), shipped("deploy/argocd/argocd-cm.yaml").remove(0));
-    desk.write(
+    let (workdir, settings) = (Workdir::new(), shipped("deploy/argocd/argocd-cm.yaml").remove(0));
+    workdir.write(
         "check.lua",
         settings["data"][format!("resource.customizations.health.howdah.dev_{kind}")].as_str().unwrap(),
     );
@@ -31,7 +31,7 @@ fn judge(kind: &str, object: &Value) -> String {
          io.write(health.status .. ': ' .. health.message)",
         lua(object)
     );
-    desk.tool("lua", &["-e", &program]).unwrap()
+    workdir.tool("lua", &["-e", &program]).unwrap()
 }
 
 fn health(world: &World) -> String {

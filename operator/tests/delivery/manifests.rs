@@ -5,10 +5,10 @@ use std::fs;
 use howdah_packaging::{self, Values};
 use serde_json::{Value, json};
 
-use crate::tools::{Desk, assert_same, find, in_checkout, objects_in, shipped, title};
+use crate::tools::{Workdir, assert_same, find, in_checkout, objects_in, shipped, title};
 
 fn printed(flags: &str) -> Vec<Value> {
-    objects_in(&Desk::new().operator(&format!("manifest {flags}")).unwrap())
+    objects_in(&Workdir::new().operator(&format!("manifest {flags}")).unwrap())
 }
 
 fn variable<'a>(template: &'a Value, name: &str) -> &'a Value {
@@ -65,14 +65,14 @@ fn a_bad_flag_is_refused_and_an_empty_list_is_not_taken_for_the_whole_cluster() 
         ("--image howdah@sha256:12", "--image"),
     ];
     for (flags, named) in cases {
-        let complaint = Desk::new().operator(&format!("manifest {flags}")).unwrap_err();
+        let complaint = Workdir::new().operator(&format!("manifest {flags}")).unwrap_err();
         assert!(complaint.contains(named), "{flags}: {complaint}");
     }
 }
 
 #[test]
 fn words_that_kubectl_would_take_for_booleans_are_quoted() {
-    let text = Desk::new().operator("manifest --namespaces no").unwrap();
+    let text = Workdir::new().operator("manifest --namespaces no").unwrap();
     assert!(text.contains("namespace: 'no'\n") && text.contains("- 'Off'\n"));
 }
 
@@ -92,14 +92,14 @@ fn no_tool_and_no_deletion_by_label_removes_the_definitions() {
 #[test]
 #[ignore = "needs Helm and Kustomize: run ./dev test unit"]
 fn an_overlay_moves_the_operator_and_renames_the_images_that_it_hands_out() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     for name in ["kustomization.yaml", "kustomize-images.yaml", "howdah.yaml"] {
-        desk.write(&format!("base/{name}"), &fs::read_to_string(in_checkout(&format!("deploy/{name}"))).unwrap());
+        workdir.write(&format!("base/{name}"), &fs::read_to_string(in_checkout(&format!("deploy/{name}"))).unwrap());
     }
     let images = json!([{"name": "howdah", "newName": "mirror/howdah", "newTag": "2"}]);
     let overlay = json!({"resources": ["../base"], "namespace": "ops", "images": images});
-    desk.write("overlay/kustomization.yaml", &overlay.to_string());
-    let mut built = objects_in(&desk.tool("kustomize", &["build", "overlay"]).unwrap());
+    workdir.write("overlay/kustomization.yaml", &overlay.to_string());
+    let mut built = objects_in(&workdir.tool("kustomize", &["build", "overlay"]).unwrap());
     assert_eq!(title(&built.remove(0)), "Namespace ops");
     // Kustomize takes a kind that it does not know for a namespaced one, and the API server ignores that.
     for policy in built.iter_mut().filter(|it| title(it).starts_with("ValidatingAdmissionPolicy")) {
@@ -147,11 +147,11 @@ fn the_bundle_has_the_manifests_operator_and_rights_and_the_catalog_leads_to_it(
 
 #[test]
 fn a_release_names_its_image_in_every_file_that_has_one() {
-    let desk = Desk::new();
-    desk.operator("generate").unwrap();
-    assert_eq!(desk.operator("generate").unwrap(), "");
+    let workdir = Workdir::new();
+    workdir.operator("generate").unwrap();
+    assert_eq!(workdir.operator("generate").unwrap(), "");
     assert_eq!(
-        desk.operator("generate --image mirror/howdah").unwrap().lines().collect::<Vec<_>>(),
+        workdir.operator("generate --image mirror/howdah").unwrap().lines().collect::<Vec<_>>(),
         [
             "deploy/chart/values.yaml",
             "deploy/howdah.yaml",

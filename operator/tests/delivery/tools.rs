@@ -43,9 +43,9 @@ pub fn assert_same(mut left: Vec<Value>, mut right: Vec<Value>) {
     }
 }
 
-pub struct Desk(tempfile::TempDir);
+pub struct Workdir(tempfile::TempDir);
 
-impl Desk {
+impl Workdir {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }

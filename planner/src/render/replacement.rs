@@ -36,7 +36,8 @@ pub fn render(view: &View, action: &Action, plan: &mut Plan) {
                 PauseReason::NoPrimary => "there is no primary to copy",
                 PauseReason::CloneFails => "its clone fails, and the old instance is back",
             };
-            let event = Event::warning("ReplacementPaused", format!("{} gives up its turn, because {why}.", new.name));
+            let event =
+                Event::warning("ReplacementPaused", format!("{} gives up its permit, because {why}.", new.name));
             plan.push(set_permit(view, new, false).map(|step| step.announced(event)));
         }
         Action::Remove(removal) => remove(view, removal, plan),
@@ -111,7 +112,7 @@ fn hindered(name: &str, hindrance: &Hindrance) -> String {
         Hindrance::NoPrimary => format!("{name} is not replaced while there is no primary to copy."),
         Hindrance::OtherReplacement => format!("{name} waits for this cluster's other replacement."),
         Hindrance::NoPermit => format!(
-            "{name} waits for its turn, because {} replacements are under way: see \
+            "{name} waits for a permit, because {} replacements are under way: see \
              `kubectl get statefulsets -A -l {REPLACEMENT_PERMIT_LABEL}`.",
             Permit::COUNT
         ),

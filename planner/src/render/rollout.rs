@@ -131,7 +131,7 @@ fn describe_wait(view: &View, wait: &Wait, outdated: &[&Instance]) -> Option<Str
             format!("{what} waits for spec.maintenanceWindow, which opens at {opening:.0}.")
         }
         Wait::AgentPermit => format!(
-            "The agents wait for their turn, because {} are being updated: see `kubectl get pods -A -l {AGENT_PERMIT_LABEL}`.",
+            "The agents wait for a permit, because {} are being updated: see `kubectl get pods -A -l {AGENT_PERMIT_LABEL}`.",
             Permit::COUNT
         ),
     })

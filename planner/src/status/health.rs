@@ -41,7 +41,8 @@ fn of_spec_in_force(view: &View, ready: &Finding, plan: &Plan) -> Finding {
             if plan.waits.is_empty() { "The spec is not met yet.".to_owned() } else { sentences(&plan.waits) };
         Finding::no(if plan.progress == Progress::Deferred { Reason::Deferred } else { Reason::Changing }, message)
     } else if copies < view.full_copies() || voters != view.instances.current.len() {
-        let message = format!("The record claims {copies} copies on {voters} voters, and the primary is adjusting it.");
+        let message =
+            format!("The record guarantees {copies} copies on {voters} voters, and the primary is adjusting it.");
         Finding::no(Reason::TooFewCopies, message)
     } else if !plan.unmet.is_empty() {
         Finding::no(Reason::Provisioning, sentences(&plan.unmet))

@@ -129,7 +129,7 @@ fn no_quorum(view: &View, needed: usize) -> String {
              `kubectl -n {} annotate --overwrite configmap {} {}={request}`.",
             view.snapshot.namespace,
             names::leadership(view.name()),
-            Verb::Promote.annotation(),
+            Verb::Force.annotation(),
         );
     }
     message

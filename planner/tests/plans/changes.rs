@@ -194,14 +194,14 @@ fn the_default_image_moves_only_when_it_is_followed_and_only_within_its_major() 
 }
 
 #[test]
-fn agents_are_updated_one_at_a_time_when_the_fleet_has_a_turn_and_a_bad_one_is_taken_back() {
+fn agents_are_updated_one_at_a_time_when_the_fleet_has_a_permit_and_a_bad_one_is_taken_back() {
     let mut live = Live::new(3);
     live.edit(json!({"agentUpdates": "Pinned"}));
     live.world.environment.agent_image = "howdah:2".into();
     assert_eq!(live.settle(), "");
     live.world.snapshot.agent_permits_taken = 3;
     assert_eq!(live.edit(json!({"agentUpdates": null})), "");
-    live.world.expect(Reconciling, "True Changing", "wait for their turn");
+    live.world.expect(Reconciling, "True Changing", "wait for a permit");
     live.world.snapshot.agent_permits_taken = 0;
     assert_eq!(live.settle(), "agent 3, agent 2, agent 1");
     assert_settled(&live);

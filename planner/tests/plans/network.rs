@@ -64,7 +64,7 @@ fn the_poolers_pods_follow_the_agents_and_none_is_stopped_while_it_has_clients()
     let spec = |world: &World| world.get(Deployment, "shop-pooler")["spec"].clone();
     assert_eq!(spec(&world)["template"]["spec"]["initContainers"][0]["image"], "howdah:2");
     // Whether the pod is in the Service, and in its ReplicaSet, and whether Kubernetes keeps the old ones.
-    let standing = |world: &World| {
+    let remaining = |world: &World| {
         let (labels, service) =
             (&world.get(Pod, "shop-pooler-a")["metadata"]["labels"], world.get(Service, "shop-pooler"));
         let serves = service["spec"]["selector"].as_object().unwrap().iter().all(|(name, it)| labels[name] == *it);
@@ -72,14 +72,14 @@ fn the_poolers_pods_follow_the_agents_and_none_is_stopped_while_it_has_clients()
     };
     for name in ["shop-pooler-c", "shop-pooler-d"] {
         world.add(Pod, name, spec(&world)["template"].clone());
-        assert!(step(&mut world).is_empty() && standing(&world) == [true; 3]);
+        assert!(step(&mut world).is_empty() && remaining(&world) == [true; 3]);
         world.edit(Pod, name, readiness("True"));
     }
     assert_eq!(
         step(&mut world),
         ["patch Pod shop-pooler-a", "patch Pod shop-pooler-b", "patch Deployment shop-pooler"]
     );
-    assert!(step(&mut world).is_empty() && standing(&world) == [false; 3]);
+    assert!(step(&mut world).is_empty() && remaining(&world) == [false; 3]);
     world.edit(Pod, "shop-pooler-a", readiness("False"));
     assert_eq!(step(&mut world), ["delete Pod shop-pooler-a"]);
     world.snapshot.now += jiff::SignedDuration::from_hours(25);

@@ -98,7 +98,7 @@ fn instances_that_began_in_one_zone_end_in_three_with_no_switchover() {
 }
 
 #[test]
-fn nothing_moves_without_a_better_place_a_turn_or_the_window() {
+fn nothing_moves_without_a_better_place_a_permit_or_the_window() {
     let window = json!({"maintenanceWindow": {"cron": "0 3 * * *", "duration": "1h"}});
     let obstacles: [&dyn Fn(&mut Live); 5] = [
         &|live| give_nodes(&mut live.world, "aa", &json!({})),

@@ -66,7 +66,7 @@ fn peers(world: &World) -> String {
     ordinals.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")
 }
 
-fn turns(world: &World) -> usize {
+fn permits(world: &World) -> usize {
     let objects = world.snapshot.objects.values();
     objects.filter(|object| !object["metadata"]["labels"]["howdah.dev/replacing"].is_null()).count()
 }
@@ -101,7 +101,7 @@ fn voting() -> World {
 #[test]
 fn the_old_volume_is_kept_until_the_new_instance_votes() {
     let mut world = begun();
-    assert_eq!((peers(&world).as_str(), turns(&world)), ("1 2 3", 1));
+    assert_eq!((peers(&world).as_str(), permits(&world)), ("1 2 3", 1));
     for phase in [Phase::Cloning, Phase::Streaming] {
         run(&mut world, 12, phase);
         assert_eq!(settle(&mut world), NOTHING);
@@ -113,7 +113,7 @@ fn the_old_volume_is_kept_until_the_new_instance_votes() {
     assert_eq!(settle(&mut world), REMOVE_OLD);
     world.expect(Healthy, "True AllInstancesReady", "");
     world.expect(Reconciling, "False Settled", "");
-    assert_eq!((world.snapshot.status.instances.len(), turns(&world)), (3, 0));
+    assert_eq!((world.snapshot.status.instances.len(), permits(&world)), (3, 0));
 
     lose(&mut world, 12, 15);
     assert_eq!(settle(&mut world), ["create PersistentVolumeClaim shop-22", "create StatefulSet shop-22"]);
@@ -132,10 +132,10 @@ fn a_clone_that_fails_gives_way_to_the_old_instance() {
     let mut world = cloning();
     world.answer(12).problem = Some(howdah_contract::report::Problem::default());
     world.settle();
-    assert_eq!((peers(&world).as_str(), turns(&world)), ("1 3 12", 1));
+    assert_eq!((peers(&world).as_str(), permits(&world)), ("1 3 12", 1));
     run(&mut world, 2, Phase::Detached);
     assert_eq!(settle(&mut world), NOTHING);
-    assert_eq!((peers(&world).as_str(), turns(&world)), ("1 2 3", 0));
+    assert_eq!((peers(&world).as_str(), permits(&world)), ("1 2 3", 0));
 }
 
 #[test]
@@ -207,16 +207,16 @@ fn a_name_that_is_taken_stalls_the_replacement() {
 }
 
 #[test]
-fn a_replacement_with_nowhere_to_go_frees_its_turn_and_clones_only_with_another() {
+fn a_replacement_with_nowhere_to_go_frees_its_permit_and_clones_only_with_another() {
     let mut world = begun();
     pass_minutes(&mut world, 2);
-    assert_eq!((settle(&mut world).len(), turns(&world)), (0, 0));
+    assert_eq!((settle(&mut world).len(), permits(&world)), (0, 0));
     world.expect(Stalled, "True Unschedulable", "shop-12 cannot be scheduled");
     run(&mut world, 12, Phase::Cloning);
     for (taken, expected) in [(3, ("1 2 3", 0)), (2, ("1 3 12", 1))] {
         world.snapshot.replacement_permits_taken = taken;
         assert_eq!(settle(&mut world), NOTHING);
-        assert_eq!((peers(&world).as_str(), turns(&world)), expected);
+        assert_eq!((peers(&world).as_str(), permits(&world)), expected);
     }
 }
 
@@ -233,7 +233,7 @@ fn whatever_happens_midway_no_volume_goes_before_its_replacement_votes() {
         world.settle();
         pass_minutes(world, 2);
     };
-    // The stage and what happens then; what is deleted, whom agents are told of, and the turns still held.
+    // The stage and what happens then; what is deleted, whom agents are told of, and the permits still held.
     type Case<'a> = (fn() -> World, &'a [Change], &'a [&'a str], &'a str, usize);
     let cases: [Case; 15] = [
         (begun, &[old_returns], &REMOVE_NEW, "1 2 3", 0),
@@ -256,7 +256,7 @@ fn whatever_happens_midway_no_volume_goes_before_its_replacement_votes() {
         let mut world = stage();
         changes.iter().for_each(|change| change(&mut world));
         assert_eq!(settle(&mut world), deleted, "case {number}");
-        assert_eq!((peers(&world).as_str(), turns(&world)), (told, held), "case {number}");
+        assert_eq!((peers(&world).as_str(), permits(&world)), (told, held), "case {number}");
         assert_eq!(world.config().leaving.contains("shop-2"), number == 13, "case {number}");
     }
 }
@@ -283,7 +283,7 @@ fn an_operator_that_dies_between_two_writes_is_carried_on_by_the_next() {
     let mut world = overdue();
     world.pass();
     world.remove(StatefulSet, "shop-12");
-    assert_eq!((settle(&mut world), turns(&world)), (vec!["create StatefulSet shop-12".to_owned()], 0));
+    assert_eq!((settle(&mut world), permits(&world)), (vec!["create StatefulSet shop-12".to_owned()], 0));
     run(&mut world, 12, Phase::Cloning);
     let verdict = accept(&world.snapshot, &world.environment);
     assert_eq!(plan(&world.snapshot, verdict.view.as_ref()).with_permit.len(), 1);
@@ -335,11 +335,11 @@ fn the_last_instance_is_copied_after_a_forced_promotion_though_it_admits_no_clie
     world.answer(12).has_data = false;
     pass_minutes(&mut world, 5);
     world.settle();
-    assert_eq!((turns(&world), peers(&world).as_str()), (1, "1 3 12"));
+    assert_eq!((permits(&world), peers(&world).as_str()), (1, "1 3 12"));
 }
 
 #[test]
-fn a_cluster_that_hibernates_gives_its_turn_back() {
+fn a_cluster_that_hibernates_gives_its_permit_back() {
     let mut world = World::healthy(3);
     lose(&mut world, 2, 15);
     assert_eq!(settle(&mut world), BEGIN);

@@ -1,4 +1,4 @@
-//! Suspecting a primary, opening an election, fencing, and choosing the winner.
+//! Suspecting a primary, opening an election, disconnecting, and choosing the winner.
 
 use std::cmp::Reverse;
 
@@ -60,27 +60,27 @@ impl Node {
     }
 
     /// Fixes this member's answer to the open election, once its promise is stored and its WAL cannot grow.
-    pub(super) fn note_fence(&mut self) {
+    pub(super) fn note_disconnection(&mut self) {
         let Some(epoch) = self.stored.record.as_ref().map(|record| record.epoch) else { return };
         let promised = epoch == self.epoch() && self.stored.term.is_none() && self.stored.id == self.durable.id;
-        if !promised || !self.votes() || self.fenced_at().is_some() || self.is_foreign() {
+        if !promised || !self.votes() || self.disconnected_at().is_some() || self.is_foreign() {
             return;
         }
-        let is_fenced = |settings: Option<&Settings>| {
-            settings.is_some_and(|settings| settings.replication_mode == ReplicationMode::Fenced)
+        let is_disconnected = |settings: Option<&Settings>| {
+            settings.is_some_and(|settings| settings.replication_mode == ReplicationMode::Disconnected)
         };
         let end = match self.settled_server() {
             Some(Server::Stopped { end }) => *end,
-            Some(Server::Standby(standby)) => {
-                standby.end.filter(|_| is_fenced(self.written.as_ref()) && is_fenced(standby.settings.as_ref()))
-            }
+            Some(Server::Standby(standby)) => standby
+                .end
+                .filter(|_| is_disconnected(self.written.as_ref()) && is_disconnected(standby.settings.as_ref())),
             Some(Server::Starting | Server::Silent | Server::Primary(_)) | None => None,
         };
-        self.fenced = end.map(|end| (epoch, end));
+        self.disconnected = end.map(|end| (epoch, end));
     }
 
-    pub(super) fn fenced_at(&self) -> Option<Position> {
-        self.fenced.filter(|(epoch, _)| *epoch == self.epoch() && self.votes()).map(|(_, end)| end)
+    pub(super) fn disconnected_at(&self) -> Option<Position> {
+        self.disconnected.filter(|(epoch, _)| *epoch == self.epoch() && self.votes()).map(|(_, end)| end)
     }
 
     /// Names the voter that holds the most, once a read quorum has answered.
@@ -90,10 +90,10 @@ impl Node {
         for voter in &record.voter_set.voters {
             let (end, stopping, slots) = match self.report_of(voter) {
                 _ if Some(voter.id) == self.durable.id => {
-                    (self.fenced_at(), self.stopping_since.is_some(), self.slot_copies())
+                    (self.disconnected_at(), self.stopping_since.is_some(), self.slot_copies())
                 }
                 Some(report) => {
-                    (self.word_of(voter).and_then(|report| report.fenced_at), report.stopping, report.slot_copies)
+                    (self.word_of(voter).and_then(|report| report.disconnected_at), report.stopping, report.slot_copies)
                 }
                 None => continue,
             };

@@ -60,7 +60,7 @@ impl Node {
     }
 
     pub(super) fn is_asked_to_force(&self, record: &Record) -> bool {
-        self.request(Verb::Promote) == Some(&self.instance)
+        self.request(Verb::Force) == Some(&self.instance)
             && self.has_data()
             && !self.is_foreign()
             && self.is_abandoned(record)

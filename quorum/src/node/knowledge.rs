@@ -157,11 +157,11 @@ impl Node {
     fn learn_outcome(&mut self, outcome: Outcome) {
         let Some(action) = self.action.take() else { return };
         self.aborting = false;
-        self.follow.rewinding &= !matches!(action, Action::Rewind(_) | Action::Realign(..));
+        self.follow.rewinding &= !matches!(action, Action::Rewind(_) | Action::Resync(..));
         let done = outcome == Outcome::Done;
         match outcome {
             Outcome::Done => self.actions = Retry::default(),
-            Outcome::Failed if matches!(action, Action::Clone(_) | Action::Realign(..)) => {
+            Outcome::Failed if matches!(action, Action::Clone(_) | Action::Resync(..)) => {
                 self.actions.failed(self.now, LONGEST_COPY_BACKOFF)
             }
             Outcome::Failed => self.actions.failed(self.now, LONGEST_ACTION_BACKOFF),
@@ -179,10 +179,10 @@ impl Node {
             Action::Clone(upstream) | Action::Rewind(upstream) if done => {
                 self.durable.repair = None;
                 self.durable.follows = Some(upstream.epoch);
-                self.durable.relayed = None;
+                self.durable.followed_source_after = None;
                 self.follow.note_progress(self.now);
             }
-            Action::Realign(..) if done => self.durable.repair = None,
+            Action::Resync(..) if done => self.durable.repair = None,
             // A volume that cannot take the copy must still be repaired.
             Action::KeepWal { .. } => self.follow.kept_wal = done || self.actions.failures >= 3,
             Action::Promote { .. } if done => self.lead.promoting = true,
@@ -193,7 +193,7 @@ impl Node {
             | Action::Forget(_)
             | Action::Clone(_)
             | Action::Rewind(_)
-            | Action::Realign(..)
+            | Action::Resync(..)
             | Action::Promote { .. }
             | Action::Mark
             | Action::Checkpoint

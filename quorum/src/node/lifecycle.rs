@@ -13,7 +13,7 @@ pub(super) fn can_abort(action: &Action) -> bool {
         Action::Initdb
             | Action::Clone(_)
             | Action::Rewind(_)
-            | Action::Realign(..)
+            | Action::Resync(..)
             | Action::Checkpoint
             | Action::Stop(Shutdown::Clean)
     )
@@ -25,7 +25,7 @@ impl Node {
         if let Some(Action::Clone(upstream) | Action::Rewind(upstream)) = &self.action {
             return self.action.clone().filter(|_| upstream.epoch == record.epoch && !observation.stopping);
         }
-        if matches!(self.action, Some(Action::Realign(..))) {
+        if matches!(self.action, Some(Action::Resync(..))) {
             return self.action.clone().filter(|_| self.leads() && !observation.stopping);
         }
         if self.action == Some(Action::Initdb) {
@@ -77,13 +77,13 @@ impl Node {
 
     fn must_stop_at_once(&mut self, record: &Record, observation: &Observation) -> bool {
         let term = self.durable.term.as_ref();
-        if observation.server.relays() {
-            // It acknowledges nothing, and can be fenced as it runs.
+        if observation.server.is_standby_leader() {
+            // It acknowledges nothing, and can be disconnected as it runs.
             return term.is_some() && !self.term_is_over(record) && self.must_give_up(record, observation);
         }
-        let is_relays = |term: &Term| record.replica.is_some() && term.epoch == record.epoch;
+        let is_standby_leaders = |term: &Term| record.replica.is_some() && term.epoch == record.epoch;
         if let Server::Primary(primary) = &observation.server
-            && term.is_none_or(|term| term.timeline != primary.timeline || is_relays(term))
+            && term.is_none_or(|term| term.timeline != primary.timeline || is_standby_leaders(term))
         {
             // Its WAL is on a timeline that nobody reserved for it, so its position would mislead an election.
             self.durable.id = None;
@@ -99,10 +99,11 @@ impl Node {
 
     fn revise_durable(&mut self, record: &Record, observation: &Observation) {
         let stopped = observation.server.is_stopped();
-        if (stopped || observation.server.relays()) && self.term_is_over(record) {
+        if (stopped || observation.server.is_standby_leader()) && self.term_is_over(record) {
             self.durable.term = None;
         }
-        self.durable.relayed = self.durable.relayed.or(record.replica.map(|replica| replica.own));
+        self.durable.followed_source_after =
+            self.durable.followed_source_after.or(record.replica.map(|replica| replica.own));
         let is_placed = self.votes() || self.durable.follows.is_some() || self.durable.repair.is_some();
         if is_placed || observation.data == Data::Absent {
             self.durable.returned = None;
@@ -138,7 +139,7 @@ impl Node {
         self.durable.repair = repair;
         self.durable.term = None;
         self.durable.follows = None;
-        self.fenced = None;
+        self.disconnected = None;
     }
 
     pub(super) fn founding(&self, record: &Record) -> Option<Record> {

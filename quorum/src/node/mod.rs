@@ -9,8 +9,8 @@ mod force;
 mod knowledge;
 mod lifecycle;
 mod primary;
-mod relay;
 mod standby;
+mod standby_leader;
 mod telling;
 
 use std::collections::BTreeMap;
@@ -61,7 +61,7 @@ pub struct Node {
     primary_end: Option<Lsn>,
     requests: Requests,
     api_reached_at: Option<Moment>,
-    fenced: Option<(Epoch, Position)>,
+    disconnected: Option<(Epoch, Position)>,
     stopping_since: Option<Moment>,
     hurry_until: Moment,
 
@@ -150,7 +150,7 @@ impl Node {
             primary_end: None,
             requests: Requests::new(),
             api_reached_at: None,
-            fenced: None,
+            disconnected: None,
             stopping_since: None,
             hurry_until: now + HURRY,
             observer: Observer::Due,
@@ -169,7 +169,7 @@ impl Node {
     pub fn step(&mut self, now: Moment, event: Event) -> Vec<Effect> {
         self.advance(now);
         self.learn(event);
-        self.note_fence();
+        self.note_disconnection();
         [self.act(), self.call().map(Effect::Call), self.probe(), self.route(), self.dismiss(), self.observe()]
             .into_iter()
             .flatten()
@@ -217,7 +217,7 @@ impl Node {
             return None;
         }
         let swap = self.record().filter(|_| !self.estranged).and_then(|record| {
-            let to = [Self::founding, Self::electing, Self::forcing, Self::relaying, Self::with_voter_set]
+            let to = [Self::founding, Self::electing, Self::forcing, Self::leading_replica, Self::with_voter_set]
                 .into_iter()
                 .find_map(|rule| rule(self, record))?;
             Some(Call::Swap { from: record.serial, to: Box::new(to) })

@@ -160,9 +160,9 @@ impl Node {
         match &self.written.as_ref().or(self.server()?.settings())?.replication_mode {
             ReplicationMode::Follow(upstream) if upstream.epoch == self.epoch() => Some(upstream),
             ReplicationMode::Follow(_)
-            | ReplicationMode::Fenced
+            | ReplicationMode::Disconnected
             | ReplicationMode::Lead { .. }
-            | ReplicationMode::Relay(_) => None,
+            | ReplicationMode::StandbyLeader(_) => None,
         }
     }
 
@@ -186,7 +186,7 @@ impl Node {
         let replication_mode = self
             .upstream()
             .filter(|_| (known || hoping) && welcome)
-            .map_or(ReplicationMode::Fenced, ReplicationMode::Follow);
+            .map_or(ReplicationMode::Disconnected, ReplicationMode::Follow);
         let mut settings = Settings {
             access: Access::Closed,
             hasty: matches!(replication_mode, ReplicationMode::Follow(_)) && self.is_changing_hands(),
@@ -209,8 +209,10 @@ impl Node {
             }
             Server::Starting | Server::Silent | Server::Primary(_) => {
                 let access = self.written.as_ref().map_or(Access::Closed, |written| written.access);
-                // With no answer and no memory of what was written, a follower's settings cannot be told from a fence.
-                let blind = self.written.is_none() && known && settings.replication_mode == ReplicationMode::Fenced;
+                // With no answer and no memory of what was written, a follower's settings cannot be told from a
+                // disconnected standby's.
+                let blind =
+                    self.written.is_none() && known && settings.replication_mode == ReplicationMode::Disconnected;
                 if blind { None } else { self.apply(Settings { access, ..settings }, server) }
             }
         }
@@ -223,7 +225,7 @@ impl Node {
         self.is_changing_hands() && others >= record.voter_set.read_quorum().max(record.voter_set.copies)
     }
 
-    /// Decides, for a fenced standby, whether it can follow the new primary as it is.
+    /// Decides, for a disconnected standby, whether it can follow the new primary as it is.
     fn compare(&mut self, record: &Record, standby: &Standby) -> Option<Action> {
         let Some(end) = standby.end else { return self.unsettle(standby) };
         let extends = self.source()?.extends(record.timeline, Position { lsn: standby.replayed, ..end });
@@ -239,11 +241,11 @@ impl Node {
             return Some(Action::Forget(end.timeline));
         }
         self.durable.follows = Some(record.epoch);
-        self.durable.relayed = record.replica.map(|replica| replica.own);
+        self.durable.followed_source_after = record.replica.map(|replica| replica.own);
         None
     }
 
-    /// A fenced server that has replayed everything and still cannot vouch for its position can after a restart.
+    /// A disconnected server that has replayed everything and still cannot vouch for its position can after a restart.
     pub(super) fn unsettle(&self, standby: &Standby) -> Option<Action> {
         let stuck = standby.starved && self.follow.starved_since.is_some_and(|since| self.since(since) >= STEADY * 2);
         (stuck && self.since(self.reign_since) >= STEADY * 2).then_some(Action::Stop(Shutdown::Clean))

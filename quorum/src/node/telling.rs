@@ -17,7 +17,7 @@ impl Node {
             slot_copies: self.slot_copies(),
             sees_primary: self.sees_primary(),
             received: self.received(),
-            fenced_at: self.fenced_at(),
+            disconnected_at: self.disconnected_at(),
             source: self.as_source(),
             returned: self.durable.returned,
         }

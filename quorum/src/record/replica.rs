@@ -1,4 +1,4 @@
-//! A cluster that follows another. Its leader is a standby too, which relays the source's WAL to the other members.
+//! A cluster that follows another. Its leader is a standby too, which passes the source's WAL on to the other members.
 //!
 //! The voter set is kept as it is under a primary, so what the cluster has acknowledged in an earlier life stays safe.
 
@@ -26,7 +26,7 @@ pub enum DesiredRole {
     Lead,
 }
 
-/// How a relay stands with its source.
+/// How a standby leader stands with its source.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Feed {
     /// It follows, or may yet.
@@ -39,7 +39,7 @@ pub enum Feed {
 }
 
 impl Record {
-    /// The primary has stopped, and an election is open for a relay.
+    /// The primary has stopped, and an election is open for a standby leader.
     pub fn demoted(&self) -> Self {
         Self { replica: Some(Replica { own: self.timeline, ending: false }), ..self.opened() }
     }
@@ -48,7 +48,7 @@ impl Record {
         Self { timeline, ..self.with_voter_set(self.voter_set.clone()) }
     }
 
-    pub(crate) fn relayed_by(&self, replica: Replica, winner: Member, on: Timeline) -> Self {
+    pub(crate) fn led_as_replica_by(&self, replica: Replica, winner: Member, on: Timeline) -> Self {
         Self { replica: Some(Replica { ending: false, ..replica }), timeline: on, ..self.won_by(winner) }
     }
 

@@ -77,7 +77,7 @@ impl Record {
 }
 
 impl Durable {
-    /// The same member in the same post, with the upgraded data. `record` is any of the new incarnation.
+    /// The same member in the same role, with the upgraded data. `record` is any of the new incarnation.
     pub fn upgraded(self, record: Record) -> Self {
         Self { record: Some(record), term: self.term.map(|term| Term { timeline: FIRST, ..term }), ..self }
     }

@@ -129,9 +129,9 @@ impl Instance {
         self.spawn(run, "sole", &self.bin)
     }
 
-    fn spawn(&self, run: &Path, post: &str, bin: &Path) -> Child {
+    fn spawn(&self, run: &Path, kind: &str, bin: &Path) -> Child {
         let mut command = Command::new(runner());
-        command.args(["--post", post]);
+        command.args(["--post", kind]);
         command.arg("--volume").arg(&self.layout.volume).arg("--run").arg(run).current_dir(run);
         command
             .env_clear()

@@ -37,7 +37,7 @@ fn a_standby_moves_to_a_node_that_becomes_free_and_no_client_notices() {
             status.items("/status/instances").iter().map(|it| it.text("/node")).collect::<BTreeSet<_>>().len(),
             3
         );
-        until("the turn to be given back", PATIENCE_SECONDS, || async {
+        until("the permit to be given back", PATIENCE_SECONDS, || async {
             ensure!(shop.api().list(Kind::STATEFUL_SET, "howdah.dev/replacing").await?.is_empty());
             Ok(())
         })

@@ -42,16 +42,16 @@ impl Node {
     }
 
     pub(super) fn lead_action(&mut self, record: &Record, server: &Server) -> Option<Action> {
-        let (me, relays) = (self.me()?, record.replica.is_some());
-        if let Some(action) = relays.then(|| self.realign(record, server)).flatten() {
+        let (me, is_replica) = (self.me()?, record.replica.is_some());
+        if let Some(action) = is_replica.then(|| self.resync(record, server)).flatten() {
             return Some(action);
-        } else if server.relays() && !relays {
+        } else if server.is_standby_leader() && !is_replica {
             return self.apply(
-                Settings { access: Access::Closed, replication_mode: ReplicationMode::Fenced, hasty: false },
+                Settings { access: Access::Closed, replication_mode: ReplicationMode::Disconnected, hasty: false },
                 server,
             );
         }
-        self.durable.relayed = record.replica.map(|replica| replica.own);
+        self.durable.followed_source_after = record.replica.map(|replica| replica.own);
         let term = self.durable.term.get_or_insert_with(|| Term {
             epoch: record.epoch,
             timeline: record.timeline,
@@ -59,9 +59,9 @@ impl Node {
             sync: voter_set::first_sync(&me, &record.voter_set, &self.policy),
         });
         term.promoted |= matches!(server, Server::Primary(_));
-        let start_as = if term.promoted && !relays { StartAs::Primary } else { StartAs::Standby };
-        let replication_mode = if relays {
-            ReplicationMode::Relay(term.epoch)
+        let start_as = if term.promoted && !is_replica { StartAs::Primary } else { StartAs::Standby };
+        let replication_mode = if is_replica {
+            ReplicationMode::StandbyLeader(term.epoch)
         } else {
             ReplicationMode::Lead { epoch: term.epoch, sync: term.sync.clone() }
         };
@@ -69,7 +69,7 @@ impl Node {
         match server {
             Server::Stopped { .. } => self.may_resume(record).then_some(Action::Start(start_as, closed)),
             // It may need the source's WAL to become consistent.
-            Server::Starting | Server::Standby(_) if relays => self.apply(closed, server),
+            Server::Starting | Server::Standby(_) if is_replica => self.apply(closed, server),
             Server::Starting | Server::Silent => None,
             Server::Standby(standby) => {
                 self.apply(closed.clone(), server).or_else(|| self.promote(record, standby, &closed))
@@ -161,7 +161,7 @@ impl Node {
     }
 
     pub(super) fn is_serving(&self) -> bool {
-        let is_meant = |replication_mode: &ReplicationMode| !matches!(replication_mode, ReplicationMode::Relay(epoch) if *epoch != self.epoch());
+        let is_meant = |replication_mode: &ReplicationMode| !matches!(replication_mode, ReplicationMode::StandbyLeader(epoch) if *epoch != self.epoch());
         let open = |primary: &Primary| {
             primary
                 .settings
@@ -174,7 +174,7 @@ impl Node {
     /// The reload that admits clients is far quicker than the route, so the route need not wait to see it.
     fn is_opening_access(&self) -> bool {
         let open = |settings: &Settings| {
-            let is_now = matches!(settings.replication_mode, ReplicationMode::Lead { epoch, .. } | ReplicationMode::Relay(epoch) if epoch == self.epoch());
+            let is_now = matches!(settings.replication_mode, ReplicationMode::Lead { epoch, .. } | ReplicationMode::StandbyLeader(epoch) if epoch == self.epoch());
             settings.access == Access::Open && is_now
         };
         self.written.as_ref().is_some_and(open) && matches!(self.server(), Some(Server::Primary(_)))

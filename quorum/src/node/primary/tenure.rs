@@ -11,7 +11,8 @@ impl Node {
         if self.is_demoting(record) {
             return false;
         } else if self.lead.abdicated {
-            // After a clean stop it can answer the election itself, at once. A relay can as soon as it has started.
+            // After a clean stop it can answer the election itself, at once. A standby leader can as soon as it has
+            // started.
             let own = usize::from(
                 record.replica.is_some() || matches!(self.server(), Some(Server::Stopped { end: Some(_) })),
             );
@@ -47,7 +48,7 @@ impl Node {
 
     /// Whether enough standbys answer for a commit to finish.
     pub(in crate::node) fn has_support(&self) -> bool {
-        self.hears(Self::standbys_needed) || self.server().is_some_and(Server::relays)
+        self.hears(Self::standbys_needed) || self.server().is_some_and(Server::is_standby_leader)
     }
 
     pub(super) fn hears(&self, needed: fn(&Self, &Record) -> usize) -> bool {
@@ -136,7 +137,7 @@ impl Node {
         let refusal = |verb: Verb, request: &Request| match verb {
             _ if request.epoch < record.epoch => None,
             _ if request.epoch > record.epoch => Some(Refusal::FutureEpoch),
-            Verb::Promote => Some(Refusal::PrimaryIsAlive),
+            Verb::Force => Some(Refusal::PrimaryIsAlive),
             Verb::Switchover if request.instance == self.instance => Some(Refusal::IsThePrimary),
             Verb::Switchover => (!self.has_candidate(record, Some(&request.instance))).then_some(Refusal::NoCandidate),
         };

@@ -12,9 +12,9 @@ use howdah_lab::topology::Host;
 use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
-use super::course::{self, PATIENCE_SECONDS, Tool};
 use super::meter::{self, Among};
 use super::volume_size;
+use super::workload::{self, PATIENCE_SECONDS, Tool};
 use crate::bench::moment;
 
 const WRONG_KEYS: &str = "wrong-keys";
@@ -70,7 +70,7 @@ impl Howdah {
         let lab = self.cluster.lab();
         self.psql(ONE_PERCENT).await?;
         let backup = self.cluster.back_up("incremental", BackupType::Incremental, PATIENCE_SECONDS);
-        let backup = course::added(self, meter::lives(lab, self.node, backup));
+        let backup = workload::added(self, meter::lives(lab, self.node, backup));
         let ((status, backing_up), objects) = step("Howdah: incremental backup", backup).await?;
         ensure!(status["type"] == "Incremental", "the backup is not incremental: {status}");
         let drill = meter::lives(lab, self.node, self.cluster.drill(PATIENCE_SECONDS));
@@ -81,7 +81,7 @@ impl Howdah {
             ("a drill", vec![drilling.peak(Self::PROGRAM, Among::New)?]),
             ("the instance and the operator", vec![backing_up.peak(Self::PROGRAM, Among::Old)?]),
         ];
-        Ok(Incremental { bytes: course::bytes(&objects), peaks })
+        Ok(Incremental { bytes: workload::bytes(&objects), peaks })
     }
 
     fn copy(&self, run: usize) -> Cluster {

@@ -1,18 +1,18 @@
 //! Backups, restores and WAL archiving, beside pgBackRest's.
 
-mod course;
 mod howdah;
 mod meter;
 mod pgbackrest;
+mod workload;
 
 use anyhow::Result;
 use howdah_chaos::namespace::Namespace;
 use howdah_lab::machine::Lab;
 use howdah_lab::machine::images::Image;
 
-use self::course::{Measured, bytes};
 use self::howdah::{Howdah, Incremental};
 use self::pgbackrest::Pgbackrest;
+use self::workload::{Measured, bytes};
 use super::in_namespace;
 use super::verdict::{Findings, Target, Unit, median};
 
@@ -55,7 +55,7 @@ pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
         let namespace = Namespace::create(lab, "bench").await?;
         let (ours, incremental, settings) = in_namespace(&namespace, async {
             let howdah = Howdah::create(&namespace, node, size).await?;
-            let ours = course::run(&howdah, node, size, plan.runs).await?;
+            let ours = workload::run(&howdah, node, size, plan.runs).await?;
             Ok((ours, howdah.incremental().await?, howdah.settings().await?))
         })
         .await?;
@@ -65,7 +65,7 @@ pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
             let measure = async {
                 let rival = Pgbackrest::create(&namespace, node, size, &settings).await?;
                 version = Some(rival.version().await?);
-                course::run(&rival, node, size, plan.runs).await
+                workload::run(&rival, node, size, plan.runs).await
             };
             theirs = Some(in_namespace(&namespace, measure).await?);
         }

@@ -12,8 +12,8 @@ use howdah_lab::topology::{Host, s3};
 use howdah_lab::wait::until;
 use serde_json::{Value, json};
 
-use super::course::{PATIENCE_SECONDS, Tool};
 use super::volume_size;
+use super::workload::{PATIENCE_SECONDS, Tool};
 use crate::bench::moment;
 
 const SOURCE: &str = "source";

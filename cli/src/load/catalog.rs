@@ -45,7 +45,7 @@ const CONTENTS: &str = "
         'extensions', (SELECT coalesce(json_agg(ARRAY[extname::text, extnamespace::regnamespace::text] ORDER BY oid), '[]') FROM pg_extension WHERE oid >= 16384));";
 
 #[derive(Clone, Default, Deserialize)]
-pub struct Survey {
+pub struct Catalog {
     pub jobs: usize,
     pub roles: BTreeSet<String>,
     /// Each a role, and a member of it.
@@ -81,18 +81,18 @@ impl Database {
     }
 }
 
-impl Survey {
+impl Catalog {
     /// Looks into the database `target`, and with `all` into the others too.
-    pub async fn take(control: &mut Control, pod: &Pod, target: &str, all: bool) -> Result<Self> {
-        let mut survey: Self = serde_json::from_str(&control.run(SERVER).await?).context("cannot read the catalog")?;
+    pub async fn read(control: &mut Control, pod: &Pod, target: &str, all: bool) -> Result<Self> {
+        let mut catalog: Self = serde_json::from_str(&control.run(SERVER).await?).context("cannot read the catalog")?;
         let is_wanted = |name: &str| name == target || all && !["postgres", "template1"].contains(&name);
         let mut wanted: Vec<_> =
-            survey.databases.iter_mut().filter(|(name, it)| it.is_open && is_wanted(name)).collect();
+            catalog.databases.iter_mut().filter(|(name, it)| it.is_open && is_wanted(name)).collect();
         wanted.sort_by_key(|(name, _)| *name != target);
         wanted.truncate(MOST_EXAMINED);
         let found = contents(pod, wanted.iter().map(|(name, _)| name.as_str())).await?;
         wanted.into_iter().zip(found).for_each(|((_, database), contents)| database.contents = Some(contents));
-        Ok(survey)
+        Ok(catalog)
     }
 }
 
