@@ -1,9 +1,9 @@
 //! Serves Prometheus. Nothing here runs unless it is scraped.
 
 mod own;
+mod page;
 mod queries;
 mod slow;
-mod text;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -53,7 +53,10 @@ pub async fn serve(postgres: Arc<Postgres>, statuses: StatusWatch) {
         let (scraper, is_scrape) = (scraper.clone(), request.method() == "GET" && request.uri().path() == METRICS_PATH);
         async move {
             if is_scrape {
-                text(StatusCode::OK, scraper.scrape().await)
+                match scraper.scrape().await {
+                    Ok(page) => text(StatusCode::OK, page),
+                    Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
+                }
             } else {
                 text(StatusCode::NOT_FOUND, format!("Only GET {METRICS_PATH} is served here.\n"))
             }
@@ -63,7 +66,7 @@ pub async fn serve(postgres: Arc<Postgres>, statuses: StatusWatch) {
 }
 
 impl Scraper {
-    async fn scrape(self: Arc<Self>) -> String {
+    async fn scrape(self: Arc<Self>) -> prometheus::Result<String> {
         let began = Instant::now();
         let archives = self.statuses.borrow().as_ref().is_some_and(|agent| agent.status.archive.is_some());
         if archives {
@@ -78,10 +81,10 @@ impl Scraper {
         if let Some(agent) = &*self.statuses.borrow() {
             own::of_instance(agent, &self.postgres.configuration.borrow().latest, &mut page);
         }
-        page.gauge("pg_up", u8::from(is_up));
-        page.gauge("pg_exporter_last_scrape_error", u8::from(!is_whole));
+        page.gauge("pg_up", is_up);
+        page.gauge("pg_exporter_last_scrape_error", !is_whole);
         page.gauge("pg_exporter_last_scrape_duration_seconds", began.elapsed().as_secs_f64());
-        page.finish()
+        page.encode()
     }
 
     async fn ask(self: Arc<Self>) -> Option<Answer> {

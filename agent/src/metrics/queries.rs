@@ -5,7 +5,7 @@ use futures::future::join_all;
 use howdah_contract::config::AgentConfig;
 use tokio_postgres::{Client, SimpleQueryMessage, SimpleQueryRow};
 
-use super::text::{Kind, Page};
+use super::page::{Kind, Page};
 use crate::Layout;
 use crate::postgres::sql;
 
@@ -227,7 +227,9 @@ pub async fn quick(client: &Client) -> Result<Answer> {
     };
     queries().zip(answers).for_each(|(query, rows)| add(query, &or_none(rows), &mut page));
     for row in or_none(settings) {
-        if let [Ok(Some(name)), Ok(Some(unit)), Ok(Some(value))] = [0, 1, 2].map(|index| row.try_get(index)) {
+        if let [Ok(Some(name)), Ok(Some(unit)), Ok(Some(value))] = [0, 1, 2].map(|index| row.try_get(index))
+            && let Ok(value) = value.parse::<f64>()
+        {
             let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
             page.gauge(&format!("pg_settings_{name}{unit}"), value);
         }
@@ -258,7 +260,9 @@ fn add(query: &Query, rows: &[SimpleQueryRow], page: &mut Page) {
         for row in rows {
             let named = columns.iter().enumerate().take(query.labels);
             let labels = named.map(|(index, label)| Some((label.name(), row.try_get(index).ok()?.unwrap_or_default())));
-            if let (Some(labels), Ok(Some(value))) = (labels.collect::<Option<Vec<_>>>(), row.try_get(index)) {
+            if let (Some(labels), Ok(Some(value))) = (labels.collect::<Option<Vec<_>>>(), row.try_get(index))
+                && let Ok(value) = value.parse()
+            {
                 page.add(&name, query.kind, &labels, value);
             }
         }

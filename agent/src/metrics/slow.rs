@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use super::text::Page;
+use super::page::Page;
 
 /// Figures outlast a failed refresh or two, and then are left out.
 const PERIODS_OF_LIFE: u32 = 3;
