@@ -1,4 +1,4 @@
-//! The mounted certificates and password, and their renewal.
+//! The mounted certificates, and their renewal.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const POLL: Duration = Duration::from_secs(5);
 const HANDSHAKE: Duration = Duration::from_secs(5);
 const REQUIRED: [&str; 5] =
     [secret::CA_CERT, secret::SERVER_CERT, secret::SERVER_KEY, secret::PEER_CERT, secret::PEER_KEY];
-const OPTIONAL: [&str; 4] = [secret::APP_PASSWORD, secret::USER_CA, secret::USER_CERT, secret::USER_KEY];
+const OPTIONAL: [&str; 3] = [secret::USER_CA, secret::USER_CERT, secret::USER_KEY];
 /// The private copy of the roots that vouch for a PostgreSQL of this cluster.
 pub const SERVER_ROOTS: &str = "server-ca.crt";
 
@@ -98,10 +98,6 @@ impl Secrets {
 
     fn file(&self, name: &str) -> &[u8] {
         self.0.get(name).map_or(&[], Vec::as_slice)
-    }
-
-    pub fn app_password(&self) -> &[u8] {
-        self.file(secret::APP_PASSWORD)
     }
 
     pub fn certificates(&self, name: &str) -> Result<Vec<CertificateDer<'static>>> {

@@ -49,7 +49,6 @@ pub struct AgentConfig {
     /// The instances on nodes that are cordoned.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub cordoned: BTreeSet<String>,
-    #[serde(default)]
     pub allow_collation_change: bool,
     /// The major version that the founder's image must have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -58,11 +57,9 @@ pub struct AgentConfig {
     pub initdb: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub archive: Option<ArchiveConfig>,
-    #[serde(default)]
     pub bootstrap: Bootstrap,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replica: Option<ReplicaConfig>,
-    #[serde(default)]
     pub provision: Provision,
     /// The Service for writers, if it is not `NAME-rw`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -91,7 +88,6 @@ pub struct Identity {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tuning {
     /// A digest of the rest, by which an agent says what its server has loaded.
-    #[serde(default)]
     pub revision: String,
     /// Names in lower case, and values as unquoted text.
     pub parameters: BTreeMap<String, String>,

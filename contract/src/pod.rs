@@ -36,7 +36,6 @@ pub mod secret {
     /// Both ends of gRPC, and the client end of replication.
     pub const PEER_CERT: &str = "peer.crt";
     pub const PEER_KEY: &str = "peer.key";
-    pub const APP_PASSWORD: &str = "app-password";
     /// Unless they are empty, clients are shown these in place of Howdah's own.
     pub const USER_CERT: &str = "user.crt";
     pub const USER_KEY: &str = "user.key";

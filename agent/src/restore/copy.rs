@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::local::Postgres;
 use crate::postgres::sql::REWIND_FUNCTIONS;
-use crate::postgres::{args, conf, datadir, names, samples, wal_volume};
+use crate::postgres::{DEADLINE, args, conf, datadir, names, samples, wal_volume};
 use crate::problem::{self, BadSpec};
 use crate::runner::client::Runner;
 use crate::scram;
@@ -63,7 +63,11 @@ impl Postgres {
         for function in REWIND_FUNCTIONS {
             script += &format!("GRANT EXECUTE ON FUNCTION pg_catalog.{function} TO {PEER_ROLE}\n");
         }
-        let clause = format!("PASSWORD '{}'", scram::verifier(self.secrets.borrow().app_password()));
+        // The provisioning sets it too, but only once clients are admitted.
+        let passwords = timeout(DEADLINE, self.control.passwords()).await.map_err(Into::into).flatten();
+        let verifier =
+            passwords.context("cannot read the passwords")?.get(APP).map(|password| scram::verifier(password));
+        let clause = verifier.map(|verifier| format!("PASSWORD '{verifier}'")).unwrap_or_default();
         script += &format!("CREATE ROLE {APP} LOGIN {clause}\nCREATE DATABASE {APP} OWNER {APP}\n");
         let mut options = args!["--single", "-D", draft.display(), "-F", "--huge_pages=off", "--exit_on_error=on"];
         options.extend(args!["--log_min_error_statement=panic", "postgres"]);

@@ -1,6 +1,6 @@
 //! The containers, volumes and variables that Howdah's pods have in common.
 
-use howdah_contract::pod::{APP, INSTALL_DIR, PASSWD_FILE, SECRETS_DIR, secret};
+use howdah_contract::pod::{INSTALL_DIR, PASSWD_FILE, SECRETS_DIR, secret};
 use howdah_contract::repository::CLAIMS_DIR;
 use howdah_crds::names;
 use k8s_openapi::api::core::v1::{
@@ -141,10 +141,7 @@ fn item((key, path): (&str, &str)) -> KeyToPath {
 /// Those of an instance or a Job, beginning with `data`. The PVCs hold repositories.
 pub fn volumes(cluster: &str, data: Volume, pvcs: &[String], secrets_are_optional: bool) -> Vec<Volume> {
     let certificates = SERVER_FILES.into_iter().chain([secret::PEER_CERT, secret::PEER_KEY]).map(|file| (file, file));
-    let secrets = vec![
-        from_secret(names::certificate_secret(cluster), certificates, secrets_are_optional),
-        from_secret(names::password_secret(cluster), [(APP, secret::APP_PASSWORD)], secrets_are_optional),
-    ];
+    let secrets = vec![from_secret(names::certificate_secret(cluster), certificates, secrets_are_optional)];
     // At exactly this lifetime the API server extends the token, so that it outlasts an outage of the API.
     let token =
         ServiceAccountTokenProjection { path: "token".to_owned(), expiration_seconds: Some(3607), audience: None };

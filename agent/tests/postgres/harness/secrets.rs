@@ -29,7 +29,6 @@ pub fn issue(dir: &Path) {
         write(cert, &params.signed_by(&pair, &ca).unwrap().pem());
         write(key, &pair.serialize_pem());
     }
-    write(secret::APP_PASSWORD, PASSWORD);
 }
 
 /// Trusts the CA in `trusted`, and shows no certificate.

@@ -84,13 +84,12 @@ impl Passwords {
             };
             by_key.insert(login.key.clone(), supplied(view, login).or(kept).unwrap_or_else(generate));
         }
-        // Pods mount it, whether or not there is such a role.
-        by_key.entry(APP.to_owned()).or_insert_with(|| stored.remove(APP).and_then(usable).unwrap_or_else(generate));
         Self { by_key, revisions }
     }
 
     pub fn secret(&self, view: &View) -> Object {
         let mut secret = Object::kept(view.snapshot, passwords_key(view.name()), secret_of(self.by_key.clone()));
+        // Pods that an earlier release made mount the key of `app`, and would get no renewed certificate without it.
         for role in view.settings.provision.roles.iter().filter(|role| role.absent && role.name != APP) {
             secret = secret.with_entry(&names::password_key(&role.name), ());
         }
