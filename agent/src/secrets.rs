@@ -13,6 +13,7 @@ use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 
+use crate::supervision::Tasks;
 use crate::{Layout, files};
 
 const POLL: Duration = Duration::from_secs(5);
@@ -75,9 +76,9 @@ impl Secrets {
     }
 
     /// Loads the secrets, and again whenever they change.
-    pub fn watch(layout: Arc<Layout>) -> Result<watch::Receiver<Arc<Self>>> {
+    pub fn watch(layout: Arc<Layout>, tasks: &mut Tasks) -> Result<watch::Receiver<Arc<Self>>> {
         let (publish, receiver) = watch::channel(Arc::new(Self::once(&layout)?));
-        tokio::spawn(async move {
+        tasks.spawn("renewing the certificates", async move {
             while !publish.is_closed() {
                 tokio::time::sleep(POLL).await;
                 let renewed = Self::load(&layout).and_then(|secrets| {
@@ -92,6 +93,7 @@ impl Secrets {
                     tracing::warn!("keeping the last good secrets: {error:#}");
                 }
             }
+            Ok(())
         });
         Ok(receiver)
     }

@@ -31,7 +31,8 @@ use crate::{ControlPlane, Layout, Pod, config, disk};
 /// Looks after one instance until a fresh start is due: something has failed, or an attempt at a major upgrade is over.
 pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Result<()> {
     let layout = Arc::new(layout);
-    let secrets = Secrets::watch(layout.clone())?;
+    let mut tasks = Tasks::default();
+    let secrets = Secrets::watch(layout.clone(), &mut tasks)?;
     let (agent, statuses) = watch::channel(None::<AgentStatus>);
     let addresses = Addresses::default();
     let (handle, flushes) = ArchiverHandle::new();
@@ -56,7 +57,6 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
         let (runner, next) = runners.choose(&pod, &volume, &*control).await?;
         // A program that an earlier agent ran may still be writing there.
         runner.until(|state| state.programs == 0).await?;
-        let mut tasks = Tasks::default();
         let (configuration, objections) =
             config::watch(control.configs(), layout.clone(), volume.clone(), runner.clone(), &mut tasks).await?;
         tracing::info!(instance = %pod.instance, id = member.member.id.map(|id| id.to_string()), "the agent is running");

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use futures::FutureExt;
 use howdah_contract::network::PoolConfig;
 use howdah_contract::pod::{POOL_KEY, POSTGRES_PORT, RETIRED_FILE, secret};
 use howdah_proto::{SteerRequest, SteerResponse};
@@ -38,6 +39,7 @@ use self::links::Words;
 use self::route::Route;
 use crate::postgres::probe;
 use crate::secrets::{Secrets, crypto};
+use crate::supervision::Tasks;
 use crate::{Layout, files};
 
 const POLL: Duration = Duration::from_secs(5);
@@ -114,17 +116,19 @@ pub async fn run(pooler: Pooler, layout: Layout) -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).context("cannot raise the limit of files")?;
     let (layout, stop) = (Arc::new(layout), crate::stop_signal()?);
-    let secrets = Secrets::watch(layout.clone())?;
+    let mut tasks = Tasks::default();
+    let secrets = Secrets::watch(layout.clone(), &mut tasks)?;
     let told = watch::Sender::new(SteerRequest { paused: true, address: pooler.ip.to_string() });
     let words = watch::Sender::<Words>::default();
-    tokio::spawn(links::keep(pooler.agents.clone(), secrets.clone(), told.subscribe(), words.clone()));
+    let links = links::keep(pooler.agents.clone(), secrets.clone(), told.subscribe(), words.clone());
+    tasks.spawn("listening to the agents", links.map(Ok));
     let mut bouncer = None;
     let farewell = async {
         stop.await;
         sleep(FAREWELL).await;
     };
     tokio::select! {
-        result = follow_primary(pooler, layout, &mut bouncer, secrets, words.subscribe(), &told) => result,
+        result = follow_primary(pooler, layout, &mut bouncer, secrets, words.subscribe(), &told, &mut tasks) => result,
         () = farewell => match bouncer {
             Some(bouncer) => bouncer.stop().await,
             None => Ok(()),
@@ -156,10 +160,14 @@ async fn follow_primary(
     mut secrets: watch::Receiver<Arc<Secrets>>,
     mut words: watch::Receiver<Words>,
     told: &watch::Sender<SteerRequest>,
+    tasks: &mut Tasks,
 ) -> Result<()> {
     let tell = |paused| told.send_if_modified(|told| std::mem::replace(&mut told.paused, paused) != paused);
     let has_primary = |words: &Words| Route::Hold.next(words) != Route::Hold;
-    let known = words.wait_for(has_primary).await?.clone();
+    let known = tokio::select! {
+        known = words.wait_for(has_primary) => known?.clone(),
+        error = tasks.failure() => return Err(error),
+    };
     let mut route = Route::Hold.next(&known);
     let Route::To(first, _) = route else { bail!("there is no primary") };
     tell(false);
@@ -175,10 +183,10 @@ async fn follow_primary(
         pooler,
         layout,
     });
-    tokio::spawn(back::serve(pool.clone(), back::listen(&pool.layout)?));
+    tasks.spawn("serving PgBouncer", back::serve(pool.clone(), back::listen(&pool.layout)?).map(Ok));
     let bouncer = bouncer.insert(Bouncer::start(pool.clone()).await?);
-    tokio::spawn(vacate::keep(pool.clone()));
-    tokio::spawn(serve(pool.clone(), front::listen(&pool.pooler)?));
+    tasks.spawn("vacating databases", vacate::keep(pool.clone()).map(Ok));
+    tasks.spawn("serving clients", serve(pool.clone(), front::listen(&pool.pooler)?).map(Ok));
     loop {
         route = route.next(&words.borrow_and_update());
         match route {
@@ -192,6 +200,7 @@ async fn follow_primary(
             Route::Hold => bouncer.begin_pause().await?,
         }
         tokio::select! {
+            error = tasks.failure() => return Err(error),
             result = bouncer.until_paused() => {
                 result?;
                 tell(true);
