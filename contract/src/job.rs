@@ -75,9 +75,6 @@ pub enum Origin {
 /// On a PostgresBackup that a scheduled Job made for itself. The operator starts no Job for it.
 pub const SCHEDULE_LABEL: &str = "howdah.dev/schedule";
 
-/// How the message of a PostgresBackup begins if retention could not do its work afterwards.
-pub const RETENTION_FAILED: &str = "The backup is good, but old ones still take up space";
-
 /// The key of the newest [`Drill`], as JSON, in the ConfigMap `NAME-drills`.
 pub const LAST_DRILL_KEY: &str = "last";
 /// The key of the newest one that passed.

@@ -8,3 +8,11 @@ impl LogicalSlot {
         self.failover && self.state() != SlotState::Lost
     }
 }
+
+impl Problem {
+    /// The path of the field that is to be corrected, such as `spec.image`.
+    pub fn field(&self) -> Option<&str> {
+        let (path, _) = self.message.split_once(':')?;
+        (self.kind() == ProblemKind::BadSpec).then_some(path)
+    }
+}

@@ -66,6 +66,12 @@ pub struct PostgresBackupStatus {
     /// What the backup waits for, why it failed, or why it is full and not incremental.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// The error after which its Job last tried again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_error: Option<String>,
+    /// Why the retention that follows a good backup could not remove old ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention_error: Option<String>,
     /// The Job that takes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<String>,

@@ -111,6 +111,9 @@ pub struct PostgresClusterStatus {
     /// Whether the cluster has been Ready. Until then, an edit reaches all instances at once.
     #[serde(default)]
     pub established: bool,
+    /// The operator keeps failing on the cluster, and tries it only rarely.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dead_letter: bool,
     /// The spec in force, from which the operator repairs the cluster.
     #[serde(default, skip_serializing_if = "Value::is_null")]
     #[schemars(schema_with = "schema::any_object")]

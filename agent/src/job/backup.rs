@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use howdah_archive::{BackupId, Draft, Facts, Line, Manifest, Repository};
-use howdah_contract::job::{Drill, DrillOutcome, Origin, RETENTION_FAILED, SCHEDULE_LABEL};
+use howdah_contract::job::{Drill, DrillOutcome, Origin, SCHEDULE_LABEL};
 use howdah_crds::backup::{BackupPhase, BackupType, PostgresBackup, PostgresBackupSpec, PostgresBackupStatus};
 use howdah_crds::names::CLUSTER_LABEL;
 use howdah_crds::text;
@@ -69,7 +69,8 @@ pub async fn run(job: &Job, origin: &Origin, kind: BackupType, retention: Durati
     tracing::info!(id = %manifest.id, bytes = manifest.stored_bytes, "the backup is complete");
     let tidied = upkeep::run(job, &repository, &manifest.incarnation, retention).await;
     if let Some(why) = tidied.as_ref().map_or_else(|error| Some(format!("{error:#}")), Clone::clone) {
-        status.message = Some(format!("{RETENTION_FAILED}: {why}."));
+        status.message = Some(format!("The backup is good, but old ones still take up space: {why}."));
+        status.retention_error = Some(why);
         once(job.plane.report_backup(name, &status)).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
     Ok(reported.and(tidied.map(drop)).map_err(|error| GaveUp(format!("{error:#}")))?)
@@ -111,10 +112,6 @@ impl Backup<'_> {
         }
     }
 
-    fn say(&self, message: Option<String>) {
-        self.status.send_modify(|status| status.message = message);
-    }
-
     async fn try_hard(&self, kind: BackupType) -> Result<(Repository, Manifest)> {
         let mut pauses = PAUSES.into_iter();
         loop {
@@ -125,7 +122,10 @@ impl Backup<'_> {
             match (attempt.await, pauses.next()) {
                 (Err(error), Some(pause)) if !is_lasting(&error) => {
                     tracing::warn!("trying the backup again: {error:#}");
-                    self.say(Some(format!("Trying again: {error:#}.")));
+                    self.status.send_modify(|status| {
+                        status.message = Some(format!("Trying again: {error:#}."));
+                        status.last_error = Some(format!("{error:#}"));
+                    });
                     sleep(pause).await;
                 }
                 (result, _) => return result,

@@ -36,7 +36,8 @@ pub(super) async fn run(job: &Job, name: &str, goal: &Goal, incarnation: &str) -
             bail!(GaveUp(message))
         }
         Err(error) => {
-            report(job, name, PostgresRestoreStatus { message: Some(format!("{error:#}")), ..checking }).await?;
+            let why = Some(format!("{error:#}"));
+            report(job, name, PostgresRestoreStatus { message: why.clone(), last_error: why, ..checking }).await?;
             Err(error)
         }
     }

@@ -92,7 +92,7 @@ fn keep_objects(view: &View, schedules: Option<&Schedules>, plan: &mut Plan) {
 fn answer(view: &View, backup: &Backup, action: BackupAction, plan: &mut Plan) {
     let request = &backup.request;
     let fail = |why: String| {
-        let message = with_last_error(why, backup.status.message.as_ref());
+        let message = with_last_error(why, backup.status.last_error.as_ref());
         let event = Event::warning("BackupFailed", format!("The backup {} failed. {message}", backup.name()));
         request.finish(BackupPhase::Failed, &message, view.snapshot.now).map(|step| step.announced(event))
     };

@@ -38,7 +38,7 @@ pub fn render(view: &View, Action { restore, step }: Action, plan: &mut Plan) {
         RestoreStep::Checking(Some(holdup)) => request.enter(RestorePhase::Checking, &holdup.to_string()),
         RestoreStep::Checking(None) if is_pending => checking(),
         RestoreStep::Checking(None) => None,
-        RestoreStep::CheckEnded(ending) => refuse(with_last_error(ending, restore.status.message.as_ref())),
+        RestoreStep::CheckEnded(ending) => refuse(with_last_error(ending, restore.status.last_error.as_ref())),
         RestoreStep::Create { name, spec } => return plan.push_for(request, [create(request, &name, *spec)]),
         RestoreStep::Restoring => {
             let message = format!("Restoring into the cluster {cluster}. {}", progress(snapshot));

@@ -54,8 +54,6 @@ pub fn holding_up_flush(obstacle: FlushObstacle) -> String {
     format!("{what}: see the cluster's condition {}.", condition.as_str())
 }
 
-/// A Job that meant to try again has left its last error in its request's status.
-pub fn with_last_error(why: impl fmt::Display, message: Option<&String>) -> String {
-    let last = message.filter(|message| !message.starts_with("The Job "));
-    last.map_or(why.to_string(), |last| format!("{why} Its last word: {last}"))
+pub fn with_last_error(why: impl fmt::Display, last_error: Option<&String>) -> String {
+    last_error.map_or(why.to_string(), |error| format!("{why} Its last error: {}.", error.trim_end_matches('.')))
 }

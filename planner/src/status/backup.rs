@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use howdah_contract::backup_settings::{BackupSchedule, BackupSettings};
-use howdah_contract::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, RETENTION_FAILED};
+use howdah_contract::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY};
 use howdah_crds::backup::BackupPhase;
 use howdah_crds::backup_status::{BackupStatus, DrillResult, DrillStatus, ScheduleStatus};
 use howdah_crds::schedule::Cron;
@@ -208,8 +208,8 @@ fn backed_up(
             .iter()
             .filter(|backup| backup.status.phase == BackupPhase::Succeeded)
             .max_by_key(|backup| backup.ended());
-        let hindrance = last_good.and_then(|backup| backup.status.message.as_deref()?.strip_prefix(RETENTION_FAILED));
-        let hindrance = hindrance.map(|why| format!("Retention frees no space{why}"));
+        let hindrance = last_good.and_then(|backup| backup.status.retention_error.as_ref());
+        let hindrance = hindrance.map(|why| format!("Retention frees no space: {why}"));
         Finding::yes(Reason::Restorable, sentences([&window].into_iter().chain(&hindrance)))
     }
 }

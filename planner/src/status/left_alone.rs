@@ -41,6 +41,7 @@ pub fn dead_letter(
 ) -> PostgresClusterStatus {
     // Otherwise Argo CD and Flux would wait for ever.
     status.observed_generation = generation;
+    status.dead_letter = true;
     let Stall { reason, message } = giving_up();
     let message = sentences([&message, &format!("The last error: {error}")]);
     set(&mut status, ConditionType::Stalled, Finding::stalled(reason, message), now);
@@ -48,11 +49,9 @@ pub fn dead_letter(
     status
 }
 
-/// An operator has given up on this generation of the spec. A graver stall may have given the condition its reason.
+/// An operator has given up on this generation of the spec.
 pub fn is_dead_letter(status: &PostgresClusterStatus, generation: Option<i64>) -> bool {
-    let stalled =
-        status.condition(ConditionType::Stalled).filter(|condition| condition.observed_generation == generation);
-    stalled.is_some_and(|condition| condition.message.contains(RETRY_ANNOTATION))
+    status.dead_letter && status.observed_generation == generation
 }
 
 fn set(status: &mut PostgresClusterStatus, kind: ConditionType, finding: Finding, now: Timestamp) {

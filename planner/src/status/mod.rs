@@ -26,6 +26,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use self::finding::Finding;
 use crate::decide::accept::Verdict;
 use crate::decide::memory::Memory;
+use crate::decide::stall::StallReason;
 use crate::model::index::Index;
 use crate::model::instance::Instance;
 use crate::model::labels;
@@ -41,6 +42,7 @@ pub fn status(snapshot: &Snapshot, verdict: &Verdict, plan: &Plan) -> PostgresCl
     status.observed_generation = snapshot.generation;
     status.selector = Some(labels::select_instances_as_text(&snapshot.name));
     status.accepted_spec = verdict.spec.clone();
+    status.dead_letter = plan.stalls.iter().any(|stall| stall.reason == StallReason::KeepsFailing);
     let (backups, [archiving, backed_up]) = backup::report(view, plan);
     status.backup = backups;
 

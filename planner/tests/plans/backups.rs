@@ -160,12 +160,13 @@ fn a_job_that_leaves_no_verdict_fails_its_backup() {
         ask(&mut world, "a");
         world.settle();
         let job = world.job_of(PostgresBackup, "a").unwrap();
-        world.edit(PostgresBackup, "a", json!({"status": {"phase": "Running"}}));
+        world.edit(PostgresBackup, "a", json!({"status": {"phase": "Running", "lastError": "no bucket"}}));
         world.give_pod(&job, pod);
         fault(&mut world, &job);
         world.wait(120);
         world.settle();
         world.expect_phase(PostgresBackup, "a", "Failed", words);
+        world.expect_phase(PostgresBackup, "a", "Failed", "Its last error: no bucket.");
         world.expect(BackedUp, "False BackupFailed", words);
         assert_eq!(world.names(Job).len(), usize::from(words.contains("memory")));
     }
@@ -347,8 +348,8 @@ fn the_window_is_the_true_one_while_the_repository_is_too_slow() {
 fn what_keeps_retention_from_freeing_space_shows_on_the_cluster() {
     let mut world = World::backed_up();
     ask(&mut world, "a");
-    let message = format!("{}: the credentials may not delete.", howdah_contract::job::RETENTION_FAILED);
-    world.edit(PostgresBackup, "a", json!({"status": {"phase": "Succeeded", "message": message}}));
+    let why = "the credentials may not delete";
+    world.edit(PostgresBackup, "a", json!({"status": {"phase": "Succeeded", "retentionError": why}}));
     world.settle();
     world.expect(BackedUp, "True Restorable", "restored. Retention frees no space: the credentials may not delete.");
 }
