@@ -14,7 +14,7 @@ pub struct BackupStatus {
     /// The start of the window that can be restored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restorable_from: Option<Time>,
-    /// The end of that window, while archiving fails. Otherwise the window reaches the present.
+    /// The end of that window, while archiving fails or no backup follows a gap in the WAL. Otherwise the window reaches the present.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restorable_until: Option<Time>,
     /// When the newest backup ended.
@@ -48,19 +48,26 @@ pub struct BackupStatus {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct EarlierWindow {
+    /// What to give as spec.incarnation of a PostgresRestore.
     pub incarnation: String,
+    /// The first instant that can be restored.
     pub from: Time,
+    /// The last one.
     pub until: Time,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StoredBackup {
+    /// Its name in the repository.
     pub id: String,
     /// That of its PostgresBackup, which may be gone.
     pub name: String,
+    /// Full or Incremental.
     #[serde(rename = "type")]
     pub kind: BackupType,
+    /// When it ended.
     pub finished: Time,
+    /// What it takes up, such as 1.2Gi.
     pub size: String,
 }
 
@@ -86,7 +93,9 @@ pub struct DrillStatus {
     pub result: DrillResult,
     /// The Job that ran it.
     pub job: String,
+    /// When it began.
     pub started: Time,
+    /// When it ended.
     pub finished: Time,
     /// The id of the backup that was restored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -115,6 +124,7 @@ pub struct InPlaceStatus {
     pub uid: String,
     /// Stopping, Restoring and Opening, or Returning to the old volumes.
     pub stage: Stage,
+    /// When it began.
     pub started: Time,
     /// Awaited, and then Archived; or Unarchived, if only the old volumes may have them; or Lost, if those have no data.
     #[serde(default)]
