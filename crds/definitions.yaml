@@ -1317,13 +1317,14 @@ spec:
                     items:
                       properties:
                         from:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: The first instant that can be restored.
                           format: date-time
                           type: string
                         incarnation:
+                          description: What to give as spec.incarnation of a PostgresRestore.
                           type: string
                         until:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: The last one.
                           format: date-time
                           type: string
                       required:
@@ -1346,7 +1347,7 @@ spec:
                         nullable: true
                         type: string
                       finished:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it ended.
                         format: date-time
                         type: string
                       job:
@@ -1367,7 +1368,7 @@ spec:
                         - Failed
                         type: string
                       started:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it began.
                         format: date-time
                         type: string
                     required:
@@ -1385,7 +1386,7 @@ spec:
                         nullable: true
                         type: string
                       finished:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it ended.
                         format: date-time
                         type: string
                       job:
@@ -1406,7 +1407,7 @@ spec:
                         - Failed
                         type: string
                       started:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it began.
                         format: date-time
                         type: string
                     required:
@@ -1426,7 +1427,7 @@ spec:
                     nullable: true
                     type: string
                   restorableUntil:
-                    description: The end of that window, while archiving fails. Otherwise the window reaches the present.
+                    description: The end of that window, while archiving fails or no backup follows a gap in the WAL. Otherwise the window reaches the present.
                     format: date-time
                     nullable: true
                     type: string
@@ -1470,17 +1471,20 @@ spec:
                     items:
                       properties:
                         finished:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: When it ended.
                           format: date-time
                           type: string
                         id:
+                          description: Its name in the repository.
                           type: string
                         name:
                           description: That of its PostgresBackup, which may be gone.
                           type: string
                         size:
+                          description: What it takes up, such as 1.2Gi.
                           type: string
                         type:
+                          description: Full or Incremental.
                           enum:
                           - Full
                           - Incremental
@@ -1535,6 +1539,9 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              deadLetter:
+                description: The operator keeps failing on the cluster, and tries it only rarely.
+                type: boolean
               durability:
                 description: The durability in force.
                 enum:
@@ -1743,7 +1750,7 @@ spec:
                     - Returning
                     type: string
                   started:
-                    description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                    description: When it began.
                     format: date-time
                     type: string
                   uid:
@@ -1923,6 +1930,10 @@ spec:
                 description: The Job that takes it.
                 nullable: true
                 type: string
+              lastError:
+                description: The error after which its Job last tried again.
+                nullable: true
+                type: string
               message:
                 description: What the backup waits for, why it failed, or why it is full and not incremental.
                 nullable: true
@@ -1938,6 +1949,10 @@ spec:
                 type: string
               progress:
                 description: How much of the data has been read, such as 40%.
+                nullable: true
+                type: string
+              retentionError:
+                description: Why the retention that follows a good backup could not remove old ones.
                 nullable: true
                 type: string
               size:
@@ -2125,6 +2140,10 @@ spec:
               finished:
                 description: When it succeeded or failed.
                 format: date-time
+                nullable: true
+                type: string
+              lastError:
+                description: The error after which the check last tried again.
                 nullable: true
                 type: string
               message:

@@ -1329,13 +1329,14 @@ spec:
                     items:
                       properties:
                         from:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: The first instant that can be restored.
                           format: date-time
                           type: string
                         incarnation:
+                          description: What to give as spec.incarnation of a PostgresRestore.
                           type: string
                         until:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: The last one.
                           format: date-time
                           type: string
                       required:
@@ -1358,7 +1359,7 @@ spec:
                         nullable: true
                         type: string
                       finished:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it ended.
                         format: date-time
                         type: string
                       job:
@@ -1379,7 +1380,7 @@ spec:
                         - Failed
                         type: string
                       started:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it began.
                         format: date-time
                         type: string
                     required:
@@ -1397,7 +1398,7 @@ spec:
                         nullable: true
                         type: string
                       finished:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it ended.
                         format: date-time
                         type: string
                       job:
@@ -1418,7 +1419,7 @@ spec:
                         - Failed
                         type: string
                       started:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it began.
                         format: date-time
                         type: string
                     required:
@@ -1438,7 +1439,7 @@ spec:
                     nullable: true
                     type: string
                   restorableUntil:
-                    description: The end of that window, while archiving fails. Otherwise the window reaches the present.
+                    description: The end of that window, while archiving fails or no backup follows a gap in the WAL. Otherwise the window reaches the present.
                     format: date-time
                     nullable: true
                     type: string
@@ -1482,17 +1483,20 @@ spec:
                     items:
                       properties:
                         finished:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: When it ended.
                           format: date-time
                           type: string
                         id:
+                          description: Its name in the repository.
                           type: string
                         name:
                           description: That of its PostgresBackup, which may be gone.
                           type: string
                         size:
+                          description: What it takes up, such as 1.2Gi.
                           type: string
                         type:
+                          description: Full or Incremental.
                           enum:
                           - Full
                           - Incremental
@@ -1547,6 +1551,9 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              deadLetter:
+                description: The operator keeps failing on the cluster, and tries it only rarely.
+                type: boolean
               durability:
                 description: The durability in force.
                 enum:
@@ -1755,7 +1762,7 @@ spec:
                     - Returning
                     type: string
                   started:
-                    description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                    description: When it began.
                     format: date-time
                     type: string
                   uid:
@@ -1935,6 +1942,10 @@ spec:
                 description: The Job that takes it.
                 nullable: true
                 type: string
+              lastError:
+                description: The error after which its Job last tried again.
+                nullable: true
+                type: string
               message:
                 description: What the backup waits for, why it failed, or why it is full and not incremental.
                 nullable: true
@@ -1950,6 +1961,10 @@ spec:
                 type: string
               progress:
                 description: How much of the data has been read, such as 40%.
+                nullable: true
+                type: string
+              retentionError:
+                description: Why the retention that follows a good backup could not remove old ones.
                 nullable: true
                 type: string
               size:
@@ -2137,6 +2152,10 @@ spec:
               finished:
                 description: When it succeeded or failed.
                 format: date-time
+                nullable: true
+                type: string
+              lastError:
+                description: The error after which the check last tried again.
                 nullable: true
                 type: string
               message:

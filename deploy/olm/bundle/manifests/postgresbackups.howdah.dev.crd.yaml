@@ -107,6 +107,10 @@ spec:
                 description: The Job that takes it.
                 nullable: true
                 type: string
+              lastError:
+                description: The error after which its Job last tried again.
+                nullable: true
+                type: string
               message:
                 description: What the backup waits for, why it failed, or why it is full and not incremental.
                 nullable: true
@@ -122,6 +126,10 @@ spec:
                 type: string
               progress:
                 description: How much of the data has been read, such as 40%.
+                nullable: true
+                type: string
+              retentionError:
+                description: Why the retention that follows a good backup could not remove old ones.
                 nullable: true
                 type: string
               size:

@@ -1316,13 +1316,14 @@ spec:
                     items:
                       properties:
                         from:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: The first instant that can be restored.
                           format: date-time
                           type: string
                         incarnation:
+                          description: What to give as spec.incarnation of a PostgresRestore.
                           type: string
                         until:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: The last one.
                           format: date-time
                           type: string
                       required:
@@ -1345,7 +1346,7 @@ spec:
                         nullable: true
                         type: string
                       finished:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it ended.
                         format: date-time
                         type: string
                       job:
@@ -1366,7 +1367,7 @@ spec:
                         - Failed
                         type: string
                       started:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it began.
                         format: date-time
                         type: string
                     required:
@@ -1384,7 +1385,7 @@ spec:
                         nullable: true
                         type: string
                       finished:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it ended.
                         format: date-time
                         type: string
                       job:
@@ -1405,7 +1406,7 @@ spec:
                         - Failed
                         type: string
                       started:
-                        description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                        description: When it began.
                         format: date-time
                         type: string
                     required:
@@ -1425,7 +1426,7 @@ spec:
                     nullable: true
                     type: string
                   restorableUntil:
-                    description: The end of that window, while archiving fails. Otherwise the window reaches the present.
+                    description: The end of that window, while archiving fails or no backup follows a gap in the WAL. Otherwise the window reaches the present.
                     format: date-time
                     nullable: true
                     type: string
@@ -1469,17 +1470,20 @@ spec:
                     items:
                       properties:
                         finished:
-                          description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                          description: When it ended.
                           format: date-time
                           type: string
                         id:
+                          description: Its name in the repository.
                           type: string
                         name:
                           description: That of its PostgresBackup, which may be gone.
                           type: string
                         size:
+                          description: What it takes up, such as 1.2Gi.
                           type: string
                         type:
+                          description: Full or Incremental.
                           enum:
                           - Full
                           - Incremental
@@ -1534,6 +1538,9 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              deadLetter:
+                description: The operator keeps failing on the cluster, and tries it only rarely.
+                type: boolean
               durability:
                 description: The durability in force.
                 enum:
@@ -1742,7 +1749,7 @@ spec:
                     - Returning
                     type: string
                   started:
-                    description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
+                    description: When it began.
                     format: date-time
                     type: string
                   uid:

@@ -156,6 +156,10 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              lastError:
+                description: The error after which the check last tried again.
+                nullable: true
+                type: string
               message:
                 description: What it is doing or waiting for, or why it failed.
                 nullable: true
