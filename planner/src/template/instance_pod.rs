@@ -84,7 +84,8 @@ fn add_old_version(view: &View, containers: &mut Vec<Container>, image: &str) {
     containers.push(old);
 }
 
-/// Leaves out Howdah's own layout, so that upgrading the operator outdates no pod.
+/// A pod is replaced when this changes, so it covers every field of the spec that shapes the pod. Upgrading the operator
+/// must outdate no pod: so it leaves out Howdah's own layout, and a new field enters it only when that is set.
 pub fn spec_fingerprint(view: &View) -> String {
     let settings = &view.settings;
     let amounts = |side: &BTreeMap<String, Resource>| -> BTreeMap<String, String> {
