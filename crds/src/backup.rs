@@ -66,7 +66,7 @@ pub struct PostgresBackupStatus {
     /// What the backup waits for, why it failed, or why it is full and not incremental.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    /// The error after which its Job last tried again.
+    /// The error after which its Job tries again, until it gets as far as copying.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_error: Option<String>,
     /// Why the retention that follows a good backup could not remove old ones.

@@ -168,6 +168,7 @@ impl Backup<'_> {
             let source = self.source(&agents).await?;
             self.percent.send_replace(0);
             self.status.send_modify(|status| {
+                status.last_error = None;
                 status.incarnation = Some(line.id().to_string());
                 status.instance = Some(source.status.instance.clone());
                 status.kind = Some(if parent.is_ok() { BackupType::Incremental } else { BackupType::Full });

@@ -101,7 +101,18 @@ impl JobPlane for Kubernetes {
     async fn report_backup(&self, name: &str, status: &PostgresBackupStatus) -> Result<()> {
         // A merge patch keeps what it does not name, and an earlier attempt may have set these.
         let mut patch = json!({"status": status});
-        for field in ["message", "id", "type", "instance", "progress", "dataBytes", "storedBytes", "size"] {
+        for field in [
+            "message",
+            "lastError",
+            "retentionError",
+            "id",
+            "type",
+            "instance",
+            "progress",
+            "dataBytes",
+            "storedBytes",
+            "size",
+        ] {
             patch["status"][field] = patch["status"][field].take();
         }
         tolerating(404, self.backups().patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await)
@@ -121,6 +132,7 @@ impl JobPlane for Kubernetes {
         let restores: Api<DynamicObject> = Api::namespaced_with(self.client.clone(), &self.namespace, &kind);
         let mut patch = json!({"status": status});
         patch["status"]["message"] = json!(status.message);
+        patch["status"]["lastError"] = json!(status.last_error);
         // A call that is repeated may arrive after the operator has moved on.
         if status.phase != RestorePhase::Failed
             && let Some(fields) = patch["status"].as_object_mut()

@@ -301,3 +301,18 @@ async fn the_last_commits_are_archived_when_all_pods_stop_at_once() {
     cluster.terminate().await;
     assert!(cluster.catalog().await.wal.last() >= Some(end.parse::<Lsn>().unwrap().segment()));
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
+async fn a_backup_that_had_to_try_again_ends_with_no_error() {
+    let cluster = Cluster::running(1, archived).await;
+    cluster.flush().await;
+    set_reachable(&cluster, false);
+    let recover = async {
+        let has_failed = || cluster.results.lock().unwrap().backups.values().any(|status| status.last_error.is_some());
+        eventually("a failed attempt", async || has_failed().then_some(()).context("there is none")).await;
+        set_reachable(&cluster, true);
+    };
+    let (status, ()) = tokio::join!(cluster.backup(BackupType::Full), recover);
+    assert_eq!((status.last_error, status.message), (None, None));
+}

@@ -108,7 +108,7 @@ spec:
                 nullable: true
                 type: string
               lastError:
-                description: The error after which its Job last tried again.
+                description: The error after which its Job tries again, until it gets as far as copying.
                 nullable: true
                 type: string
               message:
