@@ -1,6 +1,7 @@
 //! Keeps a stream open to every agent of the cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,11 +32,11 @@ pub async fn keep(
     secrets: watch::Receiver<Arc<Secrets>>,
     told: watch::Receiver<SteerRequest>,
     words: watch::Sender<Words>,
-) {
+) -> Result<Infallible> {
     let (mut links, mut linked) = (JoinSet::new(), BTreeSet::new());
     loop {
-        while let Some(Ok(ended)) = links.try_join_next() {
-            linked.remove(&ended);
+        while let Some(ended) = links.try_join_next() {
+            linked.remove(&ended?);
         }
         // A lookup ends by the resolver's own deadline. The links that there are do not depend on it.
         let lookups = hosts.iter().map(|host| tokio::net::lookup_host((host.as_str(), AGENT_PORT)));

@@ -121,7 +121,7 @@ pub async fn run(pooler: Pooler, layout: Layout) -> Result<()> {
     let told = watch::Sender::new(SteerRequest { paused: true, address: pooler.ip.to_string() });
     let words = watch::Sender::<Words>::default();
     let links = links::keep(pooler.agents.clone(), secrets.clone(), told.subscribe(), words.clone());
-    tasks.spawn("listening to the agents", links.map(Ok));
+    tasks.spawn("listening to the agents", links);
     let mut bouncer = None;
     let farewell = async {
         stop.await;

@@ -29,7 +29,6 @@ use crate::secrets::{Secrets, crypto};
 
 const APPLICATION: &str = "howdah-probe";
 /// In the [`MARKER`] of a server in recovery that leads.
-/// How [`MARKER`] spells that mode.
 const STANDBY_LEADER: &str = "Relay";
 /// How long a connection may outlast its session, to end in order.
 const GOODBYE: Duration = Duration::from_secs(1);

@@ -54,7 +54,9 @@ fn of_instances(view: &View, progress: Progress) -> Vec<Stall> {
 /// The agent does not know that a parameter may be meant for the next version.
 fn refusal(view: &View, problem: &Problem) -> String {
     match &view.images.upgrade {
-        Some(Upgrade { from, to, .. }) if problem.field() == Some("spec.postgres.parameters") => {
+        Some(Upgrade { from, to, .. })
+            if problem.field().is_some_and(|path| path.starts_with("spec.postgres.parameters")) =>
+        {
             format!(
                 "{}. PostgreSQL {from} still runs, so set what only {to} takes once the upgrade is done.",
                 problem.message
