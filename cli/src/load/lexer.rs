@@ -154,7 +154,10 @@ impl<R: BufRead> Lexer<R> {
     }
 
     fn rows(&mut self) -> Result<Vec<u8>> {
-        ensure!(!self.rest().is_empty() || self.fill()?, "it is cut short: it ends in the middle of a table's rows");
+        ensure!(
+            !self.rest().is_empty() || self.fill()?,
+            "it is cut short: it ends in the middle of a table's rows. Copy or dump it again"
+        );
         let rest = self.rest();
         let end = memmem::find_iter(rest, END_OF_ROWS).find(|at| *at == 0 || rest[at - 1] == b'\n');
         let length = end.map_or(rest.len(), |at| at + END_OF_ROWS.len());
