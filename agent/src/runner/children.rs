@@ -1,7 +1,9 @@
 //! The runner's processes. One reaper waits for all of them, as a container's first process must.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -24,6 +26,9 @@ const KEPT_OUTPUT: usize = 64 << 10;
 pub struct Children {
     table: Arc<Mutex<Table>>,
     state: watch::Sender<RunnerState>,
+    /// This program, which children run through its descriptor. The file may be replaced, and on an emulated processor
+    /// `/proc/PID/exe` is the emulator.
+    program: Arc<File>,
 }
 
 #[derive(Default)]
@@ -46,7 +51,8 @@ impl Children {
     pub fn adopt() -> io::Result<Self> {
         process::set_child_subreaper(Some(process::getpid()))?;
         let mut exits = signal(SignalKind::child())?;
-        let children = Self { table: Arc::default(), state: watch::Sender::default() };
+        let program = Arc::new(File::open("/proc/self/exe")?);
+        let children = Self { table: Arc::default(), state: watch::Sender::default(), program };
         let reaper = children.clone();
         tokio::spawn(async move {
             while exits.recv().await.is_some() {
@@ -142,7 +148,7 @@ impl Children {
         if !request.directory.is_empty() {
             command.current_dir(request.directory);
         }
-        command.env(fetch::RUNNER_VARIABLE, format!("/proc/{}/exe", std::process::id()));
+        command.env(fetch::RUNNER_VARIABLE, format!("/proc/{}/fd/{}", std::process::id(), self.program.as_raw_fd()));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = self.update(|table| {
             command.spawn().inspect(|child| {
