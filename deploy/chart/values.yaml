@@ -89,6 +89,10 @@ priorityClassName: ''
 # One leads, and the others stand by.
 replicas: 2
 
+# Ends connections to a primary whose node is lost. It runs on every node, with hostNetwork, NET_ADMIN and NET_RAW.
+resetter:
+  enabled: false
+
 # Of the operator's container.
 resources:
   requests:

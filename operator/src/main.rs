@@ -3,7 +3,7 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use howdah_operator::environment;
-use howdah_operator::options::Options;
+use howdah_operator::options::{Options, Scope};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::LocalSet;
@@ -31,6 +31,12 @@ enum Command {
     Generate(howdah_packaging::Generate),
     /// Serve the admission webhook.
     Webhook,
+    /// End this node's connections to primaries that are gone.
+    Resetter {
+        /// Only for the clusters in these
+        #[arg(long, value_name = "A,B", env = "HOWDAH_NAMESPACES", default_value = "", value_parser = Scope::parse)]
+        namespaces: Scope,
+    },
 }
 
 type Stopping = watch::Receiver<bool>;
@@ -45,6 +51,9 @@ fn main() -> Result<()> {
         Some(Command::Crd) => howdah_packaging::crd()?,
         Some(Command::Webhook) => run(async |mut stopping| {
             tokio::select! { outcome = howdah_operator::run_webhook() => outcome, _ = stopping.changed() => Ok(()) }
+        }),
+        Some(Command::Resetter { namespaces }) => run(async |mut stopping| {
+            tokio::select! { never = howdah_resetter::run(namespaces.parts()) => match never? {}, _ = stopping.changed() => Ok(()) }
         }),
         None => run(async |stopping| howdah_operator::run(environment::of_process()?, options, stopping).await),
     };

@@ -38,7 +38,7 @@ pub enum Scope {
 }
 
 impl Scope {
-    fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, String> {
         if text.trim().is_empty() {
             return Ok(Self::Everywhere);
         }

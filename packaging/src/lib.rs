@@ -12,6 +12,7 @@ mod olm;
 mod part;
 mod placeholder;
 mod reference;
+mod resetter;
 mod rights;
 mod values;
 mod webhook;
@@ -48,7 +49,7 @@ pub fn objects(namespace: &str, values: &Values) -> Vec<Value> {
 
 /// It creates only Howdah's usual namespace. Any other may hold databases, which must not go with the manifest.
 pub fn manifest(namespace: &str, values: &Values) -> Result<String> {
-    let own = (namespace == NAMESPACE).then(objects::namespace);
+    let own = (namespace == NAMESPACE).then(|| objects::namespace(values));
     yaml::documents(&own.into_iter().chain(objects(namespace, values)).collect::<Vec<_>>())
 }
 

@@ -6,11 +6,10 @@ use howdah_contract::pod::AGENT_PORT;
 use howdah_crds::image::MAJORS;
 use serde_json::{Value, json};
 
-use crate::part::OPERATOR;
+use crate::part::{OPERATOR, namespaces_variable};
 use crate::placeholder::{Placeholder, each, entries, merged, optional, setting, unless, when};
-use crate::{NAME, NAMESPACE, guard, rights, webhook};
+use crate::{NAME, NAMESPACE, Values, guard, resetter, rights, webhook};
 
-pub const NAMESPACES_VARIABLE: &str = "HOWDAH_NAMESPACES";
 const PORT_NAME: &str = "metrics";
 const ONCE: &str = "once.enabled";
 
@@ -25,6 +24,7 @@ pub fn groups() -> Vec<(&'static str, Vec<Value>)> {
         ("operator", vec![unless(ONCE, deployment()), when(ONCE, cron_job())]),
         ("network-policy", vec![when("networkPolicy.enabled", network_policy())]),
         ("pod-monitor", vec![unless(ONCE, when("podMonitor.enabled", pod_monitor()))]),
+        ("resetter", resetter::objects().into_iter().map(|object| when("resetter.enabled", object)).collect()),
         ("webhook", webhook::objects().into_iter().map(|object| when("webhook.enabled", object)).collect()),
     ]
 }
@@ -34,10 +34,11 @@ pub fn definitions() -> [Value; 3] {
 }
 
 /// It may hold clusters too. Like the definitions it lacks the operator's so that a deletion by those leaves it.
-pub fn namespace() -> Value {
+pub fn namespace(values: &Values) -> Value {
+    let standard = if values.resetter.enabled { "privileged" } else { "restricted" };
     guard::protected(json!({
         "apiVersion": "v1", "kind": "Namespace",
-        "metadata": {"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}},
+        "metadata": {"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": standard}},
     }))
 }
 
@@ -104,7 +105,7 @@ fn container() -> Value {
     env.extend([
         image(POOLER_IMAGE, "pooler"),
         variable("HOWDAH_CONCURRENCY", json!(Placeholder::Digits("concurrency".into()))),
-        when("namespaces", variable(NAMESPACES_VARIABLE, json!(Placeholder::Joined("namespaces".into())))),
+        namespaces_variable(),
         when("clusterDomain", variable("HOWDAH_CLUSTER_DOMAIN", setting("clusterDomain"))),
     ]);
     OPERATOR.container(env)

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::objects::{NAMESPACES_VARIABLE, definitions};
+use crate::objects::definitions;
+use crate::part::NAMESPACES_VARIABLE;
 use crate::{Files, NAME, NAMESPACE, OLDEST_KUBERNETES, SUMMARY, VERSION, Values, marked, objects, rights, yaml};
 
 const CHANNEL: &str = "stable";

@@ -1,4 +1,4 @@
-//! What the operator's objects and the webhook's have in common.
+//! What the objects of the operator, the webhook and the resetter have in common.
 
 use howdah_contract::operator;
 use howdah_contract::pod::env;
@@ -6,8 +6,9 @@ use howdah_planner::template::parts::restricted;
 use serde_json::{Value, json};
 
 use crate::NAME;
-use crate::placeholder::{Placeholder, entries, merged, optional, setting};
+use crate::placeholder::{Placeholder, entries, merged, optional, setting, when};
 
+pub const NAMESPACES_VARIABLE: &str = "HOWDAH_NAMESPACES";
 const RBAC: &str = "rbac.authorization.k8s.io";
 const RBAC_V1: &str = "rbac.authorization.k8s.io/v1";
 
@@ -85,4 +86,8 @@ impl Part {
             },
         })
     }
+}
+
+pub fn namespaces_variable() -> Value {
+    when("namespaces", json!({"name": NAMESPACES_VARIABLE, "value": Placeholder::Joined("namespaces".into())}))
 }

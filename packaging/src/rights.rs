@@ -75,3 +75,8 @@ pub fn webhook() -> Vec<Value> {
         only(howdah_contract::operator::webhook::NAME, configurations),
     ]
 }
+
+/// What the resetter may do.
+pub fn resetter() -> Vec<Value> {
+    vec![rule("", "services", "list watch"), rule("discovery.k8s.io", "endpointslices", "list watch")]
+}

@@ -61,6 +61,7 @@ pub struct Values {
     pub pod_security_context: Object,
     pub network_policy: NetworkPolicy,
     pub pod_monitor: PodMonitor,
+    pub resetter: Resetter,
     pub webhook: Webhook,
     pub crds: Crds,
 }
@@ -150,6 +151,13 @@ pub struct PodMonitor {
     pub interval: String,
 }
 
+/// Ends connections to a primary whose node is lost. It runs on every node, with hostNetwork, NET_ADMIN and NET_RAW.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Resetter {
+    pub enabled: bool,
+}
+
 /// Says at `kubectl apply` what the CRDs cannot. It needs a ClusterRole, and only one release can have it.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -209,6 +217,7 @@ impl Default for Values {
             pod_security_context: object(json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}})),
             network_policy: NetworkPolicy { enabled: true, scrapers: Vec::new(), egress: Vec::new() },
             pod_monitor: PodMonitor { enabled: false, labels: Marks::new(), interval: "30s".into() },
+            resetter: Resetter { enabled: false },
             webhook: Webhook { enabled: false },
             crds: Crds { install: true },
         }

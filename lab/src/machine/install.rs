@@ -128,7 +128,7 @@ impl Lab {
     /// Removes the operator and its rights, however they were installed, and leaves the CRDs.
     pub async fn uninstall(&self) -> Result<()> {
         let delete = |kinds| self.kubectl().args(["delete", kinds, "--all-namespaces", "--selector", INSTALLED_LABELS]);
-        delete("validatingwebhookconfigurations,deployments,cronjobs,jobs,services").done().await?;
+        delete("validatingwebhookconfigurations,deployments,daemonsets,cronjobs,jobs,services").done().await?;
         // The leader needs its Role to give up the Lease.
         until("the operator's pods to go", 120, || async {
             ensure!(self.api.list(Kind::POD, INSTALLED_LABELS).await?.is_empty(), "some are left");
@@ -139,14 +139,14 @@ impl Lab {
     }
 
     /// Does `work` with another installation in place of the usual one.
-    pub async fn installed_with(&self, flags: &[&str], work: impl AsyncFnOnce() -> Result<()>) -> Result<()> {
+    pub async fn installed_with<T>(&self, flags: &[&str], work: impl AsyncFnOnce() -> Result<T>) -> Result<T> {
         let image = self.installed_image().await?;
         let trial = async {
             self.install_with(flags, &image).await?;
             work().await
         };
         let outcome = AssertUnwindSafe(trial).catch_unwind().await;
-        if !matches!(outcome, Ok(Ok(()))) {
+        if !matches!(outcome, Ok(Ok(_))) {
             let logs = self.kubectl().words("logs --tail 60 --namespace");
             let logs = logs.args([OPERATOR_NAMESPACE, "--selector", INSTALLED_LABELS]);
             println!("{}", logs.output().await.unwrap_or_default());
@@ -241,8 +241,9 @@ fn with_images(manifest: &str, howdah: &str) -> Result<String> {
             operator["env"].as_array_mut().and_then(|env| env.iter_mut().find(|entry| entry["name"] == name));
         variable.with_context(|| format!("the operator's container does not set {name}"))?["value"] = image.into();
     }
-    for webhook in objects.iter_mut().filter(|it| it["kind"] == "Deployment" && it.name() != DEPLOYMENT) {
-        webhook["spec"]["template"]["spec"]["containers"][0]["image"] = howdah.into();
+    let has_pods = |object: &&mut Value| matches!(object.text("/kind"), "Deployment" | "DaemonSet");
+    for workload in objects.iter_mut().filter(has_pods) {
+        workload["spec"]["template"]["spec"]["containers"][0]["image"] = howdah.into();
     }
     Ok(objects.iter().map(Value::to_string).collect::<Vec<_>>().join("\n"))
 }

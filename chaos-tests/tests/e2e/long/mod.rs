@@ -30,6 +30,7 @@ mod registry;
 mod release;
 mod replacement;
 mod replica;
+mod resetter;
 mod returns;
 mod space;
 mod uninstall;
