@@ -40,6 +40,10 @@ pub static DEPLOY_TOOLS: Packages = Packages::new(
     "kubernetes-helm kustomize lua=5.1 lua-language-server actionlint cargo-deny=0.19 lychee=0.23",
 );
 
+/// For the applications in `lab/drivers`.
+pub static DRIVER_LINTERS: Packages =
+    Packages::new("driver-linters", "Linters for Python and JavaScript", "ruff=0.16 mypy=2 biome=2 typescript=5");
+
 /// The one program is the controller and the repository server too.
 pub static ARGO_CD: Packages = Packages::new("argocd", "Argo CD", "argocd-cli=3 redis-server");
 

@@ -2,6 +2,7 @@
 
 pub mod backup;
 pub mod create;
+pub mod drivers;
 pub mod failover;
 pub mod fleet;
 mod footprint;

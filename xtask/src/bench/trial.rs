@@ -171,7 +171,7 @@ fn overlaps(gap: &Range<Moment>, lapses: &[Range<Moment>]) -> bool {
 }
 
 /// The longest gap between acknowledged commits that ends after `from`.
-fn longest_gap(history: &History, from: Moment) -> Result<Range<Moment>> {
+pub fn longest_gap(history: &History, from: Moment) -> Result<Range<Moment>> {
     let gaps = history.gaps(Duration::from_micros(1)).into_iter().filter(|(_, end)| *end > from);
     let longest = gaps.max_by_key(|(start, end)| end.since(*start));
     let (start, end) = longest.with_context(|| format!("no commit was acknowledged after the fault: {history}"))?;

@@ -8,7 +8,7 @@ use howdah_chaos::namespace::Namespace;
 use howdah_lab::machine::{self, Build, Cache};
 
 use super::{numbers, or_all};
-use crate::bench::{backup, create, failover, fleet, load, loading, major, scrape, tuning, upgrade};
+use crate::bench::{backup, create, drivers, failover, fleet, load, loading, major, scrape, tuning, upgrade};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,6 +38,15 @@ enum Suite {
         /// For how long to count CPU at rest
         #[arg(long, default_value_t = 30, value_parser = numbers::seconds(5..=3600))]
         rest_seconds: u64,
+    },
+    /// How long applications with pooled connections stop writing when the primary's node is lost
+    Drivers {
+        /// Measure only these
+        #[arg(value_name = "CASE", value_delimiter = ',', ignore_case = true)]
+        cases: Vec<drivers::Case>,
+        /// How often to cut the power in each case
+        #[arg(long, default_value_t = 5, value_parser = numbers::whole(1_u8..=100))]
+        runs: u8,
     },
     /// That pgbench causes no failover, and what the agents cost it
     Load {
@@ -144,6 +153,7 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
             };
             failover::run(&lab, &plan).await?
         }
+        Suite::Drivers { cases, runs } => drivers::run(&lab, &or_all(cases), runs.into()).await?,
         Suite::Load { cases, minutes, runs } => {
             let saturation = Duration::from_secs(minutes * 60);
             load::run(&lab, &load::Plan { cases: or_all(cases), saturation, rounds: runs }).await?

@@ -23,7 +23,7 @@ const COMPILING: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Subcommand)]
 pub enum Suite {
-    /// rustfmt, circles of modules, clippy, cargo-deny, shellcheck, actionlint, helm lint, the Lua language server, and the manual's links
+    /// rustfmt, circles of modules, clippy, cargo-deny, shellcheck, actionlint, helm lint, the linters of Lua, Python, JavaScript and Java, and the manual's links
     Lint,
     /// Every test that needs no lab, among them the agent against real PostgreSQL
     Unit,
@@ -102,6 +102,7 @@ async fn lint(cache: &Cache, run: fn(&str) -> Run) -> Result<()> {
     packages::TOOLS.provide(cache).await?;
     Run::new(cache.tool("shellcheck")).args(SHELL_SCRIPTS).in_view().await?;
     lint_with_deploy_tools(cache).await?;
+    lint_drivers(cache).await?;
     note("lint: nothing was found");
     Ok(())
 }
@@ -116,6 +117,24 @@ async fn lint_with_deploy_tools(cache: &Cache) -> Result<()> {
     let lua = tool("lua-language-server").words("--check deploy/argocd --checklevel Hint --configpath");
     let lua = lua.arg(checkout().join("deploy/argocd/lint/luarc.json"));
     lua.arg("--logpath").arg(scratch.path()).arg("--metapath").arg(scratch.path()).done().await
+}
+
+async fn lint_drivers(cache: &Cache) -> Result<()> {
+    let prefix = packages::DRIVER_LINTERS.provide(cache).await?;
+    let path = format!("{}/bin:{}", prefix.display(), std::env::var("PATH")?);
+    for line in [
+        "ruff check --quiet --no-cache lab/drivers",
+        "mypy --strict --ignore-missing-imports --no-error-summary --cache-dir /dev/null lab/drivers",
+        "biome lint --error-on-warnings lab/drivers",
+        "tsc --noEmit --strict --checkJs --target es2022 --module node16 lab/drivers/orders.js lab/drivers/lint/modules.d.ts",
+    ] {
+        Run::line(line).env("PATH", &path).env("CONDA_PREFIX", &prefix).in_view().await?;
+    }
+    // Only the image has HikariCP.
+    Image::Drivers.provide(cache).await?;
+    let docker = Run::line("docker run --rm --network none --volume");
+    let docker = docker.arg(format!("{}:/app:ro", checkout().join("lab/drivers").display())).arg(Image::Drivers.name());
+    docker.words("javac -Xlint:all -Werror -d /tmp /app/Orders.java").in_view().await
 }
 
 async fn unit(cache: &Cache) -> Result<()> {

@@ -48,6 +48,8 @@ pub enum Image {
     Extensions,
     Pgbouncer,
     Registry,
+    /// Five drivers and their pools.
+    Drivers,
     /// What the failover benchmark measures beside Howdah.
     Patroni,
 }
@@ -81,6 +83,7 @@ impl Image {
             Self::Extensions => "howdah-lab/postgres:17-extensions",
             Self::Pgbouncer => "howdah-lab/pgbouncer:1",
             Self::Registry => "howdah-lab/registry:2",
+            Self::Drivers => "howdah-lab/drivers:1",
             Self::Patroni => "howdah-lab/patroni:4",
         }
     }
@@ -108,6 +111,7 @@ impl Image {
             | Self::Extensions
             | Self::Pgbouncer
             | Self::Registry
+            | Self::Drivers
             | Self::Patroni => None,
         }
     }
@@ -137,6 +141,7 @@ impl Image {
             Self::Extensions => (include_str!("../../../images/extensions.Dockerfile"), Self::PostgresDebian),
             Self::Pgbouncer => (include_str!("../../../images/pgbouncer.Dockerfile"), Self::Debian),
             Self::Registry => (include_str!("../../../images/registry.Dockerfile"), Self::Debian),
+            Self::Drivers => (include_str!("../../../images/drivers.Dockerfile"), Self::Debian),
             Self::Patroni => (include_str!("../../../images/patroni.Dockerfile"), Self::Postgres),
         })
     }

@@ -1,0 +1,142 @@
+//! The applications of `lab/drivers`, in one pod, and what they say.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures::future::try_join_all;
+use howdah_chaos::cluster::PATIENCE_SECONDS;
+use howdah_chaos::namespace::Namespace;
+use howdah_lab::api::{Kind, Object};
+use howdah_lab::machine::checkout;
+use howdah_lab::machine::images::Image;
+use howdah_lab::moment::Moment;
+use howdah_lab::topology::Host;
+use howdah_lab::wait::until;
+use serde_json::{Value, json};
+
+const SOURCES: &str = "drivers";
+const WORKERS: usize = 3;
+
+pub struct Driver {
+    pub title: &'static str,
+    container: &'static str,
+    command: &'static str,
+    /// The key of the Secret that the manual gives for it.
+    key: &'static str,
+}
+
+pub const DRIVERS: [Driver; 5] = [
+    Driver { title: "psycopg's pool", container: "psycopg", command: "python3 with_psycopg.py", key: "uri" },
+    Driver { title: "SQLAlchemy", container: "sqlalchemy", command: "python3 with_sqlalchemy.py", key: "uri" },
+    Driver { title: "asyncpg", container: "asyncpg", command: "python3 with_asyncpg.py", key: "uri" },
+    Driver {
+        title: "HikariCP",
+        container: "hikari",
+        command: "java -XX:TieredStopAtLevel=1 Orders.java",
+        key: "jdbc-uri",
+    },
+    Driver { title: "node-postgres", container: "node", command: "node orders.js", key: "node-uri" },
+];
+
+/// That of the role `app`, which is all that the applications know.
+pub const SECRET: &str = "shop-app";
+
+pub struct Applications<'a> {
+    namespace: &'a Namespace,
+    pod: String,
+}
+
+pub async fn install_sources(namespace: &Namespace) -> Result<()> {
+    let create = namespace.kubectl().args(["create", "configmap", SOURCES, "--from-file"]);
+    create.arg(checkout().join("lab/drivers")).done().await
+}
+
+impl<'a> Applications<'a> {
+    /// Returns once every worker has committed.
+    pub async fn start(namespace: &'a Namespace, node: Host) -> Result<Self> {
+        let (run, mut pod) = (rand::random::<u32>(), Namespace::application_pod(json!({})));
+        let container = |driver: &Driver| {
+            let uri = json!({"secretKeyRef": {"name": SECRET, "key": driver.key}});
+            let writer = format!("{}-{run}", driver.container);
+            let fields = json!({
+                "name": driver.container,
+                "image": Image::Drivers.name(),
+                "command": Vec::from_iter(driver.command.split(' ')),
+                "workingDir": "/app",
+                "env": [{"name": "DATABASE_URL", "valueFrom": uri}, {"name": "WRITER", "value": writer}],
+                "volumeMounts": [{"name": SOURCES, "mountPath": "/app"}],
+            });
+            Namespace::application_pod(fields)["spec"]["containers"][0].take()
+        };
+        pod["spec"]["containers"] = DRIVERS.iter().map(container).collect::<Value>();
+        pod["spec"]["volumes"] = json!([{"name": SOURCES, "configMap": {"name": SOURCES}}]);
+        pod["spec"]["nodeName"] = node.to_string().into();
+        let applications = Self { namespace, pod: namespace.api.create(Kind::POD, pod).await?.name().to_owned() };
+        until("every application to commit", PATIENCE_SECONDS, || async {
+            ensure!(namespace.api.get(Kind::POD, &applications.pod).await?.is("Ready"), "their pod is not ready");
+            for (driver, log) in DRIVERS.iter().zip(applications.logs().await?) {
+                ensure!(log.all_commit_after(Moment(0)).is_some(), "{} says: {}", driver.title, log.last_line());
+            }
+            Ok(())
+        })
+        .await?;
+        Ok(applications)
+    }
+
+    /// In the order of [`DRIVERS`].
+    pub async fn logs(&self) -> Result<Vec<Log>> {
+        let read = async |driver: &Driver| {
+            let logs = self.namespace.kubectl().args(["logs", &self.pod, "--container", driver.container]);
+            logs.deadline(Duration::from_secs(20)).output().await.map(Log)
+        };
+        try_join_all(DRIVERS.iter().map(read)).await
+    }
+
+    pub async fn stop(self) -> Result<()> {
+        self.namespace.api.delete(Kind::POD, &self.pod).await?;
+        until("the applications to end", PATIENCE_SECONDS, || self.namespace.api.ensure_absent(Kind::POD, &self.pod))
+            .await
+    }
+}
+
+/// One application's output.
+pub struct Log(pub String);
+
+impl Log {
+    /// The key, the worker and the time of each.
+    fn commits(&self) -> impl Iterator<Item = (&str, usize, Moment)> {
+        self.0.lines().filter_map(|line| {
+            let (key, micros) = line.strip_prefix("committed ")?.split_once(' ')?;
+            Some((key, key.split('/').nth(1)?.parse().ok()?, Moment(micros.parse().ok()?)))
+        })
+    }
+
+    /// When the last of its workers first committed after `moment`.
+    pub fn all_commit_after(&self, moment: Moment) -> Option<Moment> {
+        let first = |worker| Some(self.commits().find(|(_, by, at)| *by == worker && *at > moment)?.2);
+        (0..WORKERS).map(first).collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
+    pub fn lost(&self, stored: &BTreeSet<&str>) -> usize {
+        self.commits().filter(|(key, ..)| !stored.contains(key)).count()
+    }
+
+    fn last_line(&self) -> &str {
+        self.0.lines().last().unwrap_or("nothing")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_application_is_back_when_its_slowest_worker_is() {
+        let lines = "committed a/0/0 1\ncommitted a/2/0 2\ncommitted a/1/0 3\nfailed reset\ncommitted a/1/2 20\n\
+                     committed a/0/2 21\ncommitted a/2/1 25\ncommitted a/0/3 30";
+        let log = Log(lines.to_owned());
+        assert_eq!([0, 10, 25].map(|at| log.all_commit_after(Moment(at))), [Some(Moment(3)), Some(Moment(25)), None]);
+        assert_eq!(log.lost(&["a/0/0", "a/1/0", "a/2/0", "a/1/1", "a/1/2"].into()), 3);
+    }
+}
