@@ -50,7 +50,7 @@ fn a_query_on_a_lost_primary_ends_with_no_operator_and_one_on_a_live_primary_goe
             .await;
             lab.power_on(&[primarys_node]).await?;
             let said = ended?;
-            ensure!(said.contains("Connection reset by peer") && said.lines().any(|line| line == "f"), "{said}");
+            ensure!(said.contains("server closed the connection") && said.lines().any(|line| line == "f"), "{said}");
             Ok(())
         })
         .await
