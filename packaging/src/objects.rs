@@ -7,7 +7,7 @@ use howdah_crds::image::MAJORS;
 use serde_json::{Value, json};
 
 use crate::part::{OPERATOR, namespaces_variable};
-use crate::placeholder::{Placeholder, each, entries, merged, optional, setting, unless, when};
+use crate::placeholder::{Placeholder, entries, merged, optional, setting, unless, when};
 use crate::{NAME, NAMESPACE, Values, guard, resetter, rights, webhook};
 
 const PORT_NAME: &str = "metrics";
@@ -47,12 +47,7 @@ fn access() -> Vec<Value> {
     let everything = [rights::namespaced(), rights::cluster_wide()].concat();
     let mut objects = vec![OPERATOR.account()];
     objects.extend(OPERATOR.grant("howdah.leader", Some(Placeholder::Namespace), rights::leadership()));
-    objects.extend(OPERATOR.grant(NAME, None, everything).map(|object| unless("namespaces", object)));
-    objects.extend(
-        OPERATOR
-            .grant("howdah.operator", Some(Placeholder::Item), rights::namespaced())
-            .map(|object| each("namespaces", object)),
-    );
+    objects.extend(OPERATOR.grant_where_it_serves("howdah.operator", everything, rights::namespaced()));
     objects
 }
 

@@ -6,7 +6,7 @@ use howdah_planner::template::parts::restricted;
 use serde_json::{Value, json};
 
 use crate::NAME;
-use crate::placeholder::{Placeholder, entries, merged, optional, setting, when};
+use crate::placeholder::{Placeholder, each, entries, merged, optional, setting, unless, when};
 
 pub const NAMESPACES_VARIABLE: &str = "HOWDAH_NAMESPACES";
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -49,6 +49,13 @@ impl Part {
             "subjects": [{"kind": "ServiceAccount", "name": self.name, "namespace": Placeholder::Namespace}],
         });
         [json!({"apiVersion": RBAC_V1, "kind": kind, "metadata": metadata, "rules": rules}), binding]
+    }
+
+    /// A ClusterRole of its own name or, with named namespaces, the Role `role` in each of them.
+    pub fn grant_where_it_serves(self, role: &str, everywhere: Vec<Value>, within: Vec<Value>) -> Vec<Value> {
+        let cluster_wide = self.grant(self.name, None, everywhere).map(|object| unless("namespaces", object));
+        let named = self.grant(role, Some(Placeholder::Item), within).map(|object| each("namespaces", object));
+        [cluster_wide, named].concat()
     }
 
     pub fn container(self, mut variables: Vec<Value>) -> Value {

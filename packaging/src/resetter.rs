@@ -3,16 +3,13 @@
 use serde_json::{Value, json};
 
 use crate::part::{Part, namespaces_variable};
-use crate::placeholder::{Placeholder, each, unless};
 use crate::rights;
 
 const PART: Part = Part { name: "howdah-resetter", component: "resetter" };
 
 pub fn objects() -> Vec<Value> {
     let mut objects = vec![PART.account(), daemon_set()];
-    objects.extend(PART.grant(PART.name, None, rights::resetter()).map(|object| unless("namespaces", object)));
-    let roles = PART.grant("howdah.resetter", Some(Placeholder::Item), rights::resetter());
-    objects.extend(roles.map(|object| each("namespaces", object)));
+    objects.extend(PART.grant_where_it_serves("howdah.resetter", rights::resetter(), rights::resetter()));
     objects
 }
 

@@ -1,13 +1,12 @@
 //! How long writes stop when a primary is lost, and what it costs to be ready for that.
 
 use std::fs;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use howdah_chaos::namespace::Namespace;
+use howdah_lab::machine::Lab;
 use howdah_lab::machine::images::Image;
-use howdah_lab::machine::{Lab, checkout};
 use howdah_lab::progress::{note, step};
 
 use super::footprint::{self, Cost};
@@ -16,7 +15,7 @@ use super::patroni::{Patroni, Timers};
 use super::subject::Subject;
 use super::trial::{self, Fault, Outage};
 use super::verdict::{Findings, Target, Unit};
-use super::{in_namespace, steps};
+use super::{in_namespace, log_folder, steps};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Case {
@@ -83,10 +82,10 @@ impl Results {
 }
 
 pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
-    if timelines().exists() {
-        fs::remove_dir_all(timelines())?;
+    if log_folder().exists() {
+        fs::remove_dir_all(log_folder())?;
     }
-    fs::create_dir_all(timelines())?;
+    fs::create_dir_all(log_folder())?;
     let patroni_runs = plan.patroni_runs.filter(|_| COMPARED.into_iter().any(|case| plan.has(case)));
     if patroni_runs.is_some() {
         lab.provide(Image::Patroni).await?;
@@ -104,13 +103,9 @@ pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
     let patroni = patroni.inspect_err(|_| note(&tabulate(plan, &howdah, &Default::default()).render()))?;
     let mut findings = tabulate(plan, &howdah, &patroni);
     if !howdah.outages.is_empty() {
-        findings.notes.insert(0, format!("Each run's logs, merged by time, are in {}", timelines().display()));
+        findings.notes.insert(0, format!("Each run's logs, merged by time, are in {}", log_folder().display()));
     }
     Ok(findings)
-}
-
-fn timelines() -> PathBuf {
-    checkout().join("target/bench")
 }
 
 async fn measure_howdah(namespace: &Namespace, plan: &Plan) -> Result<Results> {
@@ -184,7 +179,7 @@ async fn series<S: Subject>(group: &[&S], fault: Fault, runs: usize) -> Result<V
             note(&format!("     {} took no writes for {:.2} s", subject.name(), outage.seconds()));
             let lines: String = outage.log.iter().map(|line| line.show(outage.gap.start) + "\n").collect();
             let head = format!("Commits stopped at +0.000, and went on at {:+.3}.\n", outage.seconds());
-            fs::write(timelines().join(format!("{}-{fault:?}-{run}.log", subject.name())), head + &lines)?;
+            fs::write(log_folder().join(format!("{}-{fault:?}-{run}.log", subject.name())), head + &lines)?;
             all.push(outage);
         }
     }

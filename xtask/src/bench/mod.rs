@@ -19,11 +19,13 @@ pub mod tuning;
 pub mod upgrade;
 pub mod verdict;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use howdah_chaos::diagnostics;
 use howdah_chaos::namespace::Namespace;
+use howdah_lab::machine::checkout;
 use howdah_lab::moment::Moment;
 
 /// Does `work` in a namespace, saves the evidence if it fails, and leaves neither a fault nor a pod behind.
@@ -38,6 +40,11 @@ async fn in_namespace<T>(namespace: &Namespace, work: impl Future<Output = Resul
     };
     let removed = Namespace::remove_all(lab).await;
     result.and_then(|value| removed.map(|()| value))
+}
+
+/// Where runs leave their logs.
+fn log_folder() -> PathBuf {
+    checkout().join("target/bench")
 }
 
 /// The moment so many microseconds after 1970, which is how a moment is serialized.

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use howdah_chaos::namespace::Namespace;
 use howdah_chaos::workload::{self, Style};
 use howdah_lab::api::Kind;
+use howdah_lab::machine::Lab;
 use howdah_lab::machine::images::Image;
-use howdah_lab::machine::{Lab, checkout};
 use howdah_lab::moment::Moment;
 use howdah_lab::progress::{note, step};
 use serde_json::json;
@@ -22,7 +22,7 @@ use super::howdah::Howdah;
 use super::patroni::{Patroni, Timers};
 use super::subject::Subject;
 use super::verdict::{Findings, Target, Unit};
-use super::{in_namespace, trial};
+use super::{in_namespace, log_folder, trial};
 
 /// An application that is not back by then counts with this time.
 const WATCH: Duration = Duration::from_secs(60);
@@ -149,7 +149,7 @@ async fn cut_power(subject: &impl Subject, phase: f64, name: &str) -> Result<Out
             break logs;
         }
     };
-    let folder = checkout().join("target/bench");
+    let folder = log_folder();
     fs::create_dir_all(&folder)?;
     let text: String = logs.iter().map(|log| format!("{}\n", log.0)).collect();
     fs::write(folder.join(format!("drivers-{name}.log")), text).context("cannot keep the applications' output")?;
