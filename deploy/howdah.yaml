@@ -9,7 +9,7 @@ metadata:
     kustomize.toolkit.fluxcd.io/prune: disabled
   labels:
     howdah.dev/protected: 'true'
-    pod-security.kubernetes.io/enforce: restricted
+    pod-security.kubernetes.io/enforce: privileged
   name: howdah-system
 ---
 apiVersion: apiextensions.k8s.io/v1
@@ -559,6 +559,10 @@ spec:
                     x-kubernetes-validations:
                     - message: 'must be a size from 0 to 1Ti, such as 16Mi: the units are Ki, Mi, Gi and Ti, with no B'
                       rule: 'type(self) == int ? self >= 0 && self <= 1099511627776 : self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])?$'') && !quantity(self).isLessThan(quantity(''0'')) && !quantity(self).isGreaterThan(quantity(''1099511627776''))'
+                  maxReplay:
+                    description: How long a failover should at most wait for standbys to replay WAL, from 1s to 24h. Writers are slowed, and queries on standbys cancelled sooner, to keep to it. Unset, it is 1s.
+                    nullable: true
+                    type: string
                   replaceAfter:
                     default: 15m
                     description: How long an instance's node may stay lost before the instance is rebuilt elsewhere on a new volume, from 1s to 720h. With "never" it waits for its node.
@@ -1122,6 +1126,10 @@ spec:
                         description: Such as those that configure a load balancer.
                         maxProperties: 32
                         type: object
+                      externalHost:
+                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        nullable: true
+                        type: string
                       loadBalancerSourceRanges:
                         description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
                         items:
@@ -1149,6 +1157,10 @@ spec:
                         description: Such as those that configure a load balancer.
                         maxProperties: 32
                         type: object
+                      externalHost:
+                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        nullable: true
+                        type: string
                       loadBalancerSourceRanges:
                         description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
                         items:
@@ -1176,6 +1188,10 @@ spec:
                         description: Such as those that configure a load balancer.
                         maxProperties: 32
                         type: object
+                      externalHost:
+                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        nullable: true
+                        type: string
                       loadBalancerSourceRanges:
                         description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
                         items:
@@ -1207,6 +1223,10 @@ spec:
                         description: Such as those that configure a load balancer.
                         maxProperties: 32
                         type: object
+                      externalHost:
+                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        nullable: true
+                        type: string
                       loadBalancerSourceRanges:
                         description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
                         items:
@@ -2373,8 +2393,17 @@ rules:
   resources:
   - endpointslices
   verbs:
+  - get
   - list
   - watch
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods/status
+  verbs:
+  - get
+  - patch
 - apiGroups:
   - ''
   resources:
@@ -2706,3 +2735,111 @@ spec:
       app.kubernetes.io/name: howdah
   policyTypes:
   - Ingress
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/component: resetter
+    app.kubernetes.io/name: howdah
+  name: howdah-resetter
+  namespace: howdah-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  labels:
+    app.kubernetes.io/component: resetter
+    app.kubernetes.io/name: howdah
+  name: howdah-resetter
+  namespace: howdah-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: resetter
+      app.kubernetes.io/name: howdah
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: resetter
+        app.kubernetes.io/name: howdah
+    spec:
+      containers:
+      - args:
+        - resetter
+        env:
+        - name: HOWDAH_NAMESPACE
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.namespace
+        image: howdah:0.1.0
+        imagePullPolicy: IfNotPresent
+        name: resetter
+        resources:
+          requests:
+            cpu: 1m
+            memory: 16Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            add:
+            - NET_ADMIN
+            - NET_RAW
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+      enableServiceLinks: false
+      hostNetwork: true
+      nodeSelector:
+        kubernetes.io/os: linux
+      securityContext:
+        runAsUser: 0
+        seccompProfile:
+          type: RuntimeDefault
+      serviceAccountName: howdah-resetter
+      terminationGracePeriodSeconds: 10
+      tolerations:
+      - operator: Exists
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 50%
+    type: RollingUpdate
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: resetter
+    app.kubernetes.io/name: howdah
+  name: howdah-resetter
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - services
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - discovery.k8s.io
+  resources:
+  - endpointslices
+  verbs:
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: resetter
+    app.kubernetes.io/name: howdah
+  name: howdah-resetter
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: howdah-resetter
+subjects:
+- kind: ServiceAccount
+  name: howdah-resetter
+  namespace: howdah-system

@@ -16,6 +16,7 @@ spec:
     zones: Preferred
   failover:
     after: 5s
+    maxReplay: 1s
     maxLagBytes: 16Mi          # used with durability: Async
     replaceAfter: 30m          # or never
   storage:

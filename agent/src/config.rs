@@ -68,6 +68,7 @@ fn policy(config: &AgentConfig) -> Policy {
         max_lag: config.max_lag_millis.map_or(DEFAULT_MAX_LAG, Duration::from_millis),
         leaving: config.leaving.iter().map(instance).collect(),
         cordoned: config.cordoned.iter().map(instance).collect(),
+        zones: config.zones.iter().map(|(name, zone)| (instance(name), zone.as_str().into())).collect(),
         desired_role: match &config.replica {
             None => DesiredRole::Unsaid,
             Some(replica) if replica.promote => DesiredRole::Lead,

@@ -1,6 +1,7 @@
 //! All that an agent needs of the Kubernetes API.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -19,6 +20,15 @@ pub struct Claim {
     pub uid: String,
     /// The last count that was given to [`ControlPlane::note_stops`].
     pub stops: u64,
+}
+
+/// How the endpoints of the Service for writers were found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoints {
+    /// The Service does not select this instance.
+    Elsewhere,
+    Right,
+    Written,
 }
 
 #[tonic::async_trait]
@@ -56,6 +66,20 @@ pub trait ControlPlane: SecretSource {
     /// Sends the writers of `NAME-rw`, or of this Service, to this instance, unless they have been sent to the primary
     /// of a later epoch.
     async fn route(&self, service: Option<&str>, epoch: Epoch) -> Result<()>;
+
+    /// Makes this pod the endpoint of that Service, if the Service selects it.
+    async fn mend_endpoints(&self, service: Option<&str>) -> Result<Endpoints>;
+
+    /// Makes a pod unready, if it has this address, or undoes that.
+    async fn mark(&self, pod: &str, address: IpAddr, is_back: bool) -> Result<()>;
+
+    /// Lists `silent` on that Service, unless they are listed already and none of `answering` is.
+    async fn declare_silent(
+        &self,
+        service: Option<&str>,
+        silent: &BTreeSet<IpAddr>,
+        answering: &BTreeSet<IpAddr>,
+    ) -> Result<()>;
 
     /// Gives this instance's pod the label of this role.
     async fn label(&self, role: Role) -> Result<()>;

@@ -1,4 +1,4 @@
-//! What the agent serves: gRPC over mutual TLS, and the kubelet's readiness probe.
+//! What the agent serves: gRPC over mutual TLS, and the probes of the kubelet and of load balancers.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -28,6 +28,7 @@ use crate::clients::peers::Addresses;
 use crate::clients::wire;
 use crate::postgres::{CHECKPOINT_DEADLINE, sql};
 use crate::secrets::Secrets;
+use crate::state::contacts::Contacts;
 use crate::state::poolers::Poolers;
 use crate::state::status::{AgentStatus, StatusWatch};
 use crate::upgrade::Coordinator;
@@ -52,11 +53,7 @@ pub async fn serve(ip: IpAddr, mut secrets: watch::Receiver<Arc<Secrets>>, servi
     };
     let probe = async {
         let answer = move |request: howdah_http::Request| {
-            let status = match &*statuses.borrow() {
-                _ if request.uri().path() != pod::READY_PATH => StatusCode::NOT_FOUND,
-                Some(agent) if agent.status.ready => StatusCode::OK,
-                _ => StatusCode::SERVICE_UNAVAILABLE,
-            };
+            let status = probe_status(request.uri().path(), statuses.borrow().as_ref());
             std::future::ready(howdah_http::text(status, ""))
         };
         let listener = TcpListener::bind((ip, pod::PROBE_PORT)).await?;
@@ -66,6 +63,16 @@ pub async fn serve(ip: IpAddr, mut secrets: watch::Receiver<Arc<Secrets>>, servi
         result = grpc => result.context("cannot serve gRPC"),
         result = probe => match result.context("cannot serve the readiness probe")? {},
     }
+}
+
+fn probe_status(path: &str, agent: Option<&AgentStatus>) -> StatusCode {
+    let passes = match path {
+        pod::READY_PATH => agent.is_some_and(|agent| agent.status.ready),
+        pod::PRIMARY_PATH => agent.is_some_and(AgentStatus::admits_clients),
+        pod::STANDBY_PATH => agent.is_some_and(|agent| agent.status.ready && !agent.admits_clients()),
+        _ => return StatusCode::NOT_FOUND,
+    };
+    if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
 #[derive(Clone)]
@@ -78,6 +85,7 @@ pub struct Service {
     pub handle: ArchiverHandle,
     pub coordinator: Coordinator,
     pub poolers: Poolers,
+    pub contacts: Contacts,
     pub control: Arc<dyn ControlPlane>,
 }
 
@@ -97,7 +105,7 @@ impl Agent for Service {
     type SteerStream = BoxStream<'static, Result<SteerResponse, Status>>;
 
     async fn steer(&self, request: Request<Streaming<SteerRequest>>) -> Result<Response<Self::SteerStream>, Status> {
-        self.poolers.subscribe(request.into_inner(), self.statuses.clone()).map(Response::new)
+        self.poolers.subscribe(request.into_inner(), self.statuses.clone(), self.contacts.clone()).map(Response::new)
     }
 
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {

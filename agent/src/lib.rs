@@ -39,7 +39,7 @@ mod token;
 mod upgrade;
 mod wiring;
 
-pub use control::{Claim, ControlPlane, SecretData, SecretSource};
+pub use control::{Claim, ControlPlane, Endpoints, SecretData, SecretSource};
 pub use layout::{Layout, Pod};
 pub use startup::run;
 

@@ -29,6 +29,7 @@ use crate::storage::marker::Marker;
 
 /// Settings must change even while the disk or the server hangs, so a step that needs either may be skipped.
 const SIDE_STEP: Duration = Duration::from_secs(1);
+const CONFLICT_DELAY: &str = "max_standby_streaming_delay";
 
 pub struct Server {
     pub postgres: Arc<Postgres>,
@@ -40,6 +41,8 @@ pub struct Server {
     pub copies: Arc<Copies>,
     /// The process id of a postgres that is to be stopped, and then started if it may be.
     pub restarting: watch::Sender<Option<u32>>,
+    /// In seconds, how long queries may hold replay up, while WAL comes too fast for PostgreSQL's default.
+    pub conflict_delay: watch::Sender<Option<u32>>,
 }
 
 impl Server {
@@ -102,6 +105,12 @@ impl Server {
             text.extend(self.source.continuity_line());
         }
         text.extend(version.lists_plugins.then(|| plugins::line(config)));
+        if let Some(seconds) = *self.conflict_delay.borrow()
+            && settings.replication_mode.receives()
+            && !config.tuning.parameters.contains_key(CONFLICT_DELAY)
+        {
+            text += &format!("{CONFLICT_DELAY} = '{seconds}s' # set by Howdah while WAL comes fast\n");
+        }
         text + &squeeze_lines(self.volumes.borrow().squeeze)
     }
 

@@ -18,6 +18,7 @@ use crate::postgres::launch::Launches;
 use crate::restore::Bootstrapper;
 use crate::secrets::Secrets;
 use crate::server::Server;
+use crate::state::contacts::Contacts;
 use crate::state::poolers::Poolers;
 use crate::state::status::AgentStatus;
 use crate::storage::marker::Marker;
@@ -34,7 +35,7 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
     let mut tasks = Tasks::default();
     let secrets = Secrets::watch(layout.clone(), &mut tasks)?;
     let (agent, statuses) = watch::channel(None::<AgentStatus>);
-    let addresses = Addresses::default();
+    let (addresses, contacts) = (Addresses::default(), Contacts::default());
     let (handle, flushes) = ArchiverHandle::new();
     let (coordinator, poolers) = (Coordinator::default(), Poolers::default());
     let service = Service {
@@ -45,6 +46,7 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
         handle: handle.clone(),
         coordinator: coordinator.clone(),
         poolers: poolers.clone(),
+        contacts: contacts.clone(),
         control: control.clone(),
     };
     let serve = grpc::serve(pod.listen_ip(), secrets.clone(), service);
@@ -71,6 +73,7 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             copies: copies.clone(),
             source: Arc::default(),
             restarting: watch::Sender::default(),
+            conflict_delay: watch::Sender::default(),
             postgres: Arc::new(Postgres {
                 pod: pod.clone(),
                 layout,
@@ -94,6 +97,8 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             member,
             data_version: watch::Sender::default(),
             upgrade_task,
+            lossy: jobs.watch_network(&contacts),
+            contacts,
             logical_slots: jobs.follow_logical_slots(),
             may_stop: jobs.prepare_stops(&handle),
             provisioned: jobs.provision(),
@@ -101,6 +106,7 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
         };
         jobs.follow_source();
         jobs.serve_clients();
+        jobs.prepare_to_lead();
         let driver = Driver::new(controls.into(), handle.clone(), agent.clone());
         let upgrader = Upgrader {
             postgres,

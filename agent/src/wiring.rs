@@ -1,10 +1,11 @@
 //! Starts the jobs that run beside the protocol, and gives each the handles and channels that it needs.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use howdah_contract::report::{Loaded, LogicalSlot, Provisioned};
-use howdah_quorum::Report;
+use howdah_quorum::{Instance, Report};
 use tokio::sync::{mpsc, watch};
 
 use crate::archiving::peers::Peers;
@@ -15,11 +16,14 @@ use crate::metrics;
 use crate::provision::{self, Provisioner};
 use crate::replica::{self, Follower};
 use crate::server::Server;
+use crate::state::contacts::Contacts;
 use crate::state::status::StatusWatch;
 use crate::supervision::Tasks;
 use crate::tasks::pending_restart::{self, Restarter};
 use crate::tasks::restraint::{self, Restraint};
-use crate::tasks::{before_stop, logical_slots, pooler_access, role_label, withdrawal};
+use crate::tasks::{
+    before_stop, conflict_delay, endpoints, logical_slots, pooler_access, reach, role_label, warming, withdrawal,
+};
 
 pub struct Jobs<'a> {
     pub tasks: Tasks,
@@ -133,17 +137,35 @@ impl Jobs<'_> {
         self.tasks.spawn("following the source", replica::keep(follower, self.statuses.clone()));
     }
 
+    /// Returns the instances whose links are lossy.
+    pub fn watch_network(&mut self, contacts: &Contacts) -> watch::Receiver<BTreeSet<Instance>> {
+        let (found, lossy) = watch::channel(BTreeSet::new());
+        let watch = reach::keep(self.server.postgres.clone(), self.statuses.clone(), contacts.clone(), found);
+        self.tasks.spawn("watching the other pods", watch);
+        lossy
+    }
+
+    pub fn prepare_to_lead(&mut self) {
+        let (server, postgres, statuses) = (self.server, &self.server.postgres, &self.statuses);
+        let bound =
+            conflict_delay::keep(postgres.configuration.clone(), statuses.clone(), server.conflict_delay.clone());
+        self.tasks.spawn("bounding replay's waits", bound);
+        self.tasks.spawn("warming the cache", warming::keep(postgres.clone(), statuses.clone()));
+    }
+
     pub fn serve_clients(&mut self) {
         let (server, postgres, statuses) = (self.server, &self.server.postgres, &self.statuses);
         let restraint = Restraint {
             layout: postgres.layout.clone(),
             shared_session: postgres.shared_session.clone(),
             volumes: server.volumes.clone(),
+            configuration: postgres.configuration.clone(),
         };
         self.tasks.spawn("restraining writers", restraint::keep(restraint, statuses.clone()));
         self.tasks.spawn("labelling the pod", role_label::keep(postgres.control.clone(), statuses.clone()));
         self.tasks.spawn("admitting poolers", pooler_access::keep(postgres.clone(), server.poolers.clone()));
         self.tasks.spawn("withdrawing from the Service", withdrawal::keep(postgres.clone(), statuses.clone()));
+        self.tasks.spawn("mending the endpoints", endpoints::keep(postgres.clone(), statuses.clone()));
         self.tasks.spawn("serving metrics", metrics::serve(postgres.clone(), statuses.clone()).map(Ok));
     }
 }

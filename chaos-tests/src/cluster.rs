@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use howdah_lab::api::{Api, Kind, Object};
+use howdah_lab::host::volumes::Mishap;
 use howdah_lab::machine::{Lab, Process};
 use howdah_lab::topology::Host;
 use howdah_lab::wait::until;
@@ -93,6 +94,23 @@ impl Cluster {
 
     pub async fn node_of(&self, instance: &str) -> Result<Host> {
         self.pod(instance).await?.text("/spec/nodeName").parse()
+    }
+
+    pub async fn afflict(&self, instance: &str, mishap: Mishap) -> Result<()> {
+        let claim = self.api().get(Kind::CLAIM, instance).await?;
+        self.lab().afflict(self.node_of(instance).await?, claim.text("/spec/volumeName"), mishap).await
+    }
+
+    /// Waits until this many poolers are ready, and returns their pods.
+    pub async fn wait_for_poolers(&self, count: usize) -> Result<Vec<Value>> {
+        let labels = format!("howdah.dev/cluster={},app.kubernetes.io/component=pooler", self.name);
+        until("the poolers to be ready", PATIENCE_SECONDS, || async {
+            let mut pods = self.api().list(Kind::POD, &labels).await?;
+            pods.retain(|pod| pod.is("Ready"));
+            ensure!(pods.len() == count, "{} are", pods.len());
+            Ok(pods)
+        })
+        .await
     }
 
     /// The application's Secret, decoded.

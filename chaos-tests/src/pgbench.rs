@@ -6,7 +6,7 @@ use anyhow::Result;
 use howdah_lab::api::{Kind, Object};
 use howdah_lab::process::Run;
 use howdah_lab::wait::until;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, PATIENCE_SECONDS};
 use crate::namespace::Namespace;
@@ -17,15 +17,20 @@ pub struct Pgbench {
 }
 
 impl Pgbench {
-    /// Fills pgbench's tables through the Service with this suffix.
-    pub async fn prepare(cluster: &Cluster, service: &str, scale: u32) -> Result<Self> {
-        let namespace = cluster.namespace.clone();
+    /// A pod whose shell script finds the database through the Service with this suffix.
+    pub fn pod(cluster: &Cluster, service: &str, script: &str) -> Value {
         let secret = |name: &str, key: &str| json!({"name": name, "valueFrom": {"secretKeyRef": {"name": cluster.named("app"), "key": key}}});
         let env = json!([
             {"name": "PGHOST", "value": cluster.named(service)},
             secret("PGUSER", "username"), secret("PGPASSWORD", "password"), secret("PGDATABASE", "dbname"),
         ]);
-        let pod = Namespace::application_pod(json!({"command": ["sleep", "infinity"], "env": env}));
+        Namespace::application_pod(json!({"command": ["sh", "-c", script], "env": env}))
+    }
+
+    /// Fills pgbench's tables through the Service with this suffix.
+    pub async fn prepare(cluster: &Cluster, service: &str, scale: u32) -> Result<Self> {
+        let namespace = cluster.namespace.clone();
+        let pod = Self::pod(cluster, service, "exec sleep infinity");
         let pgbench = Self { pod: namespace.api.create(Kind::POD, pod).await?.name().to_owned(), namespace };
         pgbench.wait_for_server().await?;
         let fill = pgbench.shell(&format!("pgbench --initialize --quiet --scale {scale}"));

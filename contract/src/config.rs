@@ -3,6 +3,7 @@
 //! An agent may be of an earlier release than the operator, and keeps a copy on its volume, so nothing here may change its meaning.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use howdah_crds::durability::Durability;
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::provision::Provision;
 use crate::replica::ReplicaConfig;
 use crate::repository::{ArchiveConfig, Bootstrap};
+use crate::settings::DEFAULT_MAX_REPLAY;
 
 pub const CONFIG_FORMAT: u32 = 1;
 
@@ -67,9 +69,21 @@ pub struct AgentConfig {
     /// How far a ready standby may be behind, if that is not the default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_lag_millis: Option<u64>,
+    /// `failover.maxReplay`, if it is not the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_replay_millis: Option<u64>,
+    /// The zone of each instance that has one, if commits are to reach two.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub zones: BTreeMap<String, String>,
     /// Unset by an operator that does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub identity: Option<Identity>,
+}
+
+impl AgentConfig {
+    pub fn max_replay(&self) -> Duration {
+        self.max_replay_millis.map_or(DEFAULT_MAX_REPLAY, Duration::from_millis)
+    }
 }
 
 /// What tells a cluster from the copies of it.

@@ -18,6 +18,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 const LEAST_LIFETIME: Duration = Duration::from_secs(8 * 60);
 /// Renewal after a quarter of it leaves 18 months for an operator to be away. Apple's systems accept at most 825 days.
 const DEFAULT_LIFETIME: Duration = Duration::from_hours(730 * 24);
+const HOST_ADVICE: &str = "must be a DNS name or an address, with no port";
 pub const DEFAULT_MAX_LAG: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,14 +39,17 @@ pub(crate) fn tls(tls: &Tls, flaws: &mut Flaws) -> TlsSettings {
         flaws.add("spec.tls.caLifetime", "must be a period from twice spec.tls.lifetime to 30y, such as 5y");
     }
     let extra_hosts: Vec<String> = tls.extra_hosts.iter().map(|host| host.trim().to_ascii_lowercase()).collect();
-    let is_host = |name: &String| {
-        name.parse::<IpAddr>().is_ok() || names::is_object_name(name.strip_prefix("*.").unwrap_or(name))
-    };
-    for host in extra_hosts.iter().filter(|host| !is_host(host)) {
-        flaws.add(flaws::entry("spec.tls.extraHosts", host), "must be a DNS name or an address, with no port");
+    for host in extra_hosts.iter().filter(|name| host(name.strip_prefix("*.").unwrap_or(name)).is_none()) {
+        flaws.add(flaws::entry("spec.tls.extraHosts", host), HOST_ADVICE);
     }
     let server_secret = flaws::name(&tls.server_secret, "spec.tls.serverSecret", "Secret", flaws);
     TlsSettings { server_secret, extra_hosts, lifetime, ca_lifetime }
+}
+
+/// A DNS name or an address, as a certificate has it.
+pub fn host(text: &str) -> Option<String> {
+    let text = text.trim().to_ascii_lowercase();
+    (text.parse::<IpAddr>().is_ok() || names::is_object_name(&text)).then_some(text)
 }
 
 /// Returns how far a ready standby may be behind.
@@ -55,6 +59,9 @@ pub(crate) fn services(services: &Services, flaws: &mut Flaws) -> Duration {
         if given(&service.name).is_some_and(|name| !names::is_service_name(name)) {
             let advice = "must start with a letter, and have at most 63 lower-case letters, digits and hyphens";
             flaws.add(format!("{path}.name"), advice);
+        }
+        if given(&service.external_host).is_some_and(|text| host(text).is_none()) {
+            flaws.add(format!("{path}.externalHost"), HOST_ADVICE);
         }
         flaws::check_annotations(&service.annotations, &path, flaws);
         let ranges = &service.load_balancer_source_ranges;

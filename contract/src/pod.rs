@@ -2,12 +2,17 @@
 //!
 //! A pod outlives upgrades of its agent, so nothing here may change its meaning.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
 pub const POSTGRES_PORT: u16 = 5432;
 /// The agent's gRPC service.
 pub const AGENT_PORT: u16 = 7432;
-/// Plain HTTP, for the kubelet.
+/// Plain HTTP, for the kubelet and for load balancers.
 pub const PROBE_PORT: u16 = 7433;
 pub const READY_PATH: &str = "/ready";
+pub const PRIMARY_PATH: &str = "/primary";
+pub const STANDBY_PATH: &str = "/standby";
 /// Plain HTTP, as postgres_exporter has it.
 pub const METRICS_PORT: u16 = 9187;
 pub const METRICS_PATH: &str = "/metrics";
@@ -87,6 +92,10 @@ pub const POOL_KEY: &str = "pooler";
 pub const RETIRED_FILE: &str = "retired";
 /// On the Service `NAME-rw`: the epoch of the primary that its selector names.
 pub const EPOCH_ANNOTATION: &str = "howdah.dev/epoch";
+/// On `NAME-rw`, from the operator: the names of its EndpointSlices, with commas.
+pub const SLICES_ANNOTATION: &str = "howdah.dev/slices";
+/// On `NAME-rw`, from the primary: the addresses of the cluster's pods that have fallen silent, with commas.
+pub const SILENT_ANNOTATION: &str = "howdah.dev/silent";
 /// On an instance's claim: how often its pod has been told to stop. The volume counts the same.
 pub const STOPS_ANNOTATION: &str = "howdah.dev/stops";
 
@@ -170,3 +179,9 @@ pub const OWNED_PARAMETERS: &[&str] = &[
     "wal_receiver_status_interval",
     "wal_retrieve_retry_interval",
 ];
+
+/// What [`SILENT_ANNOTATION`] lists among a Service's annotations.
+pub fn silent_addresses(annotations: &BTreeMap<String, String>) -> BTreeSet<IpAddr> {
+    let texts = annotations.get(SILENT_ANNOTATION).into_iter().flat_map(|text| text.split(','));
+    texts.filter_map(|text| text.parse().ok()).take(256).collect()
+}

@@ -26,6 +26,7 @@ use crate::window::Window;
 
 /// Less memory than this is a slip of the unit, as in `512m`.
 const MIN_MEMORY_BYTES: u64 = 32 << 20;
+pub const DEFAULT_MAX_REPLAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -39,6 +40,7 @@ pub struct Settings {
     pub placement: Placement,
     pub failover_after: Duration,
     pub max_lag_bytes: u64,
+    pub max_replay: Duration,
     /// None for never.
     pub replace_after: Option<Duration>,
     pub volume_bytes: u64,
@@ -145,6 +147,11 @@ impl Settings {
         if max_lag_bytes > MAX_LAG_BYTES {
             flaws.add("spec.failover.maxLagBytes", LAG_ADVICE);
         }
+        let max_replay =
+            given(&spec.failover.max_replay).map_or(Some(DEFAULT_MAX_REPLAY), parse_duration).unwrap_or_default();
+        if !(Duration::from_secs(1)..=Duration::from_hours(24)).contains(&max_replay) {
+            flaws.add("spec.failover.maxReplay", "must be a duration from 1s to 24h, such as 5s");
+        }
         let requests = resources("requests", &spec.resources.requests, &mut flaws);
         let limits = resources("limits", &spec.resources.limits, &mut flaws);
         for (name, request) in &requests {
@@ -172,6 +179,7 @@ impl Settings {
             placement: spec.placement,
             failover_after,
             max_lag_bytes,
+            max_replay,
             replace_after: replace_after(&spec.failover.replace_after, &mut flaws),
             volume_bytes: data.bytes,
             class_name: data.class_name,

@@ -30,6 +30,9 @@ fn defaults_follow_the_number_of_instances() {
 
 #[test]
 fn the_lag_limit_is_a_size() {
+    let replay = |value| check(json!({"failover": {"maxReplay": value}})).map(|settings| settings.max_replay.as_secs());
+    assert_eq!([replay(json!(null)), replay(json!("2m"))], [Ok(1), Ok(120)]);
+    assert!(replay(json!("0s")).unwrap_err().starts_with("spec.failover.maxReplay must be a duration"));
     let lag = |value| check(json!({"failover": {"maxLagBytes": value}})).map(|settings| settings.max_lag_bytes);
     assert_eq!([json!(null), json!(0), json!("1Gi")].map(lag), [Ok(16 << 20), Ok(0), Ok(1 << 30)]);
     for bad in [json!("16MB"), json!(-1), json!("2Ti")] {

@@ -211,6 +211,10 @@ pub struct Failover {
     #[serde(default = "default_max_lag")]
     #[schemars(schema_with = "schema::max_lag")]
     pub max_lag_bytes: Value,
+    /// How long a failover should at most wait for standbys to replay WAL, from 1s to 24h. Writers are slowed, and
+    /// queries on standbys cancelled sooner, to keep to it. Unset, it is 1s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_replay: Option<String>,
     /// How long an instance's node may stay lost before the instance is rebuilt elsewhere on a new volume, from 1s to
     /// 720h. With "never" it waits for its node.
     #[serde(default = "default_replace_after")]
@@ -232,7 +236,12 @@ fn default_replace_after() -> Value {
 
 impl Default for Failover {
     fn default() -> Self {
-        Self { after: default_after(), max_lag_bytes: default_max_lag(), replace_after: default_replace_after() }
+        Self {
+            after: default_after(),
+            max_lag_bytes: default_max_lag(),
+            max_replay: None,
+            replace_after: default_replace_after(),
+        }
     }
 }
 

@@ -89,9 +89,10 @@ priorityClassName: ''
 # One leads, and the others stand by.
 replicas: 2
 
-# Ends connections to a primary whose node is lost. It runs on every node, with hostNetwork, NET_ADMIN and NET_RAW.
+# Ends connections to pods whose node is lost. It runs on every node, with hostNetwork, NET_ADMIN and NET_RAW, so the
+# namespace must allow the Pod Security standard `privileged`.
 resetter:
-  enabled: false
+  enabled: true
 
 # Of the operator's container.
 resources:

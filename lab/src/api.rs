@@ -25,6 +25,7 @@ impl Kind {
     pub const CLUSTER: Self = Self("howdah.dev", "v1", "PostgresCluster");
     pub const CONFIG_MAP: Self = Self("", "v1", "ConfigMap");
     pub const CRON_JOB: Self = Self("batch", "v1", "CronJob");
+    pub const DAEMON_SET: Self = Self("apps", "v1", "DaemonSet");
     pub const DEPLOYMENT: Self = Self("apps", "v1", "Deployment");
     pub const ENDPOINT_SLICE: Self = Self("discovery.k8s.io", "v1", "EndpointSlice");
     pub const EVENT: Self = Self("", "v1", "Event");

@@ -57,6 +57,11 @@ impl Host {
         format!("zone-{}", self.0)
     }
 
+    /// kube-proxy's. Hosts differ in it, so that clients meet both.
+    pub fn proxy_mode(self) -> &'static str {
+        if self.0 < 3 { "iptables" } else { "nftables" }
+    }
+
     pub fn others(self) -> impl Iterator<Item = Self> {
         Self::ALL.into_iter().filter(move |host| *host != self)
     }

@@ -7,7 +7,8 @@ use howdah_operator::options::{Options, Scope};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::LocalSet;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 /// Howdah's Kubernetes operator.
 ///
@@ -31,7 +32,7 @@ enum Command {
     Generate(howdah_packaging::Generate),
     /// Serve the admission webhook.
     Webhook,
-    /// End this node's connections to primaries that are gone.
+    /// End this node's connections to pods that are gone.
     Resetter {
         /// Only for the clusters in these
         #[arg(long, value_name = "A,B", env = "HOWDAH_NAMESPACES", default_value = "", value_parser = Scope::parse)]
@@ -68,8 +69,10 @@ fn install_crypto() {
 }
 
 fn run(work: impl AsyncFnOnce(Stopping) -> Result<()>) -> ! {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_runtime=error"));
-    tracing_subscriber::fmt().json().flatten_event(true).with_span_list(false).with_env_filter(filter).init();
+    let asked = std::env::var("RUST_LOG").ok().filter(|text| !text.is_empty()).and_then(|text| text.parse().ok());
+    let usual = || Targets::new().with_default(LevelFilter::INFO).with_target("kube_runtime", LevelFilter::ERROR);
+    let json = tracing_subscriber::fmt::layer().json().flatten_event(true).with_span_list(false);
+    tracing_subscriber::registry().with(asked.unwrap_or_else(usual)).with(json).init();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = match &runtime {
         Ok(runtime) => LocalSet::new().block_on(runtime, until_stopped(work)),

@@ -25,9 +25,9 @@ pub struct Manifest {
     /// Add the admission webhook, which refuses mistyped parameters and warns of risky choices
     #[arg(long)]
     webhook: bool,
-    /// Add a DaemonSet that ends connections to a primary whose node is lost
+    /// Leave out the DaemonSet that ends connections to a lost node, which alone needs privileges
     #[arg(long)]
-    resetter: bool,
+    without_resetter: bool,
     /// Where the operator runs. Any but the default must exist.
     #[arg(long, value_name = "NAME", default_value = NAMESPACE, value_parser = namespace)]
     own_namespace: String,
@@ -46,7 +46,7 @@ impl Manifest {
         ensure!(values.namespaces.len() <= 50, "--namespaces takes at most 50: serve the whole cluster instead");
         values.once.enabled = self.once;
         values.once.schedule = self.schedule.map_or(values.once.schedule, |cron| cron.as_str().to_owned());
-        values.resetter.enabled = self.resetter;
+        values.resetter.enabled = !self.without_resetter;
         values.webhook.enabled = self.webhook;
         values.crds.install = !self.without_crds;
         manifest(&self.own_namespace, &values)

@@ -29,9 +29,8 @@ fn daemon_set() -> Value {
     if let Some(fields) = spec.as_object_mut() {
         fields.remove("affinity");
     }
-    PART.object(
-        "apps/v1",
-        "DaemonSet",
-        json!({"spec": {"selector": {"matchLabels": PART.labels()}, "template": template}}),
-    )
+    // A pod on a lost node counts as unavailable, and must not hold a rollout up.
+    let strategy = json!({"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": "50%"}});
+    let spec = json!({"selector": {"matchLabels": PART.labels()}, "template": template, "updateStrategy": strategy});
+    PART.object("apps/v1", "DaemonSet", json!({"spec": spec}))
 }

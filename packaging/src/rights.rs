@@ -25,9 +25,11 @@ pub fn namespaced() -> Vec<Value> {
         rule("howdah.dev", "postgresbackups/status postgresrestores/status", "patch"),
         // Some API servers demand the second of whoever sets blockOwnerDeletion.
         rule("howdah.dev", "postgresclusters/status postgresclusters/finalizers", "update"),
-        rule("discovery.k8s.io", "endpointslices", "list watch"),
+        // It writes neither of these. Agents do, and only what is held can be granted.
+        rule("discovery.k8s.io", "endpointslices", "get list watch patch"),
+        rule("", "pods/status", "get patch"),
         rule("", "secrets serviceaccounts services", "get list watch create patch delete"),
-        // Agents update the leadership record, and only what is held can be granted.
+        // Agents update the leadership record.
         // Some API servers demand `delete` of whoever changes an owner, as in adopting an orphaned record.
         rule("", "configmaps", "get list watch create patch update delete"),
         rule("", "persistentvolumeclaims", "get list watch create patch delete"),

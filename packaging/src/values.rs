@@ -151,7 +151,8 @@ pub struct PodMonitor {
     pub interval: String,
 }
 
-/// Ends connections to a primary whose node is lost. It runs on every node, with hostNetwork, NET_ADMIN and NET_RAW.
+/// Ends connections to pods whose node is lost. It runs on every node, with hostNetwork, NET_ADMIN and NET_RAW, so the
+/// namespace must allow the Pod Security standard `privileged`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Resetter {
@@ -217,7 +218,7 @@ impl Default for Values {
             pod_security_context: object(json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}})),
             network_policy: NetworkPolicy { enabled: true, scrapers: Vec::new(), egress: Vec::new() },
             pod_monitor: PodMonitor { enabled: false, labels: Marks::new(), interval: "30s".into() },
-            resetter: Resetter { enabled: false },
+            resetter: Resetter { enabled: true },
             webhook: Webhook { enabled: false },
             crds: Crds { install: true },
         }

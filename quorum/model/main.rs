@@ -27,7 +27,7 @@ use std::time::Instant;
 use clap::{Parser, ValueEnum, value_parser};
 #[cfg(test)]
 use howdah_quorum::MemberId;
-use howdah_quorum::{Durability, Member, Policy, SyncSetting, VoterSet};
+use howdah_quorum::{Durability, Member, MemberId, Policy, SyncSetting, VoterSet};
 
 use self::cluster::{Bounds, Cluster};
 use self::rule::Rule;

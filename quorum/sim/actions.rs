@@ -5,7 +5,7 @@ use howdah_quorum::{
 };
 use rand::Rng;
 
-use crate::postgres::{Directory, Process, State, sync_count};
+use crate::postgres::{Directory, Process, State, lsn, sync_count};
 use crate::rule::Rule;
 use crate::world::{World, host_at};
 
@@ -30,6 +30,13 @@ impl World {
             {
                 primary.senders.iter_mut().for_each(|sender| sender.flushed = primary.flushed);
             }
+            (None, Server::Primary(primary)) => {
+                for sender in &mut primary.senders {
+                    let standby = self.hosts.iter().find(|host| host.durable.id == Some(sender.id));
+                    let process = standby.and_then(|host| host.postgres.process.as_ref());
+                    sender.replayed = process.map_or(sender.flushed, |it| lsn(it.replayed)).min(sender.flushed);
+                }
+            }
             _ => {}
         }
         Observation {
@@ -39,6 +46,7 @@ impl World {
             restarting: this.restarting && !this.stopping,
             barred: false,
             disk: this.disk,
+            latency: this.latency,
             slot_copies: host as u32 % 2,
             is_copy: false,
         }

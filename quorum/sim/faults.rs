@@ -1,12 +1,12 @@
 //! What goes wrong, and how it ends.
 
 use clap::ValueEnum;
-use howdah_quorum::{DesiredRole, Disk, Durability, Event, Verb};
+use howdah_quorum::{DesiredRole, Disk, Durability, Event, Latency, Verb};
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use crate::rule::Rule;
-use crate::world::{API, Happening, MOST_HOSTS, World, any_durability};
+use crate::world::{API, Happening, MOST_HOSTS, World, any_durability, instance};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Fault {
@@ -45,6 +45,12 @@ pub enum Fault {
     /// All do, and the record may be an old one.
     #[value(skip)]
     PutAllBack,
+    /// The agent sees a volume that is slow or stalled.
+    #[value(skip)]
+    StallVolume,
+    /// Some agents, rightly or not, find their link to the host lossy.
+    #[value(skip)]
+    LosePackets,
 }
 
 /// What differs between runs, so that each dwells on a few kinds of trouble.
@@ -100,6 +106,7 @@ pub enum Cure {
     Revive(usize),
     Thaw(usize),
     MendVolume(usize),
+    StopLosingPackets(usize),
     Link(usize, usize),
     /// The kubelet's grace period is over.
     EndPod(usize),
@@ -151,6 +158,16 @@ impl World {
                 self.hosts[host].disk = if self.rng.random() { Disk::Full } else { Disk::Failed };
                 self.schedule(lasts, Happening::Cure(Cure::MendVolume(host)));
             }
+            Fault::StallVolume => {
+                self.hosts[host].latency = if self.rng.random() { Latency::High } else { Latency::Stalled };
+                self.schedule(lasts, Happening::Cure(Cure::MendVolume(host)));
+            }
+            Fault::LosePackets => {
+                for witness in (0..self.size).filter(|witness| ![host, other].contains(witness)) {
+                    self.tell_after(0, witness, Event::Lossy([instance(host)].into()));
+                    self.schedule(lasts, Happening::Cure(Cure::StopLosingPackets(witness)));
+                }
+            }
             Fault::RecycleWal => self.recycle(host),
             Fault::Switchover => self.ask(Verb::Switchover, host),
             Fault::Force if self.without.is_none() => self.ask(Verb::Force, host),
@@ -178,7 +195,8 @@ impl World {
             Cure::Revive(host) if host < self.size && self.hosts[host].agent.is_none() => self.start_agent(host),
             Cure::Revive(_) => {}
             Cure::Thaw(host) => self.hosts[host].postgres.process.iter_mut().for_each(|process| process.frozen = false),
-            Cure::MendVolume(host) => self.hosts[host].disk = Disk::Roomy,
+            Cure::MendVolume(host) => (self.hosts[host].disk, self.hosts[host].latency) = Default::default(),
+            Cure::StopLosingPackets(host) => self.tell_after(0, host, Event::Lossy([].into())),
             Cure::Link(from, to) => self.links[from][to] = true,
             Cure::EndPod(host) => self.end_pod(host),
         }
@@ -214,13 +232,16 @@ impl World {
         }
     }
 
-    fn lose_volume(&mut self, host: usize) {
+    pub fn lose_volume(&mut self, host: usize) {
         self.power_off(host);
         let this = &mut self.hosts[host];
         let Some(directory) = &mut this.postgres.directory else { return };
         if self.without == Some(Rule::NewIdentity) {
             directory.clean = false;
             return directory.wal.truncate(1);
+        }
+        if this.durable.returned.is_some() {
+            self.lost_return_in = Some(self.record.epoch);
         }
         if let Some(id) = std::mem::take(&mut this.durable).id {
             self.ledger.depart(id, std::mem::take(&mut directory.wal));

@@ -125,7 +125,7 @@ impl Ledger {
             Some(wal) => self.is_within(wal),
             None => self.is_within(self.departed.get(&id).map_or(&[], Vec::as_slice)),
         };
-        let holders = record.voter_set.voters.iter().filter(|voter| holds(voter.id)).count();
+        let holders = record.voter_set.counted().filter(|voter| holds(voter.id)).count();
         if record.primary.as_ref().is_some_and(|primary| !holds(primary.id)) {
             self.fail(Violation::Lost(format!("the primary of {} lacks it", record.to_json())));
         } else if holders < record.voter_set.copies {

@@ -9,6 +9,8 @@ mod postgres;
 mod replication;
 mod returns;
 mod rule;
+#[cfg(test)]
+mod scenarios;
 mod world;
 
 use std::cell::Cell;
@@ -108,15 +110,6 @@ mod tests {
         name_seeds_in_panics();
         if let Some((seed, violation)) = search(0..3000, None, |_| true) {
             panic!("{violation}\nReplay it with: ./dev chaos sim --seed {seed}");
-        }
-    }
-
-    #[test]
-    fn volumes_that_were_copied_at_different_instants_elect_a_primary_unasked() {
-        for seed in 0..200 {
-            if let Err(violation) = World::new(seed, None, false).run_from_snapshots() {
-                panic!("seed {seed}: {violation}");
-            }
         }
     }
 

@@ -87,6 +87,8 @@ pub struct Process {
     pub receiver: Option<Receiver>,
     pub senders: Vec<Walsender>,
     pub promote_onto: Option<Timeline>,
+    /// A standby receives WAL, and replays none.
+    pub held: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -138,6 +140,7 @@ impl Process {
             receiver: None,
             senders: Vec::new(),
             promote_onto: None,
+            held: false,
         }
     }
 
@@ -201,6 +204,7 @@ impl Postgres {
                     epoch: sender.epoch,
                     streaming: sender.streaming,
                     flushed: lsn(sender.flushed),
+                    replayed: lsn(sender.flushed),
                     counted: sender.is_counted(),
                     reply: sender.heard_at as i64,
                 };

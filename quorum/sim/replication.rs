@@ -73,6 +73,7 @@ impl World {
                 process.state = if role == StartAs::Primary { State::Primary } else { State::Standby };
                 process.replayed = directory.wal.len();
             }
+            State::Standby if process.held => {}
             State::Standby if process.replayed < directory.wal.len() => process.replayed = directory.wal.len(),
             State::Standby => {
                 let Some(onto) = process.promote_onto.take() else { return };

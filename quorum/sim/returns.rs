@@ -84,7 +84,7 @@ impl World {
     /// `to` is about to open an election past the voter set.
     pub fn judge_force(&mut self, to: &Record) {
         let epoch = Some(self.record.epoch);
-        let has_returns = self.hosts.iter().any(|host| host.durable.returned.is_some());
+        let has_returns = self.hosts.iter().any(|host| host.durable.returned.is_some()) || self.lost_return_in == epoch;
         // Such a standby acts on what it has heard, and waits for nobody.
         let is_async =
             self.has_been_async && self.record.voter_set.copies == 1 && to.serial == self.record.serial.next();

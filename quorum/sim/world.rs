@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use howdah_quorum::{
-    Action, Address, Call, DesiredRole, Disk, Durability, Durable, Epoch, Event, Instance, MemberId, Node, Outcome,
-    Phase, Policy, Record, Repair, Report, Request, Requests, Verb,
+    Action, Address, Call, DesiredRole, Disk, Durability, Durable, Epoch, Event, Instance, Latency, Member, MemberId,
+    Node, Outcome, Phase, Policy, Record, Repair, Report, Request, Requests, Verb, Zone,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -19,11 +19,13 @@ pub const MOST_HOSTS: usize = 5;
 /// The API's index in [`World::links`].
 pub const API: usize = MOST_HOSTS;
 
+const ZONES: [&str; 7] = ["", "", "", "12312", "11223", "12121", "11123"];
+
 // All times are in milliseconds.
 pub const AFTER: u64 = 1000;
 const STORM: u64 = 12_000;
 /// Enough for every rung of the repair ladder, several times over.
-const RECOVERY: u64 = 300_000;
+pub const RECOVERY: u64 = 300_000;
 /// Time passes in steps no finer than this. A late tick is always allowed.
 const GRAIN: u64 = 40;
 
@@ -44,6 +46,7 @@ pub struct Host {
     pub stopping: bool,
     pub restarting: bool,
     pub disk: Disk,
+    pub latency: Latency,
     pub paused_until: u64,
     /// Without [`Rule::StopOldPrimary`]: the agent believes that it has stopped postgres.
     pub left_running: bool,
@@ -94,6 +97,8 @@ pub struct World {
     /// How many of the hosts are instances.
     pub size: usize,
     pub links: [[bool; API + 1]; API + 1],
+    /// A digit for each host, or none where agents are told of no zones.
+    pub zones: &'static str,
     pub weather: Weather,
     pub ledger: Ledger,
     pub without: Option<Rule>,
@@ -108,6 +113,8 @@ pub struct World {
     pub force_asked_in: Option<Epoch>,
     /// The force is the remedy for a cluster that has long been stuck, with every instance up.
     pub remedy_asked_in: Option<Epoch>,
+    /// A volume that had come back was lost, and its agent's last swap may still land.
+    pub lost_return_in: Option<Epoch>,
     pub record_snapshot: Option<Record>,
     pub queue: BTreeMap<(u64, u64), Happening>,
     pub scheduled: u64,
@@ -137,6 +144,7 @@ impl World {
             hosts: (0..MOST_HOSTS).map(|_| Host::default()).collect(),
             size,
             links: [[true; API + 1]; API + 1],
+            zones: if without.is_none() { ZONES[seed as usize % ZONES.len()] } else { "" },
             weather: Weather::CALM,
             ledger: Ledger::default(),
             without,
@@ -144,6 +152,7 @@ impl World {
             requests: Requests::new(),
             force_asked_in: None,
             remedy_asked_in: None,
+            lost_return_in: None,
             record_snapshot: None,
             queue: BTreeMap::new(),
             scheduled: 0,
@@ -154,8 +163,7 @@ impl World {
     /// A storm, and then a calm in which the cluster must recover. Returns the last record and the count of steps.
     pub fn run(mut self) -> Result<(Record, u64), Violation> {
         self.trace(API, || format!("{} instances, {:?}", self.size, self.durability));
-        (0..self.size).for_each(|host| self.start_agent(host));
-        self.schedule(0, Happening::Grain);
+        self.start();
         if self.rng.random_bool(0.7) {
             self.recover_within(RECOVERY)?;
         }
@@ -166,6 +174,9 @@ impl World {
         if self.without.is_none() && self.rng.random_bool(0.3) {
             let put_back = if self.rng.random() { Fault::PutBack } else { Fault::PutAllBack };
             self.weather.faults.extend([Fault::Snapshot, Fault::Snapshot, put_back]);
+        }
+        if self.without.is_none() && self.rng.random_bool(0.3) {
+            self.weather.faults.extend([Fault::StallVolume, Fault::LosePackets]);
         }
         self.run_until(self.now + STORM)?;
         self.weather = Weather::CALM;
@@ -178,27 +189,13 @@ impl World {
         Ok((self.record, self.scheduled))
     }
 
-    /// A healthy cluster is copied volume by volume between switchovers, and all copies are put back.
-    #[cfg(test)]
-    pub fn run_from_snapshots(mut self) -> Result<(), Violation> {
+    pub fn start(&mut self) {
         (0..self.size).for_each(|host| self.start_agent(host));
         self.schedule(0, Happening::Grain);
-        for host in 0..self.size {
-            self.recover_within(RECOVERY)?;
-            self.take_snapshot(host);
-            let candidate = self.rng.random_range(0..self.size);
-            self.ask(Verb::Switchover, candidate);
-            self.run_until(self.now + 2 * AFTER)?;
-        }
-        self.recover_within(RECOVERY)?;
-        self.put_all_back();
-        self.recover_within(RECOVERY)?;
-        let unasked = self.force_asked_in.is_none() && self.is_healthy();
-        if unasked { Ok(()) } else { Err(Violation::Stuck(self.record.to_json())) }
     }
 
     /// Runs until the cluster is healthy and has taken a commit.
-    fn recover_within(&mut self, limit: u64) -> Result<(), Violation> {
+    pub fn recover_within(&mut self, limit: u64) -> Result<(), Violation> {
         let (start, mut commits_when_healthy) = (self.now, None);
         while self.now < start + limit {
             self.run_until(self.now + 5 * GRAIN)?;
@@ -220,7 +217,7 @@ impl World {
         Err(Violation::Stuck(self.record.to_json()))
     }
 
-    fn run_until(&mut self, end: u64) -> Result<(), Violation> {
+    pub fn run_until(&mut self, end: u64) -> Result<(), Violation> {
         while let Some(entry) = self.queue.first_entry().filter(|entry| entry.key().0 <= end) {
             self.now = entry.key().0;
             let happening = entry.remove();
@@ -249,7 +246,7 @@ impl World {
         system_id.is_some() && left < voter_set.read_quorum() && !primary.as_ref().is_some_and(|it| self.exists(it.id))
     }
 
-    fn is_healthy(&self) -> bool {
+    pub fn is_healthy(&self) -> bool {
         let well = |(host, this): (usize, &Host)| {
             let phase = if self.primary() == Some(host) { Phase::Serving } else { Phase::Streaming };
             this.agent
@@ -259,7 +256,12 @@ impl World {
                 && this.durable.id.is_some_and(|id| self.record.voter_set.lists(id))
         };
         let voter_set = &self.record.voter_set;
-        (voter_set.voters.len(), voter_set.copies) == (self.size, self.policy().copies())
+        let policy = self.policy();
+        let zone = |member: &Member| policy.zones.get(&member.instance);
+        let is_near = |voter: &&Member| self.record.primary.as_ref().map(zone) == Some(zone(voter));
+        let spans_zones = voter_set.counted().filter(is_near).count() < voter_set.copies.max(2);
+        (voter_set.voters.len(), voter_set.copies) == (self.size, policy.copies())
+            && (spans_zones || voter_set.copies == 1 || voter_set.voters.iter().all(|voter| is_near(&voter)))
             && self.hosts[..self.size].iter().enumerate().all(well)
     }
 
@@ -282,7 +284,9 @@ impl World {
     pub fn policy(&self) -> Policy {
         let policy = Policy::new((0..self.size).map(instance).collect(), self.durability, Duration::from_millis(AFTER));
         let leaving = self.shrinking.then(|| instance(self.size - 1)).into_iter().collect();
-        Policy { size: self.size - usize::from(self.shrinking), leaving, desired_role: self.desired_role, ..policy }
+        let zones = self.zones.chars().enumerate().map(|(host, zone)| (instance(host), Zone(zone.into()))).collect();
+        let size = self.size - usize::from(self.shrinking);
+        Policy { size, leaving, zones, desired_role: self.desired_role, ..policy }
     }
 
     pub fn lacks(&self, rule: Rule) -> bool {

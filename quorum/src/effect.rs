@@ -5,8 +5,8 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Address, Durable, Epoch, MemberId, Observation, Policy, Position, Record, Refusal, Repair, Report, Request,
-    Requests, Serial, Settings, SystemId, Timeline, Upstream, Verb,
+    Address, Durable, Epoch, Instance, MemberId, Observation, Policy, Position, Record, Refusal, Repair, Report,
+    Request, Requests, Serial, Settings, SystemId, Timeline, Upstream, Verb,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub enum Event {
     Observed(Observation),
     /// The observation is slow to come, and the primary's processes are at work or waiting for a CPU.
     Busy,
+    /// The instances to which many packets are now lost, while those to another get through.
+    Lossy(BTreeSet<Instance>),
     Acted(Outcome),
     Answered(Answer),
     /// Whether the primary's PostgreSQL answered, out of recovery.

@@ -69,6 +69,10 @@ name!(
     Address
 );
 name!(
+    /// The nodes that can fail together, by their label `topology.kubernetes.io/zone`.
+    Zone
+);
+name!(
     /// One life of a cluster's data. Positions compare only within one.
     Incarnation
 );

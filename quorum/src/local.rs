@@ -108,6 +108,7 @@ pub struct Observation {
     /// The image or the spec keeps postgres from running, which no repair of the data would cure.
     pub barred: bool,
     pub disk: Disk,
+    pub latency: Latency,
     /// How many logical slots a standby has a usable copy of.
     pub slot_copies: u32,
     /// The data is stopped, and set to start as a standby.
@@ -125,6 +126,17 @@ pub enum Disk {
     Full,
     /// Writes fail, or have hung for far longer than any load explains.
     Failed,
+}
+
+/// How soon the volume finishes a write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Latency {
+    #[default]
+    Low,
+    /// It may be merely busy.
+    High,
+    /// Writes have been slow for some seconds, in which the device has done next to nothing.
+    Stalled,
 }
 
 /// The data directory.
@@ -206,6 +218,7 @@ pub struct Sender {
     /// It has caught up at least once.
     pub streaming: bool,
     pub flushed: Lsn,
+    pub replayed: Lsn,
     /// By the configuration that this walsender has loaded, its standby can release commits.
     pub counted: bool,
     /// Changes whenever the standby replies.

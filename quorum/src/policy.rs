@@ -1,9 +1,9 @@
 //! What the user asked for, and the timers that follow from it. Timers decide when to act, never whether an act is safe.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::{DesiredRole, Instance};
+use crate::{DesiredRole, Instance, Zone};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Durability {
@@ -30,6 +30,8 @@ pub struct Policy {
     /// These are on nodes that are being drained, and win an election only if no other is as good.
     pub cordoned: BTreeSet<Instance>,
     pub desired_role: DesiredRole,
+    /// A commit waits for a copy outside the primary's zone, while there is a voter to take one.
+    pub zones: BTreeMap<Instance, Zone>,
 }
 
 /// How many copies of each commit a cluster of this size keeps under quorum commit, the primary's included.
@@ -48,6 +50,7 @@ impl Policy {
             leaving: BTreeSet::new(),
             cordoned: BTreeSet::new(),
             desired_role: DesiredRole::Unsaid,
+            zones: BTreeMap::new(),
         }
     }
 
@@ -70,6 +73,11 @@ impl Policy {
     /// How long a primary that is seen to be busy may take to answer.
     pub fn strain(&self) -> Duration {
         self.after.max(Duration::from_secs(30))
+    }
+
+    /// How long a volume may crawl, or a link lose many packets, before that counts as a failure.
+    pub fn tolerance(&self) -> Duration {
+        self.after.max(Duration::from_secs(3)) + Duration::from_secs(2)
     }
 
     /// How long a voter may be silent before the primary does without it. It is longer than `after`, so that

@@ -18,6 +18,8 @@ pub struct Report {
     pub stopping: bool,
     /// Its volume is [`crate::Disk::Roomy`].
     pub has_room: bool,
+    /// Its volume's latency is [`crate::Latency::Low`].
+    pub writes_promptly: bool,
     /// As in [`crate::Observation`].
     pub slot_copies: u32,
     pub sees_primary: bool,

@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn copies_stand_for_the_voters_that_they_were_taken_from() {
         let member = |(name, id): (&str, u64)| Member { instance: name.into(), id: MemberId(id) };
-        let voter_set = VoterSet { voters: [("a", 1), ("b", 2), ("c", 3)].map(member).into(), copies: 2 };
+        let voter_set = VoterSet::new([("a", 1), ("b", 2), ("c", 3)].map(member).into(), 2);
         let record =
             Record::new("i".into(), "a".into()).founded(member(("a", 1)), "7".into()).with_voter_set(voter_set);
         let cases = [

@@ -13,7 +13,7 @@ fn member(name: &str, id: u64) -> Member {
 /// and whether it ever asked to give up its data.
 fn climb(shows_as_streaming: bool, disk: Disk, primary_has_room: bool) -> (bool, bool) {
     let (a, b) = (member("a", 1), member("b", 2));
-    let voter_set = VoterSet { voters: [a.clone(), b.clone()].into(), copies: 2 };
+    let voter_set = VoterSet::new([a.clone(), b.clone()].into(), 2);
     let record = Record::new("i".into(), "a".into()).founded(a.clone(), "7".into()).with_voter_set(voter_set);
     let instances = ["a".into(), "b".into()].into();
     let policy = Policy::new(instances, Durability::Strict, Duration::from_secs(3));
@@ -26,6 +26,7 @@ fn climb(shows_as_streaming: bool, disk: Disk, primary_has_room: bool) -> (bool,
         condition: Condition::Up,
         sees_primary: true,
         has_room: primary_has_room,
+        writes_promptly: true,
         source: Some(Source { history: vec![], flushed: Lsn(900), slots: [b.id].into(), checkpointed: true }),
         ..node.report()
     };
@@ -64,6 +65,7 @@ fn climb(shows_as_streaming: bool, disk: Disk, primary_has_room: bool) -> (bool,
                         barred: false,
                         disk,
                         slot_copies: 0,
+                        latency: Latency::Low,
                         is_copy: false,
                     }),
                     Effect::Act(_) => Event::Acted(Outcome::Done),
@@ -97,7 +99,7 @@ fn hands_over(durability: Durability, room: &[bool]) -> bool {
     let (me, standbys) = (members[0].clone(), &members[1..]);
     let instances = members.iter().map(|it| it.instance.clone()).collect();
     let policy = Policy::new(instances, durability, Duration::from_secs(3));
-    let voter_set = VoterSet { voters: members.iter().cloned().collect(), copies: policy.copies() };
+    let voter_set = VoterSet::new(members.iter().cloned().collect(), policy.copies());
     let record = Record::new("i".into(), me.instance.clone()).founded(me.clone(), "7".into()).with_voter_set(voter_set);
     let term = Term { epoch: record.epoch, timeline: record.timeline, promoted: true, sync: SyncSetting::default() };
     let stored = Durable { id: Some(me.id), record: Some(record.clone()), term: Some(term), ..Durable::default() };
@@ -127,6 +129,7 @@ fn hands_over(durability: Durability, room: &[bool]) -> bool {
         barred: false,
         disk: Disk::Full,
         slot_copies: 0,
+        latency: Latency::Low,
         is_copy: false,
     }));
     events

@@ -1,8 +1,8 @@
-//! Ends a node's connections to primaries that are gone.
+//! Ends a node's connections to pods that are gone.
 //!
-//! A node that loses power resets nothing, and the clients' nodes go on sending its connections to it. Once `NAME-rw` has
-//! moved, the resetter deletes their conntrack entries, and has each client send an ACK. That reaches the new primary,
-//! whose kernel knows no such connection and resets it.
+//! A node that loses power resets nothing, and the clients' nodes go on sending its connections to it. Once a Service has
+//! left such a pod, the resetter deletes their conntrack entries, and has each client send an ACK. That reaches another
+//! pod, whose kernel knows no such connection and resets it.
 //!
 //! The resetter itself never forges a reset. A connection that the Service still leads to its server goes on.
 
@@ -13,7 +13,6 @@ mod sweep;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::fmt::Debug;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -21,16 +20,20 @@ use anyhow::{Context, Result};
 use futures::stream::{BoxStream, select_all};
 use futures::{Stream, StreamExt};
 use howdah_crds::names::CLUSTER_LABEL;
-use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::api::{ApiResource, DynamicObject};
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client, Resource};
-use serde::de::DeserializeOwned;
+use kube::{Api, Client};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::conntrack::Family;
 use self::routes::Routes;
-use self::sweep::{Step, Sweep};
+use self::sweep::{Gone, Step, Sweep};
 
+const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+/// The server ends each watch after this long, so that one on a dead connection stands out by its silence.
+const WATCH_SECONDS: u32 = 30;
 const REWATCH: Duration = Duration::from_secs(1);
 /// It bounds the memory that a list takes.
 const PAGE_SIZE: u32 = 50;
@@ -39,35 +42,41 @@ const PAGE_SIZE: u32 = 50;
 pub async fn run(scopes: Vec<Option<&str>>) -> Result<Infallible> {
     conntrack::flows(Family::V4).context("cannot read the conntrack table, which takes the capability NET_ADMIN")?;
     packets::raw_socket(Family::V4).context("cannot open a raw socket, which takes the capability NET_RAW")?;
-    let client = Client::try_default().await?;
+    let mut config = kube::Config::infer().await?;
+    config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + REWATCH * 5);
+    let client = Client::try_from(config)?;
     let mut routes: Vec<Routes> = scopes.iter().map(|_| Routes::default()).collect();
-    let watches = scopes.into_iter().enumerate();
-    let mut services = select_all(watches.clone().map(|(index, scope)| watch(&client, scope, index)));
-    let mut slices = select_all(watches.map(|(index, scope)| watch(&client, scope, index)));
+    let watches = |resource| select_all(scopes.iter().copied().enumerate().map(|it| watch(&client, &resource, it)));
+    let mut services = watches(ApiResource::erase::<Service>(&()));
+    let mut slices = watches(ApiResource::erase::<EndpointSlice>(&()));
     let mut node = Node::default();
     let mut due = None;
     tracing::info!("the resetter is running");
     loop {
-        tokio::select! {
+        let is_news = tokio::select! {
             Some((index, event)) = services.next() => routes[index].note_service(event),
             Some((index, event)) = slices.next() => routes[index].note_slice(event),
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
                 due = node.sweep().map(|pause| Instant::now() + pause);
-                continue;
+                false
             }
-        }
-        if node.follow(routes.iter().flat_map(Routes::primaries).collect()) {
+        };
+        if is_news && node.follow(routes.iter().flat_map(Routes::gone).collect()) {
             due = Some(Instant::now());
         }
     }
 }
 
-fn watch<K>(client: &Client, namespace: Option<&str>, index: usize) -> BoxStream<'static, (usize, Event<K>)>
-where
-    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
-{
-    let api = namespace.map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
-    let config = watcher::Config::default().labels(CLUSTER_LABEL).page_size(PAGE_SIZE);
+/// The objects stay JSON, since the code of their types would be most of this program's memory.
+fn watch(
+    client: &Client,
+    resource: &ApiResource,
+    (index, namespace): (usize, Option<&str>),
+) -> BoxStream<'static, (usize, Event<DynamicObject>)> {
+    let all = || Api::all_with(client.clone(), resource);
+    let api = namespace.map_or_else(all, |name| Api::namespaced_with(client.clone(), name, resource));
+    let labels = format!("{CLUSTER_LABEL},!{HEADLESS_LABEL}");
+    let config = watcher::Config::default().labels(&labels).page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
     persistently(watcher::watcher(api, config)).map(move |event| (index, event)).boxed()
 }
 
@@ -85,7 +94,7 @@ fn persistently<T>(events: impl Stream<Item = watcher::Result<T>>) -> impl Strea
 /// Its maps are by the address of a Service.
 #[derive(Default)]
 struct Node {
-    primaries: BTreeMap<IpAddr, IpAddr>,
+    gone: BTreeMap<IpAddr, Gone>,
     sweeps: BTreeMap<IpAddr, Sweep>,
     /// They stay open until the next round has seen where they lead.
     probes: Vec<std::os::fd::OwnedFd>,
@@ -93,16 +102,14 @@ struct Node {
 
 impl Node {
     /// Returns whether a Service has moved, or is new to this process.
-    fn follow(&mut self, primaries: BTreeMap<IpAddr, IpAddr>) -> bool {
+    fn follow(&mut self, gone: BTreeMap<IpAddr, Gone>) -> bool {
         let mut has_moved = false;
-        self.sweeps.retain(|service, _| primaries.contains_key(service));
-        for (service, primary) in &primaries {
-            if self.primaries.get(service) != Some(primary) {
-                self.sweeps.insert(*service, Sweep::new(*primary, Instant::now().into_std()));
-                has_moved = true;
-            }
+        self.sweeps.retain(|service, _| gone.contains_key(service));
+        for (service, pods) in gone.iter().filter(|(service, pods)| self.gone.get(service) != Some(pods)) {
+            self.sweeps.insert(*service, Sweep::new(pods.clone(), Instant::now().into_std()));
+            has_moved = true;
         }
-        self.primaries = primaries;
+        self.gone = gone;
         has_moved
     }
 
@@ -129,9 +136,9 @@ impl Node {
                 done.err()
             });
             if let Some(error) = failures.reduce(|first, _| first) {
-                tracing::warn!(%service, "cannot end a connection to a former primary: {error:#}");
+                tracing::warn!(%service, "cannot end a connection to a pod that is gone: {error:#}");
             } else if connections > 0 {
-                tracing::info!(%service, connections, "ended connections to a former primary");
+                tracing::info!(%service, connections, "ended connections to a pod that is gone");
             }
         }
         self.sweeps.retain(|_, sweep| sweep.pause(now).is_some());

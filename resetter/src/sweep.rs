@@ -1,5 +1,6 @@
-//! What to do about the connections to one Service, in the half minute after it has moved.
+//! What to do about the connections to one Service, in the half minute after it has left a pod.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,23 @@ const CHALLENGE_AGAIN: Duration = Duration::from_millis(600);
 const HURRY: Duration = Duration::from_secs(3);
 const LIFETIME: Duration = Duration::from_secs(30);
 
+/// The pods that a Service's clients are to be parted from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gone {
+    /// The primary.
+    AllBut(IpAddr),
+    These(BTreeSet<IpAddr>),
+}
+
+impl Gone {
+    fn includes(&self, pod: IpAddr) -> bool {
+        match self {
+            Self::AllBut(primary) => pod != *primary,
+            Self::These(pods) => pods.contains(&pod),
+        }
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
     /// Begin a connection to the Service, whose flow shows where this node sends new ones.
@@ -22,7 +40,7 @@ pub enum Step {
 }
 
 pub struct Sweep {
-    primary: IpAddr,
+    gone: Gone,
     began: Instant,
     /// This node sends new connections to the primary. Until then a client's ACK would go where it went before.
     is_routed: bool,
@@ -32,13 +50,14 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    pub fn new(primary: IpAddr, now: Instant) -> Self {
-        Self { primary, began: now, is_routed: false, is_probing: false, reminders: Vec::new() }
+    /// Among several pods no probe shows that one is left out. A client that is sent there again is found again.
+    pub fn new(gone: Gone, now: Instant) -> Self {
+        Self { is_routed: matches!(gone, Gone::These(_)), gone, began: now, is_probing: false, reminders: Vec::new() }
     }
 
     /// `flows` are those of its Service that are open.
     pub fn round(&mut self, flows: &[Flow], now: Instant) -> Vec<Step> {
-        let (current, stale): (Vec<Flow>, Vec<Flow>) = flows.iter().partition(|flow| flow.backend == self.primary);
+        let (current, stale): (Vec<Flow>, Vec<Flow>) = flows.iter().partition(|flow| !self.gone.includes(flow.backend));
         self.is_routed |= !current.is_empty() || now - self.began >= PROXY_PATIENCE;
         self.is_probing = !self.is_routed && !stale.is_empty();
         if !self.is_routed {
@@ -79,7 +98,7 @@ mod tests {
     /// Each round is its time in milliseconds, what it finds, and what it is to do.
     fn check(rounds: &[(u64, &[Flow], &[Step])]) {
         let began = Instant::now();
-        let mut sweep = Sweep::new(flow(0, NEW).backend, began);
+        let mut sweep = Sweep::new(Gone::AllBut(flow(0, NEW).backend), began);
         for (millis, flows, steps) in rounds {
             assert_eq!(sweep.round(flows, began + Duration::from_millis(*millis)), *steps, "at {millis} ms");
         }
@@ -109,9 +128,16 @@ mod tests {
     }
 
     #[test]
+    fn of_several_pods_only_the_silent_one_loses_its_clients() {
+        let (began, silent, other) = (Instant::now(), flow(1, 1), flow(2, 3));
+        let mut sweep = Sweep::new(Gone::These([silent.backend].into()), began);
+        assert_eq!(sweep.round(&[silent, other], began), [Forget(silent), Challenge(silent)]);
+    }
+
+    #[test]
     fn a_sweep_slows_down_and_ends() {
         let began = Instant::now();
-        let sweep = Sweep::new(flow(0, NEW).backend, began);
+        let sweep = Sweep::new(Gone::AllBut(flow(0, NEW).backend), began);
         let pauses = [0, 3, 30].map(|seconds| Some(sweep.pause(began + Duration::from_secs(seconds))?.as_millis()));
         assert_eq!(pauses, [Some(200), Some(1000), None]);
     }

@@ -30,6 +30,9 @@ enum Command {
         /// A DNS name that has the addresses of all instances.
         #[arg(long)]
         agents: String,
+        /// The name of its pod.
+        #[arg(long, env = "HOSTNAME", default_value = "")]
+        pod: String,
         #[arg(long, env = env::POD_IP)]
         pod_ip: IpAddr,
         #[arg(long, env = env::NAMESPACE)]
@@ -107,9 +110,9 @@ fn main() -> ExitCode {
             );
             ExitCode::FAILURE
         }
-        Command::Pool { agents, pod_ip, .. } => {
+        Command::Pool { agents, pod, pod_ip, .. } => {
             let pooler =
-                pool::Pooler { ip: pod_ip, owns_network: true, agents: vec![agents], program: "pgbouncer".into() };
+                pool::Pooler { pod, ip: pod_ip, owns_network: true, agents: vec![agents], program: "pgbouncer".into() };
             howdah_agent::main_with(pool::run(pooler, Layout::default()))
         }
     }

@@ -19,6 +19,7 @@ use crate::clients::wire;
 use crate::control::within_deadline;
 use crate::disk::Squeeze;
 use crate::postgres::probe;
+use crate::state::contacts::Who;
 use crate::state::status::AgentStatus;
 use crate::{ControlPlane, problem};
 
@@ -76,6 +77,9 @@ impl Driver {
         let mut relocated = self.controls.server.source.relocated.subscribe();
         let mut marker = self.controls.server.copies.marker.subscribe();
         let (mut volumes, mut squeeze) = (self.controls.server.volumes.clone(), Squeeze::None);
+        let mut latencies = self.controls.server.volumes.clone();
+        let mut conflict_delay = self.controls.server.conflict_delay.subscribe();
+        let mut lossy = self.controls.lossy.clone();
         let mut event = Event::Tick;
         loop {
             let looked = matches!(event, Event::Observed(_));
@@ -84,6 +88,7 @@ impl Driver {
             }
             self.publish(looked);
             let (policy, squeezed) = (|| self.controls.postgres.configuration.borrow().policy.clone(), squeeze);
+            let latency = latencies.borrow().latency;
             event = tokio::select! {
                 Some(finished) = self.effects.join_next() => {
                     let (event, failure) = finished.context("an effect's task failed")?;
@@ -92,12 +97,20 @@ impl Driver {
                     }
                     event
                 }
-                Some(report) = reports.recv() => Event::Heard(report),
+                Some(report) = reports.recv() => {
+                    if let Ok(address) = report.address.0.parse() {
+                        self.controls.contacts.note(address, Who::Instance(report.instance.clone()));
+                    }
+                    Event::Heard(report)
+                }
                 Some((record, requests)) = records.next() => Event::Watched(record, requests),
                 Ok(()) = busy.changed() => Event::Busy,
                 Ok(()) = runner.changed() => Event::Changed,
                 Ok(()) = restarting.changed() => Event::Changed,
                 Ok(()) = may_stop.changed() => Event::Changed,
+                Ok(()) = async { latencies.wait_for(|volumes| volumes.latency != latency).await.map(drop) } => Event::Changed,
+                Ok(()) = lossy.changed() => Event::Lossy(lossy.borrow_and_update().clone()),
+                Ok(()) = conflict_delay.changed() => Event::Configured(policy()),
                 Ok(()) = configuration.changed() => Event::Configured(policy()),
                 Ok(()) = secrets.changed() => Event::Configured(policy()),
                 Ok(()) = relocated.changed() => Event::Configured(policy()),
@@ -166,6 +179,7 @@ impl Driver {
             status: self.status(&report, record),
             secured: self.node.secured(),
             starving_at: self.node.starving_at(),
+            replay_backlog: self.node.replay_backlog(),
             archived: if report.source.is_some() { *self.handle.archived.borrow() } else { None },
             report,
         };

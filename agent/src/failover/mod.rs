@@ -4,14 +4,17 @@ mod actions;
 pub mod driver;
 mod observe;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use howdah_contract::report::{Loaded, LogicalSlot, Provisioned, UpgradeTask};
+use howdah_quorum::Instance;
 use tokio::sync::watch;
 
 use crate::local::Postgres;
 use crate::restore::Bootstrapper;
 use crate::server::Server;
+use crate::state::contacts::Contacts;
 use crate::storage::volume::MemberFile;
 
 /// What the driver acts on, and the other jobs' news, which it passes on in the agent's status.
@@ -28,5 +31,7 @@ pub struct Controls {
     pub provisioned: watch::Receiver<Option<Provisioned>>,
     /// The pod has been told to stop, and archiving no longer holds that up.
     pub may_stop: watch::Receiver<bool>,
+    pub contacts: Contacts,
+    pub lossy: watch::Receiver<BTreeSet<Instance>>,
     pub logical_slots: watch::Receiver<Vec<LogicalSlot>>,
 }

@@ -49,7 +49,7 @@ const PRIMARY: &str = "
 /// Every usable slot, and its walsender if it has one.
 const SLOTS: &str = "
     SELECT slot_name::text, application_name, sender.state = 'streaming', flush_lsn::text, sync_priority > 0,
-           (extract(epoch FROM reply_time) * 1000000)::bigint
+           (extract(epoch FROM reply_time) * 1000000)::bigint, replay_lsn::text
     FROM pg_get_replication_slots() LEFT JOIN pg_stat_get_wal_senders() sender ON sender.pid = active_pid
     LEFT JOIN pg_stat_get_activity(NULL) activity ON activity.pid = sender.pid
     WHERE wal_status IS DISTINCT FROM 'lost'";
@@ -154,6 +154,7 @@ impl Observer {
             restarting,
             barred: is_locked_out || self.controls.server.is_barred(),
             disk: self.controls.server.volumes.borrow().disk,
+            latency: self.controls.server.volumes.borrow().latency,
             slot_copies,
             is_copy,
         }
@@ -441,6 +442,7 @@ impl Session {
                     epoch,
                     streaming: flag(2)?,
                     flushed: lsn(row, 3)?,
+                    replayed: lsn(row, 6)?,
                     counted: flag(4)?,
                     reply,
                 });

@@ -72,16 +72,24 @@ async fn link(
 async fn listen(
     ip: IpAddr,
     secrets: &Secrets,
-    told: watch::Receiver<SteerRequest>,
+    mut told: watch::Receiver<SteerRequest>,
     words: &watch::Sender<Words>,
 ) -> Result<std::convert::Infallible> {
+    // By an answer to each word, the agent knows that this pod's node is alive.
+    let answers = watch::Sender::new(told.borrow_and_update().clone());
     let open = async {
         let mut client = AgentClient::new(peers::endpoint(ip, secrets)?.connect().await?);
-        anyhow::Ok(client.steer(changes(told)).await?.into_inner())
+        anyhow::Ok(client.steer(changes(answers.subscribe())).await?.into_inner())
     };
     let mut stream = timeout(SILENCE, open).await??;
     loop {
-        let word = timeout(SILENCE, stream.message()).await.context("it went silent")??.context("it hung up")?;
-        words.send_if_modified(|words| words.insert(ip, word.clone()) != Some(word));
+        tokio::select! {
+            changed = told.changed() => changed?,
+            word = timeout(SILENCE, stream.message()) => {
+                let word = word.context("it went silent")??.context("it hung up")?;
+                words.send_if_modified(|words| words.insert(ip, word.clone()) != Some(word));
+            }
+        }
+        answers.send_replace(told.borrow_and_update().clone());
     }
 }

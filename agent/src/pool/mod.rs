@@ -48,6 +48,7 @@ const FAREWELL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug)]
 pub struct Pooler {
+    pub pod: String,
     pub ip: IpAddr,
     /// Whether the pod has a network to itself. If not, it listens on `ip` alone.
     pub owns_network: bool,
@@ -118,7 +119,8 @@ pub async fn run(pooler: Pooler, layout: Layout) -> Result<()> {
     let (layout, stop) = (Arc::new(layout), crate::stop_signal()?);
     let mut tasks = Tasks::default();
     let secrets = Secrets::watch(layout.clone(), &mut tasks)?;
-    let told = watch::Sender::new(SteerRequest { paused: true, address: pooler.ip.to_string() });
+    let told =
+        watch::Sender::new(SteerRequest { paused: true, address: pooler.ip.to_string(), pod: pooler.pod.clone() });
     let words = watch::Sender::<Words>::default();
     let links = links::keep(pooler.agents.clone(), secrets.clone(), told.subscribe(), words.clone());
     tasks.spawn("listening to the agents", links);

@@ -256,6 +256,8 @@ mod tests {
             provision: Default::default(),
             service: None,
             max_lag_millis: None,
+            max_replay_millis: None,
+            zones: [].into(),
             identity: None,
         }
     }

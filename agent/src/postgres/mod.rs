@@ -7,6 +7,7 @@ pub mod connections;
 pub mod datadir;
 pub mod given_up;
 pub mod history;
+pub mod hot_pages;
 pub mod identify;
 pub mod launch;
 pub mod libraries;

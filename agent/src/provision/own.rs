@@ -7,6 +7,7 @@ use howdah_contract::provision::OWN_PREFIX;
 use super::{Problems, Session};
 use crate::postgres::check::Version;
 use crate::postgres::conf::STATEMENTS;
+use crate::postgres::hot_pages;
 
 /// Gives PgBouncer a role's SCRAM verifier.
 pub const VERIFIER_FUNCTION: &str = "howdah.verifier";
@@ -18,7 +19,8 @@ const STATE: &str = "
            r.rolcanlogin,
            -- A grant of its own outlasts one that is taken from PUBLIC.
            coalesce(r.rolconnlimit = -1, false)
-               AND EXISTS (SELECT FROM aclexplode(d.datacl) WHERE grantee = r.oid AND privilege_type = 'CONNECT')
+               AND EXISTS (SELECT FROM aclexplode(d.datacl) WHERE grantee = r.oid AND privilege_type = 'CONNECT'),
+           to_regproc($5) IS NOT NULL
     FROM pg_database d LEFT JOIN pg_roles r ON r.rolname = $2 LEFT JOIN pg_proc p ON p.oid = to_regprocedure($3 || '(text)')
     WHERE d.datname = current_database()";
 
@@ -28,7 +30,10 @@ pub(super) async fn keep(session: &Session, version: &Version, pooler: bool, pro
          WHERE rolname = $1 AND rolcanlogin AND rolpassword IS NOT NULL AND coalesce(rolvaliduntil > now(), true)
            AND rolname <> 'postgres' AND NOT starts_with(rolname, '{OWN_PREFIX}')"
     );
-    let row = session.0.query_one(STATE, &[&STATEMENTS, &POOLER_ROLE, &VERIFIER_FUNCTION, &source]).await?;
+    let row = session
+        .0
+        .query_one(STATE, &[&STATEMENTS, &POOLER_ROLE, &VERIFIER_FUNCTION, &source, &hot_pages::FUNCTION])
+        .await?;
     let may_connect: bool = row.try_get(3)?;
     let (has_statements, has_function, logs_in): (bool, bool, Option<bool>) =
         (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
@@ -36,6 +41,10 @@ pub(super) async fn keep(session: &Session, version: &Version, pooler: bool, pro
         let create = vec![format!("CREATE EXTENSION {STATEMENTS} SCHEMA public")];
         // The spec does not ask for it, so no failure is held against the spec.
         session.run(STATEMENTS, "", create, &mut Problems::default()).await?;
+    }
+    // The two libraries come in one package.
+    if version.has_statements && !row.try_get::<_, bool>(4)? {
+        session.run(hot_pages::FUNCTION, "", vec![hot_pages::definition()], &mut Problems::default()).await?;
     }
     let mut statements = Vec::new();
     match logs_in {

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use howdah_proto::{Phase, SteerRequest, SteerResponse};
+use howdah_crds::names;
+use howdah_proto::{SteerRequest, SteerResponse};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tonic::{Status, Streaming};
 
+use super::contacts::{Contacts, Who};
 use super::status::StatusWatch;
 use crate::channel::changes;
 use crate::runner::client::Runner;
@@ -29,7 +31,7 @@ pub struct Poolers {
     pub admission: watch::Sender<Option<Admission>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Connected {
     is_paused: bool,
     /// That of a pooler which applies the rules itself.
@@ -99,6 +101,7 @@ impl Poolers {
         &self,
         requests: Streaming<SteerRequest>,
         statuses: StatusWatch,
+        contacts: Contacts,
     ) -> Result<BoxStream<'static, Result<SteerResponse, Status>>, Status> {
         if self.connected.borrow().len() >= MOST_POOLERS {
             return Err(Status::resource_exhausted("too many poolers are connected"));
@@ -106,9 +109,15 @@ impl Poolers {
         let registration = Registration(self.clone(), rand::random());
         let id = registration.1;
         let heard = requests.filter_map(move |request| {
-            if let Ok(SteerRequest { paused, address }) = request {
+            if let Ok(SteerRequest { paused, address, pod }) = request {
                 let connected = Connected { is_paused: paused, address: address.parse().ok() };
-                registration.0.connected.send_modify(|all| _ = all.insert(registration.1, connected));
+                registration
+                    .0
+                    .connected
+                    .send_if_modified(|all| all.insert(registration.1, connected) != Some(connected));
+                if let Some(address) = connected.address.filter(|_| names::is_object_name(&pod)) {
+                    contacts.note(address, Who::Pooler(pod));
+                }
             }
             std::future::ready(None)
         });
@@ -127,7 +136,7 @@ impl Poolers {
     fn word(&self, id: u64, statuses: &StatusWatch) -> Option<SteerResponse> {
         let (pooler, agent) = (*self.connected.borrow().get(&id)?, statuses.borrow());
         let agent = agent.as_ref()?;
-        let open = matches!(agent.status.phase(), Phase::Serving | Phase::Blocked) && !*self.is_closing.borrow();
+        let open = agent.admits_clients() && !*self.is_closing.borrow();
         let (mut hba, mut poolers) = (Vec::new(), Vec::new());
         if open {
             let is_admitted =

@@ -1,6 +1,8 @@
 //! All that the agent says of itself. The driver writes it.
 
-use howdah_proto::StatusResponse;
+use std::time::Duration;
+
+use howdah_proto::{Phase, StatusResponse};
 use howdah_quorum::{Lsn, Position, Report};
 use tokio::sync::watch;
 
@@ -13,11 +15,18 @@ pub struct AgentStatus {
     pub secured: Option<Position>,
     /// See [`howdah_quorum::Node::starving_at`].
     pub starving_at: Option<Position>,
+    /// See [`howdah_quorum::Node::replay_backlog`].
+    pub replay_backlog: Option<Duration>,
     /// How far this primary has archived.
     pub archived: Option<Lsn>,
 }
 
 impl AgentStatus {
+    /// Whether it is the primary, and lets clients in.
+    pub fn admits_clients(&self) -> bool {
+        matches!(self.status.phase(), Phase::Serving | Phase::Blocked)
+    }
+
     pub fn is_replica(&self) -> bool {
         self.report.record.as_ref().is_some_and(|record| record.replica.is_some())
     }

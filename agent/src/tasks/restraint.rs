@@ -1,4 +1,4 @@
-//! Keeps postgres from writing more than its volume can hold, or its standbys can follow.
+//! Keeps postgres from writing more than its volume can hold, or its standbys can receive or replay.
 //!
 //! PostgreSQL makes no writer wait for a checkpoint, and only a commit waits for standbys. But a commit sleeps through
 //! its `commit_delay` with the lock that writing WAL takes, so meanwhile others can fill no more than `wal_buffers`.
@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::types::Type;
 
 use crate::Layout;
+use crate::config::Configuration;
 use crate::disk::{Squeeze, Volumes};
 use crate::postgres::{CHECKPOINT_DEADLINE, DEADLINE, names, sql};
 use crate::state::status::{AgentStatus, StatusWatch};
@@ -24,6 +25,11 @@ const BURST_BYTES: u64 = 4 << 20;
 const VIGIL: Duration = Duration::from_secs(2);
 /// As a share of `max_slot_wal_keep_size`.
 const FAR_BEHIND: f64 = 0.25;
+const HARDEST_BRAKE: f64 = 0.75;
+/// As a multiple of `failover.maxReplay`.
+const HOPELESS: f64 = 60.0;
+/// The brake's session is kept for this long after its last use.
+const RESPITE: Duration = Duration::from_secs(30);
 
 /// Where WAL ends, and the share by which the last standby is behind. With no limit that is negative.
 const PROGRESS: &str = "
@@ -51,13 +57,50 @@ pub struct Restraint {
     pub layout: Arc<Layout>,
     pub shared_session: Arc<sql::SharedSession>,
     pub volumes: watch::Receiver<Volumes>,
+    pub configuration: watch::Receiver<Configuration>,
 }
 
 pub async fn keep(restraint: Restraint, statuses: StatusWatch) -> Result<()> {
     let writers =
         interrupt(&restraint, |volumes| volumes.inroads, END_WRITERS, "ended transactions that went on writing");
     let readers = interrupt(&restraint, |volumes| volumes.emergencies, END_READERS, "ended sessions that were reading");
-    tokio::try_join!(free_wal(&restraint), writers, readers, pace(&restraint, statuses)).map(drop)
+    let replay = spare_replay(&restraint, statuses.clone());
+    tokio::try_join!(free_wal(&restraint), writers, readers, pace(&restraint, statuses), replay).map(drop)
+}
+
+/// For what share of the time writers are held, so that a failover would wait about `max_replay` for replay at most.
+/// A standby that is very far behind is catching up or sick, and would only drag the primary down with it.
+fn brake(backlog: Option<Duration>, max_replay: Duration) -> f64 {
+    let behind = backlog.map_or(f64::INFINITY, |backlog| backlog.div_duration_f64(max_replay));
+    if behind < HOPELESS { (behind - 0.25).clamp(0.0, HARDEST_BRAKE) } else { 0.0 }
+}
+
+async fn spare_replay(restraint: &Restraint, mut statuses: StatusWatch) -> Result<()> {
+    let share = |agent: &Option<AgentStatus>| {
+        let backlog = agent.as_ref().and_then(|agent| agent.replay_backlog);
+        brake(backlog, restraint.configuration.borrow().latest.max_replay())
+    };
+    loop {
+        statuses.wait_for(|agent| share(agent) > 0.0).await?;
+        tracing::info!("slowing writers, so that the standbys' replay keeps up");
+        let slow = async {
+            let (client, mut held_at) = (timeout(DEADLINE, sql::connect(&restraint.layout)).await??, Instant::now());
+            while held_at.elapsed() < RESPITE && flushed(&statuses.borrow()).is_some() {
+                let held = PERIOD.mul_f64(share(&statuses.borrow()));
+                if !held.is_zero() {
+                    held_at = Instant::now();
+                    let hold = format!("SET commit_delay = {}; SET commit_siblings = 0; {COMMIT}", held.as_micros());
+                    timeout(DEADLINE, client.batch_execute(&hold)).await??;
+                }
+                sleep(PERIOD.saturating_sub(held)).await;
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = slow.await {
+            tracing::debug!("cannot slow the writers: {error:#}");
+            sleep(VIGIL).await;
+        }
+    }
 }
 
 /// A standby that has no room to receive more would not come to its next restartpoint by itself.
@@ -151,4 +194,16 @@ async fn progress(restraint: &Restraint) -> Result<(f64, f64)> {
     let rows = client.query_typed(PROGRESS, &[(&names::SLOT_PREFIX, Type::TEXT)]).await?;
     let row = rows.first().context("there is no row")?;
     Ok((row.try_get(0)?, row.try_get::<_, Option<f64>>(1)?.unwrap_or(0.0)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_brake_grows_with_the_backlog_unless_it_would_not_help() {
+        let backlogs = [Some(0), Some(250), Some(750), Some(5000), Some(60_000), None];
+        let shares = backlogs.map(|millis| brake(millis.map(Duration::from_millis), Duration::from_secs(1)));
+        assert_eq!(shares, [0.0, 0.0, 0.5, 0.75, 0.0, 0.0]);
+    }
 }

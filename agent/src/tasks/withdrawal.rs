@@ -27,7 +27,7 @@ fn keeps_out(agent: &Option<AgentStatus>) -> bool {
 
 /// The epoch in which this instance is the primary, and admits clients.
 fn admits(agent: &Option<AgentStatus>) -> Option<Epoch> {
-    let agent = agent.as_ref().filter(|agent| matches!(agent.status.phase(), Phase::Serving | Phase::Blocked))?;
+    let agent = agent.as_ref().filter(|agent| agent.admits_clients())?;
     Some(agent.report.record.as_ref()?.epoch)
 }
 

@@ -78,6 +78,7 @@ pub(super) fn halted(pod: &Pod, id: Option<MemberId>, record: Option<Record>) ->
         need: None,
         stopping: false,
         has_room: false,
+        writes_promptly: false,
         slot_copies: 0,
         sees_primary: false,
         received: None,
@@ -93,7 +94,7 @@ pub(super) fn halted(pod: &Pod, id: Option<MemberId>, record: Option<Record>) ->
         phase: Phase::Upgrading.into(),
         ..StatusResponse::default()
     };
-    AgentStatus { report, status, secured: None, starving_at: None, archived: None }
+    AgentStatus { report, status, secured: None, starving_at: None, replay_backlog: None, archived: None }
 }
 
 pub async fn settle(

@@ -46,7 +46,10 @@ impl Pool {
         let bin =
             PathBuf::from(bin.expect("set HOWDAH_TEST_POOLER_BIN to a folder with pgbouncer, or run ./dev test unit"));
         let agents = (0..size).map(|n| cluster[n].ip.to_string()).collect();
-        let run = pool::run(Pooler { ip, owns_network: false, agents, program: bin.join("pgbouncer") }, layout.clone());
+        let run = pool::run(
+            Pooler { pod: "pooler".to_owned(), ip, owns_network: false, agents, program: bin.join("pgbouncer") },
+            layout.clone(),
+        );
         tokio::spawn(async { run.await.unwrap() });
         let pool = Self { ip, layout };
         eventually("the pooler", async || pool.connect("app", "").await).await;

@@ -15,10 +15,12 @@ enum Command {
     Boot { annex: Option<Family> },
     /// Take the link down, and lose the volumes' unsynced writes
     LosePower,
-    /// Hang or fill a volume
+    /// Hang, slow or fill a volume
     Afflict { volume: String, mishap: volumes::Mishap },
     /// Wait for a pg_rewind to change its first file, stop it there, and print its process id
     CatchRewind,
+    /// Let one of PostgreSQL's processes run for a fiftieth of the time
+    Slow { pid: i32 },
     /// Undo those, on every volume, and let every stopped postgres and pg_rewind go on
     Relieve,
     /// Kill a daemon and keep it stopped
@@ -50,6 +52,7 @@ fn main() -> Result<()> {
             Command::LosePower => host::lose_power().await,
             Command::Afflict { volume, mishap } => volumes::afflict(&volume, mishap).await,
             Command::CatchRewind => processes::catch_rewind().await,
+            Command::Slow { pid } => processes::slow(pid).await,
             Command::Relieve => volumes::relieve().await.and(processes::resume()),
             Command::Stop { daemon } => daemons::stop(&daemon).await,
             Command::Start { daemon } => daemons::start(&daemon),

@@ -130,7 +130,7 @@ impl Arena for OnLab<'_> {
                 return Ok(Some(format!("from {from} to {to}")));
             }
             Fault::HangDisk | Fault::FillDisk => {
-                // A primary gives up on a hung volume after 20 s.
+                // A primary gives up on a hung volume after 5 to 7 s, or after 20 s if no standby could do better.
                 let (mishap, length) = if fault == Fault::HangDisk {
                     (Mishap::Hang, 3_000..30_000)
                 } else {

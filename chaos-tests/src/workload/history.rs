@@ -78,6 +78,18 @@ impl History {
         times().zip(times().skip(1)).filter(|(earlier, later)| later.since(*earlier) >= shortest).collect()
     }
 
+    /// When a commit was first acknowledged on another timeline than the last before `moment`.
+    pub fn new_timeline_at(&self, moment: Moment) -> Option<Moment> {
+        let commits = || {
+            self.0.iter().filter_map(|event| match event {
+                Event::Acknowledged { at, timeline, .. } => Some((*at, *timeline)),
+                _ => None,
+            })
+        };
+        let (_, old) = commits().rfind(|(at, _)| *at < moment)?;
+        commits().find(|(at, timeline)| *at > moment && *timeline != old).map(|(at, _)| at)
+    }
+
     pub fn last_acknowledged_at(&self) -> Option<Moment> {
         self.commits().next_back().map(|(_, _, at)| at)
     }

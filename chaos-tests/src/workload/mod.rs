@@ -176,6 +176,12 @@ impl Writer {
         self.wait_for("are not acknowledged", |history| history.acknowledged_since(now) >= STEADY_WRITES).await
     }
 
+    /// Waits until another primary than that of `moment` acknowledges writes.
+    pub async fn wait_for_successor(&self, moment: Moment) -> Result<()> {
+        self.wait_for("stay with their primary", |history| history.new_timeline_at(moment).is_some()).await?;
+        self.wait_for_writes().await
+    }
+
     /// Waits until a write or a connection has failed, at any time since the start.
     pub async fn wait_for_error(&self) -> Result<()> {
         self.wait_for("met no error", |history| history.errors().next().is_some()).await

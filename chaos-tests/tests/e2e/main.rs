@@ -14,6 +14,7 @@ mod lab;
 mod long;
 mod plugin;
 mod requests;
+mod resetter;
 mod restores;
 mod roles;
 mod slots;

@@ -28,6 +28,7 @@ pub enum Check {
     LongTransaction,
     Slot,
     SharedNode,
+    Resetter,
     BackupKey,
     Volumes,
     InvalidIndex,

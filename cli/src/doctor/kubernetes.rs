@@ -7,7 +7,7 @@ use howdah_crds::status::ConditionType;
 use howdah_crds::text::given;
 use serde_json::Value;
 
-use super::{Check, Finding, Severity};
+use super::{Check, Finding, Severity, resetter};
 use crate::kubectl::{Kubectl, Object};
 use crate::output::listed;
 use crate::snapshot::Snapshot;
@@ -18,9 +18,10 @@ const COPY_ANNOTATION: &str = "howdah.dev/copy-kept";
 const KEEPERS: [&str; 5] = ["ExternalSecret", "SealedSecret", "SopsSecret", "VaultStaticSecret", "OnePasswordItem"];
 
 pub async fn examine(kubectl: &Kubectl, snapshot: &Snapshot) -> Vec<Finding> {
-    let (volumes, key) = tokio::join!(volumes(kubectl, snapshot), key(kubectl, snapshot));
+    let resetter = resetter::examine(kubectl, &snapshot.namespace);
+    let (volumes, key, resetter) = tokio::join!(volumes(kubectl, snapshot), key(kubectl, snapshot), resetter);
     let mut findings = [conditions(snapshot), shared_nodes(snapshot)].concat();
-    for (what, found) in [("the PersistentVolumes", volumes), ("the backup key", key)] {
+    for (what, found) in [("the PersistentVolumes", volumes), ("the backup key", key), ("the resetter", resetter)] {
         findings.extend(found.unwrap_or_else(|error| vec![Finding::unchecked(what, error)]));
     }
     findings

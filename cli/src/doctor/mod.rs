@@ -3,6 +3,7 @@
 mod databases;
 mod finding;
 mod kubernetes;
+mod resetter;
 mod servers;
 
 use std::process::ExitCode;

@@ -108,8 +108,17 @@ rules:
   resources:
   - endpointslices
   verbs:
+  - get
   - list
   - watch
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods/status
+  verbs:
+  - get
+  - patch
 - apiGroups:
   - ''
   resources:
@@ -377,8 +386,17 @@ rules:
   resources:
   - endpointslices
   verbs:
+  - get
   - list
   - watch
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods/status
+  verbs:
+  - get
+  - patch
 - apiGroups:
   - ''
   resources:

@@ -548,6 +548,10 @@ spec:
                     x-kubernetes-validations:
                     - message: 'must be a size from 0 to 1Ti, such as 16Mi: the units are Ki, Mi, Gi and Ti, with no B'
                       rule: 'type(self) == int ? self >= 0 && self <= 1099511627776 : self.matches(''^[0-9]+([.][0-9]+)?([KMGT]i|[kMGT])?$'') && !quantity(self).isLessThan(quantity(''0'')) && !quantity(self).isGreaterThan(quantity(''1099511627776''))'
+                  maxReplay:
+                    description: How long a failover should at most wait for standbys to replay WAL, from 1s to 24h. Writers are slowed, and queries on standbys cancelled sooner, to keep to it. Unset, it is 1s.
+                    nullable: true
+                    type: string
                   replaceAfter:
                     default: 15m
                     description: How long an instance's node may stay lost before the instance is rebuilt elsewhere on a new volume, from 1s to 720h. With "never" it waits for its node.
@@ -1111,6 +1115,10 @@ spec:
                         description: Such as those that configure a load balancer.
                         maxProperties: 32
                         type: object
+                      externalHost:
+                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        nullable: true
+                        type: string
                       loadBalancerSourceRanges:
                         description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
                         items:
@@ -1138,6 +1146,10 @@ spec:
                         description: Such as those that configure a load balancer.
                         maxProperties: 32
                         type: object
+                      externalHost:
+                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        nullable: true
+                        type: string
                       loadBalancerSourceRanges:
                         description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
                         items:
@@ -1165,6 +1177,10 @@ spec:
                         description: Such as those that configure a load balancer.
                         maxProperties: 32
                         type: object
+                      externalHost:
+                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        nullable: true
+                        type: string
                       loadBalancerSourceRanges:
                         description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
                         items:
@@ -1196,6 +1212,10 @@ spec:
                         description: Such as those that configure a load balancer.
                         maxProperties: 32
                         type: object
+                      externalHost:
+                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        nullable: true
+                        type: string
                       loadBalancerSourceRanges:
                         description: 'With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.'
                         items:

@@ -81,6 +81,10 @@ spec:
       terminationGracePeriodSeconds: 10
       tolerations:
       - operator: Exists
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 50%
+    type: RollingUpdate
 {{- end }}
 {{- if $.Values.resetter.enabled }}
 {{- if not $.Values.namespaces }}

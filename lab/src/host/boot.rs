@@ -31,7 +31,7 @@ pub async fn boot(site: Site, host: Host) -> Result<()> {
         // This host is no node, and kube-proxy would look for its Node for 30 s. Any node's name will do.
         let proxy = async {
             wait_for_api().await?;
-            supervise(format!("{} --hostname-override {}", kube_proxy(site), Host::NODES[0])).await
+            supervise(format!("{} --hostname-override {}", kube_proxy(site, host), Host::NODES[0])).await
         };
         return tokio::try_join!(control_plane(site), proxy, bucket::serve()).map(drop);
     }
@@ -130,14 +130,17 @@ async fn node(site: Site, host: Host) -> Result<()> {
         supervise(kubelet).await
     };
     let containerd = supervise(format!("containerd --config {containerd}"));
-    tokio::try_join!(containerd, kubelet, supervise(kube_proxy(site)), provisioner::run(host))?;
+    tokio::try_join!(containerd, kubelet, supervise(kube_proxy(site, host)), provisioner::run(host))?;
     Ok(())
 }
 
 /// The zeros keep it from changing settings of the whole machine.
-fn kube_proxy(site: Site) -> String {
-    let pods = site.pods();
-    format!("kube-proxy --kubeconfig {KUBECONFIG} --cluster-cidr {pods} --conntrack-max-per-core 0 --oom-score-adj 0")
+fn kube_proxy(site: Site, host: Host) -> String {
+    let (pods, mode) = (site.pods(), host.proxy_mode());
+    format!(
+        "kube-proxy --kubeconfig {KUBECONFIG} --proxy-mode {mode} --cluster-cidr {pods} --conntrack-max-per-core 0 \
+         --oom-score-adj 0"
+    )
 }
 
 /// Covers the machine's settings and its kernel log with files of this container.

@@ -7,6 +7,7 @@ pub mod meters;
 mod network;
 pub mod processes;
 mod provisioner;
+mod spell;
 pub mod volumes;
 
 use std::path::Path;

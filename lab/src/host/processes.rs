@@ -4,9 +4,11 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::sleep;
+
+use super::spell::Spell;
 
 const REWIND_PATIENCE: Duration = Duration::from_secs(40);
 
@@ -23,6 +25,18 @@ pub async fn catch_rewind() -> Result<()> {
             break;
         }
         sleep(Duration::from_millis(if rewinds.is_empty() { 20 } else { 1 })).await;
+    }
+    Ok(())
+}
+
+/// Lets one of PostgreSQL's processes run for a fiftieth of the time.
+pub async fn slow(pid: i32) -> Result<()> {
+    let pid = named(&["postgres"])?.into_iter().find(|it| it.as_raw_pid() == pid).context("that is no postgres")?;
+    let spell = Spell::begin()?;
+    while spell.lasts() && kill_process(pid, Signal::STOP).is_ok() {
+        sleep(Duration::from_millis(98)).await;
+        let _may_have_ended = kill_process(pid, Signal::CONT);
+        sleep(Duration::from_millis(1)).await;
     }
     Ok(())
 }

@@ -3,11 +3,13 @@
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use futures::future::try_join_all;
 use rustix::fs::FallocateFlags;
 
+use super::spell::Spell;
 use crate::process::Run;
 
 /// On the one Docker volume of the node, so it survives a power cut.
@@ -109,6 +111,8 @@ pub async fn lose_unsynced_writes() -> Result<()> {
 pub enum Mishap {
     /// Every write blocks
     Hang,
+    /// Every write takes about a second
+    Crawl,
     /// No space is left
     Fill,
 }
@@ -120,6 +124,15 @@ pub async fn afflict(volume: &str, mishap: Mishap) -> Result<()> {
     ensure!(mounted()?.contains(&target), "{volume:?} is not a volume of this node");
     match mishap {
         Mishap::Hang => Run::line("fsfreeze --freeze").arg(target).done().await,
+        Mishap::Crawl => {
+            let spell = Spell::begin()?;
+            while spell.lasts() {
+                Run::line("fsfreeze --freeze").arg(&target).done().await?;
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                let _was_still_frozen = Run::line("fsfreeze --unfreeze").arg(&target).succeeds().await;
+            }
+            Ok(())
+        }
         Mishap::Fill => {
             // As root it takes the reserved blocks too, so space that PostgreSQL frees is not given back to it.
             let space = rustix::fs::statvfs(&target)?;
@@ -133,6 +146,7 @@ pub async fn afflict(volume: &str, mishap: Mishap) -> Result<()> {
 
 /// Ends every mishap.
 pub async fn relieve() -> Result<()> {
+    Spell::end_all();
     for target in mounted()? {
         let _was_frozen = Run::line("fsfreeze --unfreeze").arg(&target).succeeds().await;
         if target.join(FILLER).exists() {

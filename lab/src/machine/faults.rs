@@ -61,9 +61,22 @@ impl Lab {
         try_join_all(links.map(|(from, to)| self.drop_packets(from, to))).await.map(drop)
     }
 
+    /// Loses this share of the packets that a node and its pods send, and of those that they are sent.
+    pub async fn lose_packets(&self, node: Host, sent_percent: u8, received_percent: u8) -> Result<()> {
+        let rule = |chain, link, percent: u8| {
+            let kept = 100 - percent.min(100);
+            format!("add rule ip faults {chain} {link} eth0 numgen random mod 100 >= {kept} drop\n")
+        };
+        let rules = [("lost_out", "oifname", sent_percent), ("lost_in", "iifname", received_percent)];
+        let rules =
+            rules.into_iter().filter(|(.., percent)| *percent > 0).map(|(chain, link, it)| rule(chain, link, it));
+        self.exec(node, "nft --file -").input(rules.collect::<String>()).done().await
+    }
+
     /// Lets all packets through again.
     pub async fn heal(&self) -> Result<()> {
-        let flush = |host| self.exec(host, "nft flush set ip faults unheard ; flush chain ip faults mesh").done();
+        let chains = ["mesh", "lost_in", "lost_out"].map(|chain| format!(" ; flush chain ip faults {chain}")).concat();
+        let flush = |host| self.exec(host, &format!("nft flush set ip faults unheard{chains}")).done();
         try_join_all(running().await?.into_iter().map(flush)).await.map(drop)
     }
 
@@ -83,7 +96,17 @@ impl Lab {
     }
 
     pub async fn afflict(&self, node: Host, volume: &str, mishap: Mishap) -> Result<()> {
-        self.exec(node, "lab-host afflict").args([volume, &format!("{mishap:?}").to_lowercase()]).done().await
+        // A crawl takes a process, which lasts as long.
+        let detach = if matches!(mishap, Mishap::Crawl) { "--detach " } else { "" };
+        let afflict = Run::line(&format!("docker exec {detach}{node} lab-host afflict"));
+        afflict.args([volume, &format!("{mishap:?}").to_lowercase()]).done().await
+    }
+
+    /// Lets a standby replay for only a fiftieth of the time, until `thaw` or its promotion.
+    pub async fn slow_replay(&self, namespace: &str, pod: &str) -> Result<()> {
+        let (node, postmaster) = self.find_process(namespace, pod, "postgres", Process::Child).await?;
+        let pid = self.exec(node, &format!("pgrep --parent {postmaster} --full startup")).output().await?;
+        Run::line(&format!("docker exec --detach {node} lab-host slow {pid}")).done().await
     }
 
     /// Stops a pod's postmaster and its children until `thaw`, and leaves the runner and the agent running.

@@ -111,7 +111,23 @@ impl Lab {
             self.kubectl().words("apply -f -").input(manifest).done().await?;
             let definitions = ["clusters", "backups", "restores"].map(|kind| format!("crd/postgres{kind}.howdah.dev"));
             self.kubectl().words("wait --for condition=Established").args(definitions).done().await?;
-            self.start_operator().await
+            tokio::try_join!(self.start_operator(), self.wait_for_resetters()).map(drop)
+        })
+        .await
+    }
+
+    /// An installation may have none.
+    pub async fn wait_for_resetters(&self) -> Result<()> {
+        until("the resetter to run on every node", 120, || async {
+            for set in self.api.list(Kind::DAEMON_SET, INSTALLED_LABELS).await? {
+                let (status, nodes) = (&set["status"], self.site().nodes().len());
+                let is_current = status["observedGeneration"] == set["metadata"]["generation"];
+                ensure!(
+                    is_current && status["updatedNumberScheduled"] == nodes && status["numberReady"] == nodes,
+                    "{status}"
+                );
+            }
+            Ok(())
         })
         .await
     }

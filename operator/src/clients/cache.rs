@@ -272,12 +272,10 @@ impl Cache {
         ordinals.collect()
     }
 
-    pub fn endpoints(&self, cluster: &ClusterId, service: &str) -> Option<BTreeSet<String>> {
+    pub fn slices(&self, cluster: &ClusterId, service: &str) -> Vec<EndpointSlice> {
         let (state, facts) = (self.0.borrow(), Facts::Slice { service: service.to_owned() });
         let slices = state.store.of(cluster).filter(|(_, entry)| entry.facts == facts);
-        let slices: Vec<EndpointSlice> = slices.filter_map(|(_, entry)| entry.parse().ok()).collect();
-        let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
-        (!slices.is_empty()).then(|| endpoints.flat_map(|endpoint| endpoint.addresses.clone()).collect())
+        slices.filter_map(|(_, entry)| entry.parse().ok()).collect()
     }
 
     pub fn permits_taken(&self, permit: Permit) -> usize {

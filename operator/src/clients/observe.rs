@@ -20,6 +20,7 @@ use howdah_planner::model::snapshot::{Loss, Snapshot};
 use howdah_planner::model::stored::Stored;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Event, Namespace, Node, PersistentVolumeClaim};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde::Deserialize;
@@ -49,6 +50,7 @@ pub async fn snapshot(
     freshness: Freshness,
 ) -> Result<Snapshot, Error> {
     let [accepted, _] = services(cluster.status.as_ref().unwrap_or(&Default::default()), &cluster.spec);
+    let slices = context.cache.slices(id, &accepted.name(&id.name, Route::ReadWrite));
     let mut snapshot = Snapshot {
         now: Timestamp::now(),
         random: &SystemRandom,
@@ -61,8 +63,9 @@ pub async fn snapshot(
         objects: BTreeMap::new(),
         answers: BTreeMap::new(),
         warnings: BTreeMap::new(),
-        endpoints: context.cache.endpoints(id, &accepted.name(&id.name, Route::ReadWrite)),
-        named_addresses: context.cache.endpoints(id, &names::pods_service(&id.name)),
+        endpoints: addresses(&slices),
+        slices: slices.iter().map(ResourceExt::name_any).collect(),
+        named_addresses: addresses(&context.cache.slices(id, &names::pods_service(&id.name))),
         zones: context.cache.zones(),
         lost_nodes: BTreeMap::new(),
         replacement_permits_taken: context.cache.permits_taken(Permit::Replacement),
@@ -101,6 +104,11 @@ pub async fn snapshot(
         snapshot.expandable_classes = trials::expandable_classes(context, &snapshot).await?;
     }
     Ok(snapshot)
+}
+
+fn addresses(slices: &[EndpointSlice]) -> Option<BTreeSet<String>> {
+    let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
+    (!slices.is_empty()).then(|| endpoints.flat_map(|endpoint| endpoint.addresses.clone()).collect())
 }
 
 async fn platform(context: &Context, id: &ClusterId, cluster: &PostgresCluster) -> Result<Platform, Error> {

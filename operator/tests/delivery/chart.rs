@@ -75,7 +75,7 @@ fn every_value() -> Vec<(&'static str, Value)> {
         ("podSecurityContext", json!({"runAsUser": 1_000_650_000})),
         ("priorityClassName", json!("high")),
         ("replicas", json!(0)),
-        ("resetter.enabled", json!(true)),
+        ("resetter.enabled", json!(false)),
         ("resources", json!({"limits": {"memory": "1Gi"}})),
         ("tolerations", json!([{"key": "dedicated", "operator": "Exists"}])),
         ("webhook.enabled", json!(true)),

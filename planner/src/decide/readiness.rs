@@ -118,9 +118,8 @@ fn serves_in_silence(view: &View, primary: &Instance) -> bool {
 
 fn no_quorum(view: &View, record: &Record) -> Option<Readiness> {
     let is_present =
-        |voter: &&Member| view.instances.of(voter).and_then(|instance| instance.answer?.member) == Some(voter.id);
-    let present = view.leadership.voters().filter(is_present).count();
-    let needed = record.voter_set.read_quorum().checked_sub(present).filter(|needed| *needed > 0)?;
+        |voter: &Member| view.instances.of(voter).and_then(|instance| instance.answer?.member) == Some(voter.id);
+    let needed = Some(record.voter_set.missing_for_read_quorum(is_present)).filter(|needed| *needed > 0)?;
     Some(volumes_returned(view, record).unwrap_or(Readiness::NoReadQuorum { needed }))
 }
 

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use howdah_contract::network;
+use howdah_contract::pod::POSTGRES_PORT;
 use howdah_crds::names::{INSTANCE_LABEL, NO_INSTANCE};
-use howdah_crds::network_spec::Route;
+use howdah_crds::network_spec::{Route, ServiceType};
+use k8s_openapi::api::core::v1::{ServiceSpec, ServiceStatus};
 
 use super::instance::Instance;
 use super::kind::{Key, Kind};
@@ -47,4 +50,23 @@ fn is_among(instance: &Instance, endpoints: &Option<BTreeSet<String>>) -> bool {
     let addresses = instance.pod.as_ref().and_then(|pod| pod.status.as_ref()?.pod_ips.as_ref());
     let (Some(addresses), Some(endpoints)) = (addresses, endpoints) else { return true };
     addresses.iter().any(|address| endpoints.contains(&address.ip))
+}
+
+/// The host and port by which clients outside Kubernetes reach a Service, once they are known.
+pub fn external(view: &View, route: Route) -> Option<(String, u16)> {
+    let given = view.settings.services.of(route);
+    let live = view.snapshot.own(&Kind::Service.named(view.service(route)));
+    let assigned = || {
+        let status: ServiceStatus =
+            live.filter(|_| given.kind == Some(ServiceType::LoadBalancer))?.parse_part("status");
+        let ingress = status.load_balancer?.ingress?.into_iter().next()?;
+        network::host(&ingress.hostname.or(ingress.ip)?)
+    };
+    let port = match given.kind {
+        Some(ServiceType::NodePort) => {
+            live?.parse_part::<ServiceSpec>("spec").ports?.first()?.node_port?.try_into().ok()?
+        }
+        _ => POSTGRES_PORT,
+    };
+    Some((given.external_host.as_deref().and_then(network::host).or_else(assigned)?, port))
 }

@@ -44,7 +44,9 @@ pub struct Snapshot {
     pub warnings: BTreeMap<String, String>,
     /// The addresses that `NAME-rw` leads to, if it has an EndpointSlice.
     pub endpoints: Option<BTreeSet<String>>,
-    /// The same for `NAME-pods`, by which agents first find each other.
+    /// The names of those slices.
+    pub slices: BTreeSet<String>,
+    /// The addresses of `NAME-pods`, by which agents first find each other.
     pub named_addresses: Option<BTreeSet<String>>,
     /// The zone of each node that has one.
     pub zones: BTreeMap<String, String>,

@@ -3,6 +3,7 @@
 use howdah_contract::backup_settings::BackupSettings;
 use howdah_contract::report::Archive;
 use howdah_contract::settings::Settings;
+use howdah_crds::cluster::Spread;
 use howdah_crds::durability::Durability;
 use howdah_crds::network_spec::Route;
 use howdah_crds::status::Phase;
@@ -12,6 +13,7 @@ use jiff::Timestamp;
 
 use super::environment::Environment;
 use super::images::Images;
+use super::instance::Instance;
 use super::instances::Instances;
 use super::leadership::Leadership;
 use super::snapshot::Snapshot;
@@ -82,6 +84,17 @@ impl<'a> View<'a> {
     /// How many instances hold each acknowledged commit while all are well.
     pub fn full_copies(&self) -> usize {
         if self.settings.durability == Durability::Async { 1 } else { quorum_copies(self.settings.instances) }
+    }
+
+    /// Where Kubernetes has one zone, or the spec ignores them, the cluster is not meant to survive the loss of one.
+    pub fn spans_zones(&self) -> bool {
+        let mut zones = self.snapshot.zones.values();
+        self.settings.placement.zones != Spread::Off
+            && zones.next().is_some_and(|first| zones.any(|zone| zone != first))
+    }
+
+    pub fn zone_of(&self, instance: &Instance) -> Option<&'a String> {
+        self.snapshot.zones.get(instance.last_node.as_ref()?).filter(|_| self.spans_zones())
     }
 
     /// The primary is the only voter, and under `Strict` keeps clients out until a standby has copied it.

@@ -14,6 +14,7 @@ use super::object::Object;
 use crate::model::bootstrap;
 use crate::model::instance::Instance;
 use crate::model::kind::Kind;
+use crate::model::labels::{COMPONENT_LABEL, is_pooler};
 use crate::model::view::View;
 use crate::template::identity;
 use crate::template::parts::texts;
@@ -39,12 +40,17 @@ pub fn for_agents(view: &View) -> Vec<Object> {
     }
     let wal_pvcs = instances().filter(|instance| view.storage.has_wal_volume(instance)).map(Instance::wal_pvc_key);
     let pvcs = instances().map(Instance::pvc_key).chain(wal_pvcs).map(|key| key.name);
+    let poolers = view.snapshot.all_own(Kind::Pod).filter(|(_, pod)| is_pooler(pod.label(COMPONENT_LABEL)));
+    let pods = instances().map(|instance| names::pod(&instance.name)).chain(poolers.map(|(key, _)| key.name.clone()));
+    let slices = named_rule("endpointslices", view.snapshot.slices.iter().cloned(), &["get", "patch"]);
     let rules = [
         named_rule("configmaps", [names::config_map(name), names::leadership(name)], &["get", "list", "watch"]),
         named_rule("configmaps", [names::leadership(name)], &["update", "patch"]),
         named_rule("configmaps", maps, &["get"]),
         named_rule("services", [view.service(Route::ReadWrite)], &["get", "patch"]),
         named_rule("pods", instances().map(|instance| names::pod(&instance.name)), &["patch"]),
+        named_rule("pods/status", pods, &["get", "patch"]),
+        slices.map(|rule| PolicyRule { api_groups: texts(["discovery.k8s.io"]), ..rule }),
         named_rule("persistentvolumeclaims", pvcs, &["get", "patch"]),
         named_rule("secrets", secrets, &["get"]),
     ];

@@ -5,6 +5,7 @@ use howdah_contract::config::{AgentConfig, CONFIG_FORMAT, Identity};
 use howdah_contract::network::DEFAULT_MAX_LAG;
 use howdah_contract::pod::{CONFIG_KEY, POOL_KEY};
 use howdah_contract::repository::ArchiveConfig;
+use howdah_contract::settings::DEFAULT_MAX_REPLAY;
 use howdah_crds::names;
 use howdah_crds::network_spec::Route;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -70,6 +71,10 @@ fn agent_config(view: &View, shared: &Shared, final_flush: Option<&str>) -> Agen
         max_lag_millis: Some(settings.max_lag)
             .filter(|lag| *lag != DEFAULT_MAX_LAG)
             .and_then(|lag| lag.as_millis().try_into().ok()),
+        max_replay_millis: Some(settings.max_replay)
+            .filter(|replay| *replay != DEFAULT_MAX_REPLAY)
+            .and_then(|replay| replay.as_millis().try_into().ok()),
+        zones: shared.peers.iter().filter_map(|peer| Some((peer.name.clone(), view.zone_of(peer)?.clone()))).collect(),
     }
 }
 

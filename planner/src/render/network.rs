@@ -1,7 +1,7 @@
 //! The NetworkPolicy, the pooler, and the Services that the spec no longer names.
 
 use howdah_contract::operator;
-use howdah_contract::pod::{AGENT_PORT, METRICS_PORT, POSTGRES_PORT};
+use howdah_contract::pod::{AGENT_PORT, METRICS_PORT, POSTGRES_PORT, PROBE_PORT};
 use howdah_crds::names::CLUSTER_LABEL;
 use k8s_openapi::api::networking::v1::{
     NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
@@ -65,13 +65,16 @@ fn policy(view: &View) -> Option<Object> {
         };
         NetworkPolicyIngressRule { ports: Some(vec![port]), from: (!from.is_empty()).then_some(from) }
     };
+    let clients: Vec<_> = [own.clone(), clones].into_iter().chain(given.clients.clone()).collect();
     let spec = NetworkPolicySpec {
         pod_selector: Some(selector(&[(CLUSTER_LABEL, view.name())])),
         policy_types: texts(["Ingress"]),
         ingress: Some(vec![
-            rule(POSTGRES_PORT, [own.clone(), clones].into_iter().chain(given.clients.clone()).collect()),
+            rule(POSTGRES_PORT, clients.clone()),
             rule(AGENT_PORT, vec![own, operator]),
             rule(METRICS_PORT, given.scrapers.clone()),
+            // A load balancer that may be a client may ask which instance leads.
+            rule(PROBE_PORT, clients),
         ]),
         egress: None,
     };

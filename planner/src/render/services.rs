@@ -1,6 +1,6 @@
 //! The Services.
 
-use howdah_contract::pod::{EPOCH_ANNOTATION, POSTGRES_PORT};
+use howdah_contract::pod::{EPOCH_ANNOTATION, POSTGRES_PORT, SLICES_ANNOTATION};
 use howdah_crds::names::{self, NO_INSTANCE, ROLE_LABEL};
 use howdah_crds::network_spec::{self, Route};
 use howdah_crds::status::ConditionType;
@@ -50,7 +50,9 @@ pub fn route(view: &View, plan: &mut Plan) {
         None => (NO_INSTANCE, Epoch(0)),
     };
     // An agent's restart makes the pod unready, and must cut no client off.
-    let read_write = |selector| routed(view, Route::ReadWrite, selecting(selector, true));
+    let slices = Some(Vec::from_iter(view.snapshot.slices.iter().cloned()).join(",")).filter(|names| !names.is_empty());
+    let read_write =
+        |selector| routed(view, Route::ReadWrite, selecting(selector, true)).annotated(SLICES_ANNOTATION, &slices);
     let service = match view.instances.primary_admits_clients() || routing::selected(view).is_none() {
         true => read_write(Some(labels::select_instance(view.name(), instance)))
             .annotated(EPOCH_ANNOTATION, epoch.to_string()),
@@ -66,7 +68,7 @@ pub fn route(view: &View, plan: &mut Plan) {
 }
 
 /// After a restart of the API server, Kubernetes can put off a Service's endpoints for up to 1000 s. Any edit of the
-/// Service ends that wait. In an ordinary failover an edit would only cost a round of kube-proxy, so this holds back.
+/// Service ends that wait, should the primary's agent have failed to write them. In an ordinary failover an edit would only cost a round of kube-proxy, so this holds back.
 fn nudge_read_write(view: &View, service: Object) -> Option<Step> {
     let (snapshot, status) = (view.snapshot, &view.snapshot.status);
     if Reason::of(status, ConditionType::Ready) != Some(Reason::Routing) || routing::has_primarys_endpoint(view) {

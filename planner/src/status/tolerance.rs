@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use howdah_crds::cluster::Spread;
 use howdah_crds::durability::Durability;
 use howdah_crds::text::in_words;
+use howdah_quorum::Member;
 
 use super::finding::Finding;
 use crate::decide::readiness::Readiness;
@@ -23,25 +23,23 @@ pub fn fault_tolerant(view: &View, readiness: &Readiness) -> Finding {
     };
     let up: Vec<&Instance> = view.instances.streaming_voters().chain([primary]).collect();
     let to_commit = if view.settings.durability == Durability::Strict { view.full_copies() } else { 1 };
-    let to_elect = if view.settings.durability == Durability::Async { 1 } else { record.voter_set.read_quorum() };
     let survives = |lost: &[&Instance]| {
-        let left = up.len() - lost.len();
-        left >= to_commit && (left >= to_elect || lost.iter().all(|instance| instance.name != primary.name))
+        let is_left = |name: &String| up.iter().any(|it| it.name == *name) && lost.iter().all(|it| it.name != *name);
+        let can_elect = view.settings.durability == Durability::Async
+            || record.voter_set.has_read_quorum(|voter: &Member| is_left(&voter.instance.0));
+        up.len() - lost.len() >= to_commit && (can_elect || is_left(&primary.name))
     };
     if !survives(&[primary]) {
         let message = format!("Too few voters are up to do without {}: see the condition Healthy.", primary.name);
         return Finding::no(Reason::TooFewVoters, message);
     }
-    // Where Kubernetes has one zone, or the spec ignores them, the cluster is not meant to survive the loss of one.
-    let zones = &view.snapshot.zones;
-    let zoned = view.settings.placement.zones != Spread::Off && zones.values().collect::<BTreeSet<_>>().len() > 1;
     let remedy = match &view.snapshot.status.spread_retry_at {
         Some(time) => format!("No free node took a standby, and the next try is at {:.0}.", time.0),
         None if view.snapshot.platform.nodes.is_empty() => "Rebuild a standby while another node is free.".to_owned(),
         None => "A standby moves once another node is free, if spec.placement prefers that.".to_owned(),
     };
     let node = |instance: &Instance| instance.node().map(|node| format!("node {node}"));
-    let zone = |instance: &Instance| if zoned { Some(format!("zone {}", zones.get(instance.node()?)?)) } else { None };
+    let zone = |instance: &Instance| view.zone_of(instance).map(|zone| format!("zone {zone}"));
     for (reason, place_of) in
         [(Reason::SharedNode, &node as &dyn Fn(&Instance) -> Option<String>), (Reason::SharedZone, &zone)]
     {
@@ -54,5 +52,8 @@ pub fn fault_tolerant(view: &View, readiness: &Readiness) -> Finding {
             }
         }
     }
-    Finding::yes(Reason::Spread, format!("Any one {} can be lost.", if zoned { "node or zone" } else { "node" }))
+    Finding::yes(
+        Reason::Spread,
+        format!("Any one {} can be lost.", if view.spans_zones() { "node or zone" } else { "node" }),
+    )
 }

@@ -262,7 +262,7 @@ impl Live {
         }
         let stays = |name: String| config.instances.contains_key(&name) && !config.leaving.contains(&name);
         let voters = up.iter().copied().filter(|n| stays(format!("shop-{n}"))).chain([self.primary()]).map(member);
-        let mut claim = VoterSet { voters: voters.collect(), copies: 0 };
+        let mut claim = VoterSet::new(voters.collect(), 0);
         claim.copies = quorum_copies(config.quorum_size.unwrap()).min(claim.voters.len());
         if claim != record.voter_set && up.contains(&self.primary()) {
             record = record.with_voter_set(claim);

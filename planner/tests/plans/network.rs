@@ -85,3 +85,48 @@ fn the_poolers_pods_follow_the_agents_and_none_is_stopped_while_it_has_clients()
     world.snapshot.now += jiff::SignedDuration::from_hours(25);
     assert_eq!(step(&mut world), ["delete Pod shop-pooler-b"]);
 }
+
+#[test]
+fn agents_may_write_just_their_own_slices_and_pods() {
+    let mut world = World::healthy(1);
+    world.snapshot.slices = ["shop-rw-x1".to_owned()].into();
+    world.edit_spec(json!({"pooler": {}}));
+    world.provision(vec![]);
+    world.add(Pod, "shop-pooler-a", world.get(Deployment, "shop-pooler")["spec"]["template"].clone());
+    world.settle();
+    let names = |resource: &str| {
+        let rules = world.get(Role, "shop")["rules"].as_array().unwrap().clone();
+        rules.into_iter().find(|rule| rule["resources"] == json!([resource])).unwrap()["resourceNames"].take()
+    };
+    assert_eq!(names("endpointslices"), json!(["shop-rw-x1"]));
+    assert_eq!(names("pods/status"), json!(["shop-1-0", "shop-pooler-a"]));
+    assert_eq!(world.get(Service, "shop-rw")["metadata"]["annotations"]["howdah.dev/slices"], "shop-rw-x1");
+}
+
+#[test]
+fn the_secret_has_keys_for_outside_while_a_service_has_an_address_there() {
+    let mut world = World::healthy(1);
+    let mut uri_after = |services, status| {
+        world.edit_spec(json!({"services": {"rw": services}}));
+        world.settle();
+        world.edit(Service, "shop-rw", status);
+        world.settle();
+        let uri = world.snapshot.secret("shop-app".into()).remove("external-uri");
+        uri.map(|uri| uri.rsplit_once('@').unwrap().1.to_owned())
+    };
+    let assigned = json!({"status": {"loadBalancer": {"ingress": [{"ip": "2001:db8::7"}]}}});
+    let node_port = json!({"spec": {"ports": [{"name": "postgres", "port": 5432, "targetPort": 5432, "protocol": "TCP", "nodePort": 30123}]}});
+    let cases = [
+        (json!({"type": "LoadBalancer"}), json!({}), None),
+        (json!({}), assigned, Some("[2001:db8::7]:5432")),
+        (json!({"externalHost": " DB.example.com"}), json!({}), Some("db.example.com:5432")),
+        (json!({"type": "NodePort"}), node_port, Some("db.example.com:30123")),
+        (json!({"type": null, "externalHost": null}), json!({}), None),
+    ];
+    for (services, status, expected) in cases {
+        assert_eq!(uri_after(services, status), expected.map(|host| format!("{host}/app?sslmode=verify-full")));
+    }
+    world.edit_spec(json!({"services": {"ro": {"externalHost": "db.example.com:5432"}}}));
+    world.settle();
+    world.expect(Stalled, "True InvalidSpec", "spec.services.ro.externalHost must be a DNS name");
+}

@@ -19,7 +19,7 @@ const REMOVE_NEW: [&str; 2] = ["delete StatefulSet shop-12", "delete PersistentV
 type Change = fn(&mut World);
 
 fn vote(world: &mut World, voters: &[u64]) {
-    let voter_set = VoterSet { voters: voters.iter().copied().map(member).collect(), copies: 2 };
+    let voter_set = VoterSet::new(voters.iter().copied().map(member).collect(), 2);
     world.publish(&world.record().unwrap().with_voter_set(voter_set));
 }
 

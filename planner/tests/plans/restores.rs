@@ -82,7 +82,7 @@ fn react(world: &mut World, may_found: bool) {
             (answer.member, answer.has_data, answer.ready) = (Some(MemberId(*ordinal)), true, true);
             answer.phase = if index == 0 { Phase::Serving } else { Phase::Streaming };
         }
-        let voter_set = VoterSet { voters: sets.iter().copied().map(member).collect(), copies: 2 };
+        let voter_set = VoterSet::new(sets.iter().copied().map(member).collect(), 2);
         world.publish(&record.founded(member(sets[0]), "7001".into()).with_voter_set(voter_set));
     }
 }

@@ -91,6 +91,18 @@ fn healthy_needs_the_full_number_of_copies() {
 }
 
 #[test]
+fn agents_hear_of_zones_unless_there_is_one_or_the_spec_ignores_them() {
+    for (zones, placement, expected) in [("aab", "Preferred", "aab"), ("aaa", "Preferred", ""), ("aab", "Off", "")] {
+        let mut world = World::healthy(3);
+        world.snapshot.zones =
+            zones.chars().zip(1..).map(|(zone, node)| (format!("node-{node}"), zone.into())).collect();
+        world.edit_spec(json!({"placement": {"zones": placement}}));
+        world.settle();
+        assert_eq!(world.config().zones.into_values().collect::<String>(), expected);
+    }
+}
+
+#[test]
 fn fault_tolerance_looks_at_voters_nodes_and_zones() {
     let mut world = World::healthy(3);
     for (zones, expected) in [("aaa", "True Spread"), ("abc", "True Spread"), ("abb", "False SharedZone")] {

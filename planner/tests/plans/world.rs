@@ -86,6 +86,7 @@ impl World {
             sees_backups: true,
             names_with_volumes: [].into(),
             endpoints: None,
+            slices: [].into(),
             named_addresses: None,
             made_by: None,
             has_finalizer: false,
@@ -127,7 +128,7 @@ impl World {
         let mut world = Self::started_with(instances, fields);
         world.settle();
         let copies = if instances == 1 { 1 } else { instances.div_ceil(2).max(2) as usize };
-        let voter_set = VoterSet { voters: (1..=instances).map(member).collect(), copies };
+        let voter_set = VoterSet::new((1..=instances).map(member).collect(), copies);
         let record = world.record().unwrap().founded(member(1), "7001".into()).with_voter_set(voter_set);
         for ordinal in 1..=instances {
             let answer = world.answer(ordinal);

@@ -18,7 +18,8 @@ impl Node {
             standbys.checked_sub(1).map_or(Some(primary.flushed), |nth| flushed.get(nth).copied())
         };
         // The sync setting runs ahead of the voter set while that is being made stronger.
-        let lsn = on(&voter_set.voters, voter_set.copies.saturating_sub(1))?.min(on(&sync.standbys, sync.count)?);
+        let counted = voter_set.counted().cloned().collect();
+        let lsn = on(&counted, voter_set.copies.saturating_sub(1))?.min(on(&sync.standbys, sync.count)?);
         Some(Position { timeline: primary.timeline, lsn })
     }
 

@@ -15,14 +15,16 @@ impl Node {
             let is_done = self.is_at_rest() && !self.is_demoting(record);
             self.lead.abdicated && (is_done || self.lead.is_unfit())
         } else {
-            self.votes() && self.suspects() && self.can_elect(record) && !self.others_see_primary(record)
+            self.votes() && self.suspects() && self.should_elect(record) && !self.others_see_primary(record)
         };
         // A primary may take so long to stop for a switchover that a standby opens the election.
         opens.then(|| record.opened_for(self.lead.preferred.as_ref().or(self.request(Verb::Switchover)).cloned()))
     }
 
     pub(super) fn suspects(&self) -> bool {
+        let primary = self.record().and_then(|record| record.primary.as_ref());
         self.since(self.primary_alive_at) >= self.policy.after
+            || primary.is_some_and(|primary| self.lossy.contains(&primary.instance))
     }
 
     /// Asks the primary's PostgreSQL itself when its agent has gone quiet: a silent agent is no reason for a failover.
@@ -38,18 +40,30 @@ impl Node {
         Some(Effect::Probe(address))
     }
 
-    /// How many other voters could answer an election now. A primary counts only if stopping it would be a cure.
-    pub(super) fn reachable_voters(&self, record: &Record) -> usize {
-        let able = |voter: &&Member| match self.report_of(voter).map(|report| report.condition) {
+    /// Whether another voter could answer an election now. A primary counts only if stopping it would be a cure.
+    pub(super) fn is_reachable(&self, record: &Record, voter: &Member) -> bool {
+        match self.report_of(voter).map(|report| report.condition) {
             None | Some(Condition::Failed) => false,
             Some(Condition::Hung) => true,
             Some(Condition::Down | Condition::Up | Condition::Streaming) => !record.is_led_by(voter.id),
-        };
-        record.voter_set.voters.iter().filter(able).count()
+        }
+    }
+
+    pub(super) fn reachable_voters(&self, record: &Record) -> usize {
+        record.voter_set.voters.iter().filter(|voter| self.is_reachable(record, voter)).count()
     }
 
     pub(super) fn can_elect(&self, record: &Record) -> bool {
-        usize::from(self.votes()) + self.reachable_voters(record) >= record.voter_set.read_quorum()
+        record.voter_set.has_read_quorum(|voter| Some(voter.id) == self.durable.id || self.is_reachable(record, voter))
+    }
+
+    /// Voters that are a read quorum only because others do not count may be too few to commit, and be the ones that
+    /// are cut off. They leave the primary the time to do without them.
+    fn should_elect(&self, record: &Record) -> bool {
+        let enough = record.voter_set.copies.min(record.voter_set.read_quorum());
+        self.can_elect(record)
+            && (self.reachable_voters(record) + 1 >= enough
+                || self.since(self.primary_alive_at) >= self.policy.absence() + self.policy.after)
     }
 
     /// Whether the primary and the standbys that still see it are enough to commit.
@@ -86,7 +100,7 @@ impl Node {
     /// Names the voter that holds the most, once a read quorum has answered.
     fn choose(&self, record: &Record) -> Option<Record> {
         let mut answers = Vec::new();
-        let mut awaited = None;
+        let (mut awaited, mut awaits_uncounted) = (None, false);
         for voter in &record.voter_set.voters {
             let (end, stopping, slots) = match self.report_of(voter) {
                 _ if Some(voter.id) == self.durable.id => {
@@ -102,13 +116,20 @@ impl Node {
             let merit = (!stopping, preferred, slots, self.policy.is_settled(&voter.instance));
             match end {
                 Some(end) => answers.push((end, merit, Reverse(voter))),
-                None => awaited = awaited.max(Some(merit)),
+                None => {
+                    awaited = awaited.max(Some(merit));
+                    awaits_uncounted |= record.voter_set.uncounted.contains(&voter.id)
+                        && (Some(voter.id) == self.durable.id || self.is_up(voter));
+                }
             }
         }
+        let has_answered = |voter: &Member| answers.iter().any(|(.., Reverse(member))| *member == voter);
         let &(end, merit, Reverse(best)) =
-            answers.iter().max().filter(|_| answers.len() >= record.voter_set.read_quorum())?;
-        // In a switchover the old primary answers first, and a better candidate is about to.
-        let hold_on = awaited > Some(merit) && self.since(self.reign_since) < self.policy.courtesy();
+            answers.iter().max().filter(|_| record.voter_set.has_read_quorum(has_answered))?;
+        // In a switchover the old primary answers first, and a better candidate is about to. A voter in the old
+        // primary's zone often has the most WAL, and would have to be rewound before it could hold a commit.
+        let is_early = awaits_uncounted && answers.len() < record.voter_set.read_quorum();
+        let hold_on = (awaited > Some(merit) || is_early) && self.since(self.reign_since) < self.policy.courtesy();
         if hold_on { None } else { self.outcome(record, best.clone(), end, answers.len()) }
     }
 }

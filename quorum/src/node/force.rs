@@ -43,11 +43,11 @@ impl Node {
         let named = self.is_asked_to_force(record).then(|| self.instance.clone());
         if named.is_none() && !all_are_back {
             let voters = self.close_followers(record);
-            return (!voters.is_empty()).then(|| record.forced_to(VoterSet { voters, copies: 1 }, None));
+            return (!voters.is_empty()).then(|| record.forced_to(VoterSet::new(voters, 1), None));
         }
         let member = |holder: &Holder| Member { instance: holder.instance.clone(), id: holder.id };
         let voters = holders.iter().map(member).chain(named.as_ref().and(self.me())).collect();
-        let election = record.forced_to(VoterSet { voters, copies: 1 }, named);
+        let election = record.forced_to(VoterSet::new(voters, 1), named);
         Some(if holders.iter().any(|holder| holder.returned.is_some()) {
             election.leaping(self.next_id)
         } else {

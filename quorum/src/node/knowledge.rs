@@ -39,6 +39,7 @@ impl Node {
             Event::Heard(report) => self.learn_report(report),
             Event::Observed(observation) => self.learn_observation(observation),
             Event::Busy => self.busy_at = Some(self.now),
+            Event::Lossy(instances) => self.lossy = instances,
             Event::Acted(outcome) => self.learn_outcome(outcome),
             Event::Answered(answer) => self.learn_answer(answer),
             Event::Probed(answered) => {

@@ -13,7 +13,7 @@ mod standby;
 mod standby_leader;
 mod telling;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::{
@@ -49,6 +49,7 @@ pub struct Node {
     seen: Option<Seen>,
     busy_at: Option<Moment>,
     peers: BTreeMap<Instance, Peer>,
+    lossy: BTreeSet<Instance>,
     /// The API holds a record of another incarnation.
     estranged: bool,
     /// When the record's epoch or primary last changed.
@@ -143,6 +144,7 @@ impl Node {
             seen: None,
             busy_at: None,
             peers: BTreeMap::new(),
+            lossy: BTreeSet::new(),
             estranged: false,
             reign_since: now,
             saw_succession: false,

@@ -12,22 +12,45 @@ use crate::{Epoch, Fork, Incarnation, Instance, Member, MemberId, Replica, Seria
 
 const FORMAT: u32 = 1;
 
-/// Every acknowledged commit, past or to come, is on at least `copies` of `voters`.
+/// Every acknowledged commit, past or to come, is on at least `copies` of the `voters` that count.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct VoterSet {
     pub voters: BTreeSet<Member>,
     pub copies: usize,
+    /// No commit waits for these, since it could otherwise stay in the primary's zone. They can still win an election.
+    ///
+    /// An agent that does not know this field drops it, which leaves a weaker guarantee that is still true.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub uncounted: BTreeSet<MemberId>,
 }
 
 impl VoterSet {
+    pub fn new(voters: BTreeSet<Member>, copies: usize) -> Self {
+        Self { voters, copies, uncounted: BTreeSet::new() }
+    }
+
     /// The voter set whose guarantee holds of any primary.
     pub fn alone(primary: Member) -> Self {
-        Self { voters: BTreeSet::from([primary]), copies: 1 }
+        Self::new(BTreeSet::from([primary]), 1)
     }
 
     /// Any this many voters include one that holds every acknowledged commit.
     pub fn read_quorum(&self) -> usize {
         self.voters.len().saturating_sub(self.copies) + 1
+    }
+
+    /// How many voters that count must join `present` to make a read quorum. They are fewer than just any would be.
+    pub fn missing_for_read_quorum(&self, present: impl Fn(&Member) -> bool) -> usize {
+        let absent = self.counted().filter(|voter| !present(voter)).count();
+        (absent + 1).saturating_sub(self.copies)
+    }
+
+    pub fn has_read_quorum(&self, present: impl Fn(&Member) -> bool) -> bool {
+        self.missing_for_read_quorum(present) == 0
+    }
+
+    pub fn counted(&self) -> impl Iterator<Item = &Member> {
+        self.voters.iter().filter(|voter| !self.uncounted.contains(&voter.id))
     }
 
     pub fn lists(&self, id: MemberId) -> bool {
@@ -128,9 +151,9 @@ impl Record {
     fn flaw(&self) -> Option<&'static str> {
         if self.founder.is_some() == self.system_id.is_some() {
             Some("it must have either a founder or a systemId")
-        } else if self.system_id.is_some() && !(1..=self.voter_set.voters.len()).contains(&self.voter_set.copies) {
+        } else if self.system_id.is_some() && !(1..=self.voter_set.counted().count()).contains(&self.voter_set.copies) {
             Some("copies must be between 1 and the number of voters")
-        } else if self.primary.as_ref().is_some_and(|primary| !self.voter_set.voters.contains(primary)) {
+        } else if self.primary.as_ref().is_some_and(|primary| self.voter_set.counted().all(|voter| voter != primary)) {
             Some("the primary must be a voter")
         } else {
             None
@@ -180,8 +203,10 @@ impl Record {
         Self { forced: Some(self.epoch.next()), voter_set, ..self.opened_for(preferred) }
     }
 
+    /// The winner may be in another zone, so every voter counts until it has proved otherwise.
     pub fn won_by(&self, winner: Member) -> Self {
-        Self { timeline: self.timeline.next(), primary: Some(winner), preferred: None, ..self.successor() }
+        let voter_set = VoterSet::new(self.voter_set.voters.clone(), self.voter_set.copies);
+        Self { timeline: self.timeline.next(), primary: Some(winner), preferred: None, voter_set, ..self.successor() }
     }
 
     pub fn with_voter_set(&self, voter_set: VoterSet) -> Self {

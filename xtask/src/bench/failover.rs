@@ -1,6 +1,5 @@
 //! How long writes stop when a primary is lost, and what it costs to be ready for that.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -8,6 +7,7 @@ use howdah_chaos::namespace::Namespace;
 use howdah_lab::machine::Lab;
 use howdah_lab::machine::images::Image;
 use howdah_lab::progress::{note, step};
+use serde_json::{Value, json};
 
 use super::footprint::{self, Cost};
 use super::howdah::Howdah;
@@ -30,6 +30,20 @@ pub enum Case {
     Switchover,
     /// The primary's pod is deleted
     Deleted,
+    /// The primary's volume takes no writes
+    Hung,
+    /// Each of its writes takes a second
+    Crawling,
+    /// Its node loses 30% of the packets each way
+    Lossy,
+    /// Its node receives nothing
+    Deaf,
+    /// Nothing that its node sends arrives
+    Mute,
+    /// Of five instances in three zones, the primary and a standby lose power
+    Zone,
+    /// A switchover while neither the operator nor Kubernetes' controllers run
+    Uncontrolled,
     /// Memory and CPU while nothing happens
     Rest,
 }
@@ -44,12 +58,19 @@ pub struct Plan {
 }
 
 /// The outages' names, and Howdah's targets in seconds.
-const OUTAGES: [(Case, &str, f64); 5] = [
+const OUTAGES: [(Case, &str, f64); 12] = [
     (Case::Lost, "Node lost", 3.8),
     (Case::LostQuickly, "Node lost, with after: 1s", 1.8),
     (Case::Killed, "postgres killed", 0.8),
     (Case::Switchover, "Switchover on request", 0.6),
     (Case::Deleted, "Pod deleted", 1.5),
+    (Case::Hung, "Disk hung", 8.0),
+    (Case::Crawling, "Disk crawling", 8.0),
+    (Case::Lossy, "30% of packets lost", 8.0),
+    (Case::Deaf, "Nothing received", 4.0),
+    (Case::Mute, "Nothing sent arrives", 4.0),
+    (Case::Zone, "Zone lost", 4.0),
+    (Case::Uncontrolled, "Switchover, no controllers", 1.0),
 ];
 /// The cases that are measured for Patroni too.
 const COMPARED: [Case; 4] = [Case::Lost, Case::Killed, Case::Switchover, Case::Rest];
@@ -82,16 +103,16 @@ impl Results {
 }
 
 pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
-    if log_folder().exists() {
-        fs::remove_dir_all(log_folder())?;
-    }
-    fs::create_dir_all(log_folder())?;
     let patroni_runs = plan.patroni_runs.filter(|_| COMPARED.into_iter().any(|case| plan.has(case)));
     if patroni_runs.is_some() {
         lab.provide(Image::Patroni).await?;
     }
     let namespace = Namespace::create(lab, "bench").await?;
-    let howdah = in_namespace(&namespace, measure_howdah(&namespace, plan)).await?;
+    let mut howdah = in_namespace(&namespace, measure_howdah(&namespace, plan)).await?;
+    if plan.has(Case::Zone) {
+        let namespace = Namespace::create(lab, "bench").await?;
+        howdah.add(Case::Zone, in_namespace(&namespace, lose_zones(&namespace, plan.runs)).await?);
+    }
     let patroni = match patroni_runs {
         Some(runs) => {
             let namespace = Namespace::create(lab, "bench").await?;
@@ -111,8 +132,8 @@ pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
 async fn measure_howdah(namespace: &Namespace, plan: &Plan) -> Result<Results> {
     let mut results = Results::default();
     let mut power_cut = Vec::new();
-    if plan.cases.iter().any(|case| *case != Case::LostQuickly) {
-        let shop = step("Create a cluster", Howdah::create(namespace, "shop", None)).await?;
+    if plan.cases.iter().any(|case| ![Case::LostQuickly, Case::Zone].contains(case)) {
+        let shop = step("Create a cluster", Howdah::create(namespace, "shop", Value::Null)).await?;
         if plan.has(Case::Rest) {
             results.rest = Some(step("Watch it at rest", footprint::measure(&shop, plan.window)).await?);
         }
@@ -120,14 +141,31 @@ async fn measure_howdah(namespace: &Namespace, plan: &Plan) -> Result<Results> {
             (Case::Killed, Fault::PostgresKilled),
             (Case::Switchover, Fault::Switchover),
             (Case::Deleted, Fault::PodDeleted),
+            (Case::Hung, Fault::DiskHung),
+            (Case::Crawling, Fault::DiskCrawling),
+            (Case::Lossy, Fault::PacketsLost(30, 30)),
+            (Case::Deaf, Fault::PacketsLost(0, 100)),
+            (Case::Mute, Fault::PacketsLost(100, 0)),
         ];
         for (case, fault) in faults.into_iter().filter(|(case, _)| plan.has(*case)) {
             results.add(case, series(&[&shop], fault, plan.runs).await?.concat());
         }
+        if plan.has(Case::Uncontrolled) {
+            let (lab, group) = (&namespace.lab, [&shop]);
+            lab.scale_operator(0).await?;
+            let outages =
+                lab.while_frozen("kube-controller-manager", series(&group, Fault::Switchover, plan.runs)).await;
+            lab.start_operator().await?;
+            results.add(Case::Uncontrolled, outages??.concat());
+        }
         power_cut.extend(plan.has(Case::Lost).then_some((Case::Lost, shop)));
     }
     if plan.has(Case::LostQuickly) {
-        let quick = step("Create a cluster with after: 1s", Howdah::create(namespace, "quick", Some("1s"))).await?;
+        let quick = step(
+            "Create a cluster with after: 1s",
+            Howdah::create(namespace, "quick", json!({"failover": {"after": "1s"}})),
+        )
+        .await?;
         power_cut.push((Case::LostQuickly, quick));
     }
     if !power_cut.is_empty() {
@@ -137,6 +175,13 @@ async fn measure_howdah(namespace: &Namespace, plan: &Plan) -> Result<Results> {
         }
     }
     Ok(results)
+}
+
+/// Each of the lab's nodes is a zone.
+async fn lose_zones(namespace: &Namespace, runs: usize) -> Result<Vec<Outage>> {
+    let fields = json!({"instances": 5, "placement": {"nodes": "Off", "zones": "Required"}});
+    let five = step("Create a cluster of five", Howdah::create(namespace, "five", fields)).await?;
+    Ok(series(&[&five], Fault::ZoneLost, runs).await?.concat())
 }
 
 /// The variants share a power cut, which they mostly spend waiting. In the short outages they would compete for CPU.
@@ -177,9 +222,7 @@ async fn series<S: Subject>(group: &[&S], fault: Fault, runs: usize) -> Result<V
         let outages = step(&format!("{fault:?} on {names}, {run} of {runs}"), trial::run(group, fault, phase)).await?;
         for ((subject, outage), all) in group.iter().zip(outages).zip(&mut all) {
             note(&format!("     {} took no writes for {:.2} s", subject.name(), outage.seconds()));
-            let lines: String = outage.log.iter().map(|line| line.show(outage.gap.start) + "\n").collect();
-            let head = format!("Commits stopped at +0.000, and went on at {:+.3}.\n", outage.seconds());
-            fs::write(log_folder().join(format!("{}-{fault:?}-{run}.log", subject.name())), head + &lines)?;
+            trial::keep_log(&format!("{}-{fault:?}-{run}", subject.name()), &outage.gap, &outage.log)?;
             all.push(outage);
         }
     }

@@ -7,20 +7,21 @@ use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS, pod_of};
 use howdah_chaos::namespace::Namespace;
 use howdah_chaos::workload::Database;
 use howdah_lab::api::Kind;
+use howdah_lab::host::volumes::Mishap;
 use howdah_lab::machine::Process;
 use howdah_lab::wait::until;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::subject::{Instance, Roles, Subject};
 
 pub struct Howdah(pub Cluster);
 
 impl Howdah {
-    /// Creates a cluster with default settings, but for `failover.after` if it is given.
-    pub async fn create(namespace: &Namespace, name: &str, after: Option<&str>) -> Result<Self> {
+    /// Creates a cluster with default settings, but for these fields.
+    pub async fn create(namespace: &Namespace, name: &str, fields: Value) -> Result<Self> {
         let mut spec = json!({"storage": {"size": "10Gi"}, "placement": {"nodes": "Required"}});
-        if let Some(after) = after {
-            spec["failover"] = json!({"after": after});
+        for (field, value) in fields.as_object().into_iter().flatten() {
+            spec[field] = value.clone();
         }
         let cluster = namespace.apply_cluster(name, spec).await?;
         cluster.wait_for("Healthy", true).await?;
@@ -46,10 +47,6 @@ impl Subject for Howdah {
         format!("howdah.dev/cluster={}", self.name())
     }
 
-    fn containers(&self) -> &'static [&'static str] {
-        &["agent", "postgres"]
-    }
-
     /// Heartbeats, and PostgreSQL's own retries and status messages, all fit into this.
     fn period(&self) -> Duration {
         Duration::from_secs(1)
@@ -64,7 +61,11 @@ impl Subject for Howdah {
             // Asking PostgreSQL is costly, so it waits for what the API can tell.
             let record = self.0.record().await?;
             let standbys: Vec<_> = record.standbys().iter().map(|standby| pod_of(&standby.instance)).collect();
-            ensure!(standbys.len() == 2, "not all vote: {record:?}");
+            let spec = self.0.resource().await?["spec"].take();
+            ensure!(spec["instances"] == standbys.len() + 1, "not all vote: {record:?}");
+            if let Some(count) = spec["pooler"]["instances"].as_u64() {
+                self.0.wait_for_poolers(count.try_into()?).await?;
+            }
             let roles = Roles::of_ready(self.namespace(), &pod_of(record.leader()?), &standbys).await?;
             ensure!(self.0.wait_replicating().await? == record, "the record is changing");
             Ok(roles)
@@ -78,6 +79,10 @@ impl Subject for Howdah {
         let request = format!("{}@{}", candidate.context("the candidate is no voter")?.instance, record.epoch);
         let annotation = json!({"metadata": {"annotations": {"howdah.dev/switchover": request}}});
         self.0.api().patch(Kind::CONFIG_MAP, &self.0.named("leadership"), annotation).await
+    }
+
+    async fn afflict(&self, instance: &Instance, mishap: Mishap) -> Result<()> {
+        self.0.afflict(instance.pod.strip_suffix("-0").context("that is no instance's pod")?, mishap).await
     }
 
     async fn postmaster(&self, instance: &Instance) -> Result<u32> {

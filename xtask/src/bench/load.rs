@@ -1,4 +1,5 @@
-//! A cluster under pgbench: that load alone causes no failover, and what the agents cost in throughput.
+//! A cluster under pgbench: that load alone causes no failover, what Howdah costs in throughput, and how long a
+//! planned change stops writes.
 
 use std::fs;
 use std::ops::Range;
@@ -6,19 +7,24 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
+use howdah_chaos::changes::Change;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
 use howdah_chaos::namespace::Namespace;
 use howdah_chaos::pgbench::Pgbench;
+use howdah_chaos::workload::Style;
+use howdah_lab::machine::images::Image;
 use howdah_lab::machine::{Lab, Process};
 use howdah_lab::moment::Moment;
-use howdah_lab::progress::step;
+use howdah_lab::progress::{note, step};
 use howdah_lab::topology::Host;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
 use super::howdah::Howdah;
+use super::pressure::{self, Pressure, Report};
 use super::subject::Subject;
 use super::verdict::{Findings, Target, Unit, median, quantile};
-use super::{footprint, in_namespace, moment};
+use super::{footprint, in_namespace, trial};
 
 /// For how long the agents run, or are stopped. Any longer, and three readiness probes in a row could fail.
 const TURN: Duration = Duration::from_secs(5);
@@ -27,20 +33,28 @@ const WARM_UP: Duration = Duration::from_secs(5);
 const SCALE: u32 = 20;
 /// With more idle CPU than this, the cores were not saturated, and the run shows nothing.
 const IDLE_PERCENT: f64 = 5.0;
+/// Writes to the primary's volume as fast as it takes them.
+const FLOOD: &str =
+    "while dd if=/dev/zero of=/var/lib/howdah/flood bs=1M count=1024 conv=notrunc,fsync status=none; do :; done";
 const OVERHEAD_PERCENT: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Case {
-    /// No failover while pgbench saturates every core
+    /// No failover while pgbench saturates every core, and another writer the primary's disk
     Saturation,
     /// Throughput with the agents running, against that with them stopped
     Overhead,
+    /// A switchover, with pgbench going through the pooler
+    Switchover,
+    /// The same for a minor upgrade
+    Minor,
 }
 
 pub struct Plan {
     pub cases: Vec<Case>,
     pub saturation: Duration,
     pub rounds: u32,
+    pub changes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -56,9 +70,69 @@ pub(super) struct Pace {
 }
 
 pub async fn run(lab: &Lab, plan: &Plan) -> Result<Findings> {
+    let mut findings = Findings::default();
+    let (changes, steady): (Vec<Case>, Vec<Case>) =
+        plan.cases.iter().partition(|case| matches!(case, Case::Switchover | Case::Minor));
+    if !steady.is_empty() {
+        findings = measure_steady(lab, plan).await?;
+    }
+    if !changes.is_empty() {
+        let namespace = Namespace::create(lab, "bench").await?;
+        in_namespace(&namespace, measure_changes(&namespace, &changes, plan.changes, &mut findings)).await?;
+    }
+    Ok(findings)
+}
+
+async fn measure_changes(namespace: &Namespace, cases: &[Case], runs: usize, findings: &mut Findings) -> Result<()> {
+    if cases.contains(&Case::Minor) {
+        namespace.lab.provide(Image::EarlierMinor).await?;
+    }
+    let fields = json!({"image": Image::Postgres.name(), "pooler": {"instances": 2}});
+    let shop = step("Create a cluster", Howdah::create(namespace, "shop", fields)).await?;
+    step("Fill pgbench's tables", Pgbench::prepare(&shop.0, "rw", pressure::SCALE)).await?;
+    let pressure = step("Start pgbench", Pressure::start(&shop.0, "pooler", Host::NODES[0])).await?;
+    for case in cases {
+        let (mut gaps, mut lost, errors) = (Vec::new(), Vec::new(), pressure.report().await?.errors());
+        for run in 1..=runs {
+            let (gap, commits) = step(&format!("{case:?}, {run} of {runs}"), change(&shop, *case, run)).await?;
+            note(&format!("     writes stopped for {gap:.2} s"));
+            gaps.push(gap);
+            lost.push(commits as f64);
+        }
+        let errors = pressure.report().await?.errors() - errors;
+        findings.add(format!("{case:?} under load"), Unit::Seconds, gaps, Some(Target::Typical(1.0)));
+        findings.add("  Errors through the pooler", Unit::Count, vec![errors as f64], Some(Target::Always(0.0)));
+        findings.add("  Acknowledged commits lost", Unit::Count, lost, Some(Target::Always(0.0)));
+    }
+    let pace = pressure.report().await?.pace_before(Moment::now())?;
+    findings.notes.push(format!("During the changes, pgbench made about {pace:.0} transactions a second."));
+    pressure.stop().await
+}
+
+/// The longest gap of a client that connects directly, and the commits that it lost.
+async fn change(shop: &Howdah, case: Case, run: usize) -> Result<(f64, usize)> {
+    let roles = shop.whole().await?;
+    let (writer, began) = (shop.database().await?.start_writing(Style::Reconnecting).await?, Moment::now());
+    if case == Case::Minor {
+        shop.0.begin(Change::Minor).await?;
+    } else {
+        shop.switch_over(&roles.primary, roles.standby()?).await?;
+    }
+    writer.wait_for_successor(began).await?;
+    if case == Case::Minor {
+        shop.0.wait_changed().await?;
+    }
+    shop.whole().await?;
+    let ledger = writer.stop().await?;
+    let gap = trial::longest_gap(&ledger.history, began)?;
+    trial::keep_log(&format!("loaded-{case:?}-{run}"), &gap, &trial::logs(shop, began).await?)?;
+    Ok((gap.end.since(gap.start).as_secs_f64(), ledger.lost().await?.len()))
+}
+
+async fn measure_steady(lab: &Lab, plan: &Plan) -> Result<Findings> {
     let namespace = Namespace::create(lab, "bench").await?;
     in_namespace(&namespace, async {
-        let shop = step("Create a cluster", Howdah::create(&namespace, "shop", None)).await?;
+        let shop = step("Create a cluster", Howdah::create(&namespace, "shop", Value::Null)).await?;
         let epoch = shop.0.record().await?.epoch;
         let pgbench = step("Fill pgbench's tables", Pgbench::prepare(&shop.0, "rw", SCALE)).await?;
         let mut findings = Findings::default();
@@ -94,11 +168,18 @@ async fn saturation(shop: &Howdah, pgbench: &Pgbench, length: Duration, findings
         idle_percent(&readings[0], &readings[1]).context("cannot read /proc/stat")
     };
     // Writers alone leave the cores idle whenever they all wait for the disk.
-    let (writes, reads, idle, costs) = tokio::try_join!(
+    let primary = shop.whole().await?.primary;
+    let flood = shop.0.namespace.kubectl().args(["exec", &primary.pod]).words("--container postgres -- sh -c");
+    let flood = flood.arg(format!("timeout {} sh -c '{FLOOD}'; test $? = 124", (WARM_UP + length).as_secs()));
+    let on_node = |line: &str| shop.0.lab().exec(primary.node, line);
+    let resetter = on_node("pgrep --full howdah-operator.resetter").output().await?.parse()?;
+    let (writes, reads, idle, costs, resetter, ()) = tokio::try_join!(
         run_pgbench(pgbench, Clients::Writers, WARM_UP + length),
         run_pgbench(pgbench, Clients::Readers, WARM_UP + length),
         idle,
         footprint::measure(shop, length / 2),
+        footprint::watch(on_node, "resetter", resetter, length / 2),
+        flood.deadline(length + Duration::from_secs(PATIENCE_SECONDS)).done(),
     )?;
     let typical = |paces: Vec<Pace>| median(&paces.iter().map(|pace| pace.tps).collect::<Vec<_>>());
     let [writes, reads] = [writes, reads].map(|paces| typical(paces).unwrap_or_default());
@@ -107,6 +188,10 @@ async fn saturation(shop: &Howdah, pgbench: &Pgbench, length: Duration, findings
         "Saturated, the median second had {writes:.0} transactions that write and {reads:.0} that read.\n\
          Howdah's processes took {primary:.1} millicores in the primary's pod, and {standby:.1} in a standby's."
     ));
+    // It is not on the data path, so it costs only its CPU. A core has 1000 millicores.
+    let share = resetter.millicores / (10.0 * std::thread::available_parallelism()?.get() as f64);
+    findings.add("The resetter's share of the CPU", Unit::Percent, vec![share], Some(Target::Always(1.0)));
+    findings.add("The resetter's memory", Unit::Mebibytes, vec![resetter.mebibytes], Some(Target::Always(8.0)));
     findings.add("Idle CPU while saturated", Unit::Percent, vec![idle], Some(Target::Always(IDLE_PERCENT)));
     Ok(())
 }
@@ -174,12 +259,7 @@ pub(super) async fn run_pgbench(pod: &Pgbench, clients: Clients, length: Duratio
 
 /// Each of pgbench's progress lines covers the time since the one before.
 fn paces(output: &str) -> Vec<Pace> {
-    let report = |line: &str| {
-        let (seconds, rest) = line.strip_prefix("progress: ")?.split_once(" s, ")?;
-        let at = moment((seconds.parse::<f64>().ok()? * 1e6) as u64).ok()?;
-        Some((at, rest.split_once(" tps")?.0.parse().ok()?))
-    };
-    let reports: Vec<(Moment, f64)> = output.lines().filter_map(report).collect();
+    let reports = Report(output.to_owned()).paces();
     reports.windows(2).map(|pair| Pace { during: pair[0].0..pair[1].0, tps: pair[1].1 }).collect()
 }
 
@@ -209,6 +289,7 @@ fn idle_percent(before: &str, after: &str) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::moment;
 
     #[test]
     fn a_turn_counts_only_the_reports_that_lie_within_it() {

@@ -7,6 +7,7 @@ use howdah_chaos::namespace::Namespace;
 use howdah_lab::api;
 use howdah_lab::machine::{Cache, Lab};
 use howdah_lab::progress::step;
+use serde_json::Value;
 use tokio::time::interval;
 
 use super::failover::MEBIBYTES_AT_REST;
@@ -26,7 +27,7 @@ pub async fn run(lab: &Lab, runs: u32) -> Result<Findings> {
 }
 
 async fn measure(namespace: &Namespace, runs: u32) -> Result<Findings> {
-    let shop = step("Create a cluster", Howdah::create(namespace, "shop", None)).await?;
+    let shop = step("Create a cluster", Howdah::create(namespace, "shop", Value::Null)).await?;
     step(&format!("Create {TABLES} tables"), fill(&shop)).await?;
     let roles = shop.whole().await?;
     let memory = async || {

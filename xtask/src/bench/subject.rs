@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use howdah_chaos::namespace::Namespace;
 use howdah_chaos::workload::Database;
 use howdah_lab::api::{Kind, Object};
+use howdah_lab::host::volumes::Mishap;
 use howdah_lab::topology::Host;
 
 /// An instance's pod, and where it runs.
@@ -21,7 +22,7 @@ pub struct Roles {
     pub standbys: Vec<Instance>,
 }
 
-/// A cluster of three instances, one on each node.
+/// A cluster with instances on every node.
 pub trait Subject {
     fn namespace(&self) -> &Namespace;
 
@@ -29,9 +30,6 @@ pub trait Subject {
 
     /// The label selector of its pods.
     fn selector(&self) -> String;
-
-    /// The containers whose logs tell of a failover.
-    fn containers(&self) -> &'static [&'static str];
 
     /// Its longest periodic timer on the way to a failover. Faults are spread over this time.
     fn period(&self) -> Duration;
@@ -44,6 +42,10 @@ pub trait Subject {
 
     /// Asks for a switchover as a person would.
     async fn switch_over(&self, primary: &Instance, candidate: &Instance) -> Result<()>;
+
+    async fn afflict(&self, _: &Instance, mishap: Mishap) -> Result<()> {
+        bail!("{} is not measured with {mishap:?}", self.name())
+    }
 
     /// The postmaster's process id on its node.
     async fn postmaster(&self, instance: &Instance) -> Result<u32>;

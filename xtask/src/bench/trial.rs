@@ -1,6 +1,7 @@
 //! One fault, and the outage that it causes.
 
 use std::convert::Infallible;
+use std::fs;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,12 +10,14 @@ use futures::future::try_join_all;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
 use howdah_chaos::workload::{History, Style, Writer};
 use howdah_lab::api::{Kind, Object};
+use howdah_lab::host::volumes::Mishap;
 use howdah_lab::machine::Lab;
 use howdah_lab::moment::Moment;
 use howdah_lab::topology::Host;
 use howdah_lab::wait::until;
 use tokio::time::{sleep, timeout};
 
+use super::log_folder;
 use super::steps::Line;
 use super::subject::{Roles, Subject};
 
@@ -30,11 +33,29 @@ pub enum Fault {
     PostgresKilled,
     Switchover,
     PodDeleted,
+    /// The node of the primary and of one standby.
+    ZoneLost,
+    DiskHung,
+    DiskCrawling,
+    /// So many percent of the packets that the primary's node sends, and of those that it is sent.
+    PacketsLost(u8, u8),
+}
+
+impl Fault {
+    fn cuts_power(self) -> bool {
+        matches!(self, Self::NodeLost | Self::ZoneLost)
+    }
+
+    /// The primary may go on acknowledging a commit now and then.
+    fn is_grey(self) -> bool {
+        matches!(self, Self::DiskHung | Self::DiskCrawling | Self::PacketsLost(..))
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Outage {
-    /// From the last acknowledged commit before it to the first one after.
+    /// From the last acknowledged commit before it to the first one after. A grey fault counts from its start to the
+    /// next primary's first commit.
     pub gap: Range<Moment>,
     pub api_was_out: bool,
     /// How many acknowledged commits were lost.
@@ -59,7 +80,7 @@ pub fn phases(start: f64) -> impl Iterator<Item = f64> {
 /// whole again. Returns each cluster's outage.
 pub async fn run<S: Subject>(group: &[&S], fault: Fault, phase: f64) -> Result<Vec<Outage>> {
     let lab = &group.first().context("there is no cluster to strike")?.namespace().lab;
-    let roles = gather(group).await?;
+    let roles = gather(group, fault).await?;
     let period = group.iter().map(|subject| subject.period()).max().unwrap_or_default();
     let prepare = async |subject: &S, roles: &Roles| {
         let writer = subject.database().await?.start_writing(Style::Reconnecting).await?;
@@ -73,14 +94,16 @@ pub async fn run<S: Subject>(group: &[&S], fault: Fault, phase: f64) -> Result<V
     let (struck, mut lapses) = (Moment::now(), Vec::new());
     let node = roles[0].primary.node;
     let recovery = async {
-        if fault == Fault::NodeLost {
+        if fault.cuts_power() {
             lab.power_off(&[node]).await?;
         }
         let each = group.iter().zip(&roles).zip(&prepared);
         try_join_all(each.map(|((subject, roles), (writer, pid))| strike(*subject, fault, roles, writer, *pid)))
             .await?;
-        if fault == Fault::NodeLost {
+        if fault.cuts_power() {
             lab.power_on(&[node]).await?;
+        } else if fault.is_grey() {
+            tokio::try_join!(lab.thaw(node), lab.heal())?;
         }
         try_join_all(group.iter().map(|subject| subject.whole())).await
     };
@@ -95,7 +118,8 @@ pub async fn run<S: Subject>(group: &[&S], fault: Fault, phase: f64) -> Result<V
         let moved = after.primary.pod != before.primary.pod;
         ensure!(moved || fault == Fault::PostgresKilled, "nobody took over from {}", before.primary.pod);
         let ledger = writer.stop().await?;
-        let gap = longest_gap(&ledger.history, struck)?;
+        let succeeded = ledger.history.new_timeline_at(struck).filter(|_| fault.is_grey());
+        let gap = succeeded.map_or_else(|| longest_gap(&ledger.history, struck), |at| Ok(struck..at))?;
         let (lost, log) = tokio::try_join!(ledger.lost(), logs(*subject, struck))?;
         outages.push(Outage { api_was_out: overlaps(&gap, &lapses), gap, lost: lost.len(), log });
     }
@@ -103,13 +127,15 @@ pub async fn run<S: Subject>(group: &[&S], fault: Fault, phase: f64) -> Result<V
 }
 
 /// Moves every primary to the node of the first, so that one power cut strikes them all.
-async fn gather<S: Subject>(group: &[&S]) -> Result<Vec<Roles>> {
+async fn gather<S: Subject>(group: &[&S], fault: Fault) -> Result<Vec<Roles>> {
     let mut gathered = Vec::new();
     let mut node: Option<Host> = None;
     for subject in group {
         let mut roles = subject.whole().await?;
-        let node = *node.get_or_insert(roles.primary.node);
-        if let Some(candidate) = roles.standbys.iter().find(|standby| standby.node == node) {
+        let nodes = || roles.standbys.iter().chain([&roles.primary]).map(|instance| instance.node).rev();
+        let crowded = nodes().find(|node| fault == Fault::ZoneLost && nodes().filter(|it| it == node).count() > 1);
+        let node = *node.get_or_insert(crowded.unwrap_or(roles.primary.node));
+        if let Some(candidate) = roles.standbys.iter().find(|it| it.node == node && roles.primary.node != node) {
             subject.switch_over(&roles.primary, candidate).await?;
             roles = until(&format!("{} to lead", candidate.pod), PATIENCE_SECONDS, || async {
                 let roles = subject.whole().await?;
@@ -128,7 +154,16 @@ async fn gather<S: Subject>(group: &[&S]) -> Result<Vec<Roles>> {
 async fn strike(subject: &impl Subject, fault: Fault, roles: &Roles, writer: &Writer, postmaster: u32) -> Result<()> {
     let (namespace, primary) = (subject.namespace(), &roles.primary);
     let old_pod = match fault {
-        Fault::NodeLost => return writer.wait_for_writes().await,
+        Fault::NodeLost | Fault::ZoneLost => return writer.wait_for_writes().await,
+        Fault::DiskHung | Fault::DiskCrawling | Fault::PacketsLost(..) => {
+            let struck = Moment::now();
+            match fault {
+                Fault::PacketsLost(sent, received) => namespace.lab.lose_packets(primary.node, sent, received).await?,
+                Fault::DiskHung => subject.afflict(primary, Mishap::Hang).await?,
+                _ => subject.afflict(primary, Mishap::Crawl).await?,
+            }
+            return writer.wait_for_successor(struck).await;
+        }
         Fault::PostgresKilled => {
             namespace.lab.exec(primary.node, &format!("kill -KILL {postmaster}")).done().await?;
             None
@@ -178,15 +213,23 @@ pub fn longest_gap(history: &History, from: Moment) -> Result<Range<Moment>> {
     Ok(start..end)
 }
 
+/// In [`log_folder`], with times counted from the start of the gap.
+pub fn keep_log(name: &str, gap: &Range<Moment>, log: &[Line]) -> Result<()> {
+    let head = format!("Commits stopped at +0.000, and went on at {:+.3}.\n", gap.end.since(gap.start).as_secs_f64());
+    let lines: String = log.iter().map(|line| line.show(gap.start) + "\n").collect();
+    fs::create_dir_all(log_folder())?;
+    Ok(fs::write(log_folder().join(format!("{name}.log")), head + &lines)?)
+}
+
 /// A container that has been replaced takes its log with it.
-async fn logs(subject: &impl Subject, from: Moment) -> Result<Vec<Line>> {
+pub async fn logs(subject: &impl Subject, from: Moment) -> Result<Vec<Line>> {
     let since = format!("--since={}s", Moment::now().since(from).as_secs() + 5);
-    let read = |container: &&str| {
-        let logs = subject.namespace().kubectl().words("logs --prefix --timestamps --tail=-1").arg(&since);
-        logs.args(["--selector", &subject.selector(), "--container", container]).output()
+    let read = || {
+        let logs = subject.namespace().kubectl().words("logs --all-containers --prefix --timestamps --tail=-1");
+        logs.args([&since, "--selector", &subject.selector()]).output()
     };
-    let texts = until("the pods' logs", 60, || try_join_all(subject.containers().iter().map(read))).await?;
-    let lines = texts.iter().flat_map(|text| text.lines()).filter_map(Line::parse);
+    let text = until("the pods' logs", 60, read).await?;
+    let lines = text.lines().filter_map(Line::parse);
     let mut lines: Vec<_> = lines.filter(|line| line.at >= from).collect();
     lines.sort_by_key(|line| line.at);
     Ok(lines)

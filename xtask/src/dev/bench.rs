@@ -47,18 +47,24 @@ enum Suite {
         /// How often to cut the power in each case
         #[arg(long, default_value_t = 5, value_parser = numbers::whole(1_u8..=100))]
         runs: u8,
+        /// The same for the cases in which applications hang, whose runs are long [default: as --runs]
+        #[arg(long, value_parser = numbers::whole(1_u8..=100))]
+        hanging_runs: Option<u8>,
     },
-    /// That pgbench causes no failover, and what the agents cost it
+    /// That pgbench causes no failover, what Howdah costs it, and how long a planned change stops it
     Load {
         /// Measure only these
         #[arg(value_name = "CASE", value_delimiter = ',', ignore_case = true)]
         cases: Vec<load::Case>,
         /// For how long to saturate the cores
-        #[arg(long, default_value_t = 15, value_parser = numbers::minutes(1..=120))]
+        #[arg(long, default_value_t = 30, value_parser = numbers::minutes(1..=120))]
         minutes: u64,
         /// How often to stop the agents, which takes 10 s each time
         #[arg(long, default_value_t = 30, value_parser = numbers::whole(1_u32..=500))]
         runs: u32,
+        /// How often to make each planned change
+        #[arg(long, default_value_t = 5, value_parser = numbers::whole(1_u8..=50))]
+        changes: u8,
     },
     /// Backups, restores and WAL archiving beside pgBackRest's, at one size of data and at ten times that
     Backup {
@@ -153,10 +159,13 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
             };
             failover::run(&lab, &plan).await?
         }
-        Suite::Drivers { cases, runs } => drivers::run(&lab, &or_all(cases), runs.into()).await?,
-        Suite::Load { cases, minutes, runs } => {
+        Suite::Drivers { cases, runs, hanging_runs } => {
+            drivers::run(&lab, &or_all(cases), runs.into(), hanging_runs.unwrap_or(runs).into()).await?
+        }
+        Suite::Load { cases, minutes, runs, changes } => {
             let saturation = Duration::from_secs(minutes * 60);
-            load::run(&lab, &load::Plan { cases: or_all(cases), saturation, rounds: runs }).await?
+            load::run(&lab, &load::Plan { cases: or_all(cases), saturation, rounds: runs, changes: changes.into() })
+                .await?
         }
         Suite::Backup { size, quick, runs, alone } => {
             let sizes = [size << 20].into_iter().chain((!quick).then_some((10 * size) << 20)).collect();

@@ -1,5 +1,7 @@
 //! `./dev demo`.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS, Record, pod_of};
 use howdah_chaos::diagnostics;
@@ -7,12 +9,17 @@ use howdah_chaos::namespace::{Namespace, minimal_manifest};
 use howdah_chaos::workload::Style;
 use howdah_lab::api::Object;
 use howdah_lab::machine::Build;
+use howdah_lab::machine::images::Image;
+use howdah_lab::moment::Moment;
 use howdah_lab::progress::step;
-use howdah_lab::wait::while_progressing;
+use howdah_lab::wait::{stretched, while_progressing};
+
+use crate::bench::drivers::applications::{self, Applications, DRIVERS};
+use crate::bench::trial::longest_gap;
 
 pub async fn run() -> Result<()> {
     let lab = super::up_for_demo(Build::OnMachine).await?;
-    Namespace::remove_all(&lab).await?;
+    tokio::try_join!(Namespace::remove_all(&lab), lab.provide(Image::Drivers))?;
     let namespace = Namespace::create(&lab, "demo").await?;
     println!("\nThe whole manifest:\n");
     minimal_manifest()?.lines().for_each(|line| println!("  {line}"));
@@ -46,18 +53,33 @@ async fn show_failover(cluster: &Cluster) -> Result<()> {
     let writer =
         step(&format!("Start writing through {}", cluster.named("rw")), database.start_writing(Style::Reconnecting))
             .await?;
+    let start = async {
+        let beside = cluster.node_of(&record.standbys().first().context("there is no standby")?.instance).await?;
+        tokio::try_join!(applications::install_sources(&cluster.namespace), database.query(applications::TABLE))?;
+        Applications::start(&cluster.namespace, beside, &DRIVERS[..1], &[""]).await
+    };
+    let application = step("Start an application with psycopg's pool, and no timeouts", start).await?;
     step(&format!("Cut the power of {node}, where the primary {old} runs"), lab.power_off(&[node])).await?;
+    let struck = Moment::now();
     let ledger = step("Wait until writes are acknowledged again", writer.stop()).await?;
-    let lost = ledger.lost().await?.len();
+    let back = application.logs_once_back(struck, struck.after(stretched(Duration::from_secs(60))));
+    let log = step("Wait until the application is back", back).await?.pop().context("it has no log")?;
+    let back = log.all_commit_after(struck).context("the application still waits for the lost primary")?;
+    let stopped = longest_gap(&ledger.history, struck)?.start;
+    let stored = database.query_patiently("SELECT key FROM orders").await?;
+    let lost = ledger.lost().await?.len() + log.lost(&stored.lines().collect());
+    application.stop().await?;
     println!(
         "
   New primary                {}
-  Outage                     {:.2} s
+  Outage, a new connection   {:.2} s
+  Outage, the application    {:.2} s
   Commits acknowledged       {}
   Acknowledged commits lost  {lost}
 ",
         cluster.record().await?.leader()?,
         ledger.history.outage().as_secs_f64(),
+        back.since(stopped).as_secs_f64(),
         ledger.history.acknowledged(),
     );
     ensure!(lost == 0, "acknowledged commits were lost");

@@ -100,6 +100,8 @@ impl Cluster {
             provision: provision(serde_json::json!({})),
             service: None,
             max_lag_millis: None,
+            max_replay_millis: None,
+            zones: [].into(),
             identity: None,
         };
         adjust(&mut config);

@@ -1,13 +1,14 @@
 //! A control plane in memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use howdah_agent::{Claim, ControlPlane, SecretData, SecretSource};
+use howdah_agent::{Claim, ControlPlane, Endpoints, SecretData, SecretSource};
 use howdah_contract::config::AgentConfig;
 use howdah_crds::status::Role;
 use howdah_quorum::{Epoch, Record, Requests, Serial, Verb};
@@ -106,6 +107,20 @@ impl ControlPlane for Access {
 
     async fn route(&self, _: Option<&str>, epoch: Epoch) -> Result<()> {
         self.reach()?.route.send_modify(|route| *route = (*route).max(Some((epoch, self.1))));
+        Ok(())
+    }
+
+    /// The register's route has no endpoints.
+    async fn mend_endpoints(&self, _: Option<&str>) -> Result<Endpoints> {
+        Ok(Endpoints::Right)
+    }
+
+    async fn mark(&self, pod: &str, _: IpAddr, _: bool) -> Result<()> {
+        bail!("{pod} is on loopback, which always answers")
+    }
+
+    async fn declare_silent(&self, _: Option<&str>, silent: &BTreeSet<IpAddr>, _: &BTreeSet<IpAddr>) -> Result<()> {
+        ensure!(silent.is_empty(), "{silent:?} are on loopback, which always answers");
         Ok(())
     }
 

@@ -144,18 +144,19 @@ fn an_api_server_that_hangs_and_then_stops_interrupts_no_client() {
 }
 
 #[test]
-fn a_service_whose_endpoints_stand_still_is_reported_and_nudged() {
+fn the_service_follows_a_switchover_with_neither_the_operator_nor_the_controllers() {
     alone(async |test| {
         let shop = test.shop().await?;
-        let candidate = shop.record().await?.standbys()[0].instance.clone();
-        let noticed = async {
+        let (candidate, database) = (shop.record().await?.standbys()[0].instance.clone(), shop.database("rw").await?);
+        test.lab.scale_operator(0).await?;
+        let followed = async {
             shop.switch_over(&candidate).await?;
-            shop.wait_for_event("StaleEndpoints").await?;
-            shop.wait_for_words("Ready", &format!("shop-rw does not lead to {candidate}")).await
+            database.query_patiently("CREATE TEMPORARY TABLE writable (); SHOW cluster_name").await
         };
-        test.lab.while_frozen("kube-controller-manager", noticed).await??;
-        shop.wait_healthy().await?;
-        shop.database("rw").await?.query_patiently("CREATE TEMPORARY TABLE writable ()").await.map(drop)
+        let reached = test.lab.while_frozen("kube-controller-manager", followed).await;
+        test.lab.start_operator().await?;
+        assert_eq!(reached??, candidate);
+        shop.wait_healthy().await.map(drop)
     });
 }
 

@@ -227,8 +227,17 @@ spec:
           resources:
           - endpointslices
           verbs:
+          - get
           - list
           - watch
+          - patch
+        - apiGroups:
+          - ''
+          resources:
+          - pods/status
+          verbs:
+          - get
+          - patch
         - apiGroups:
           - ''
           resources:

@@ -13,12 +13,15 @@ use serde_json::json;
 use super::data::secret_of;
 use crate::model::kind::Kind;
 use crate::model::naming::{fingerprint, passwords_key};
+use crate::model::routing;
 use crate::model::stored::{SecretData, Stored};
 use crate::model::view::View;
 use crate::render::object::Object;
 
 pub const PASSWORD: &str = "password";
 pub const MAX_PASSWORD_BYTES: usize = 1024;
+/// The Services that a role's Secret has keys for, and the prefix of those.
+const ROUTES: [(&str, Route); 3] = [("", Route::ReadWrite), ("ro-", Route::ReadOnly), ("pooler-", Route::Pooler)];
 /// On `NAME-passwords`, as JSON: by key, the `passwordRevision` that the password was generated for.
 const REVISIONS_ANNOTATION: &str = "howdah.dev/revisions";
 
@@ -108,22 +111,29 @@ pub fn secrets(view: &View, passwords: &Passwords, roots: &str) -> Vec<Object> {
             return None;
         }
         let entries = entries(view, &role.name, &login.database, passwords.by_key.get(&login.key)?, roots);
+        let is_stale = |key: &String| entries.iter().all(|(present, _)| present != key);
+        let of_route = |(prefix, _)| service_keys().chain(external_keys()).map(move |key| format!("{prefix}{key}"));
+        let stale: Vec<String> = ROUTES.into_iter().flat_map(of_route).filter(is_stale).collect();
         let secret = Object::owned(view.snapshot, key, secret_of(entries));
-        let stale = view.settings.pooler.is_none().then(service_keys).into_iter().flatten();
-        Some(stale.fold(secret, |secret, key| secret.with_entry(&format!("pooler-{key}"), ())))
+        Some(stale.iter().fold(secret, |secret, key| secret.with_entry(key, ())))
     };
     view.settings.provision.logins().filter_map(secret).collect()
 }
 
 /// For each Service, after its prefix.
-fn service_keys() -> impl Iterator<Item = &'static str> {
-    ["host"].into_iter().chain(uri::KEYS)
+fn service_keys() -> impl Iterator<Item = String> {
+    ["host"].into_iter().chain(uri::KEYS).map(str::to_owned)
+}
+
+fn external_keys() -> impl Iterator<Item = String> {
+    ["host", "port"].into_iter().chain(uri::EXTERNAL_KEYS).map(|key| format!("external-{key}"))
 }
 
 fn entries(view: &View, role: &str, database: &str, password: &str, roots: &str) -> Vec<(String, String)> {
     let (host, namespace) = (view.service(Route::ReadWrite), &view.snapshot.namespace);
     let far = view.environment.service_host(&host, namespace);
-    let uris = |host: &str| Credentials { role, password: Some(password), database }.uris(host, POSTGRES_PORT);
+    let credentials = Credentials { role, password: Some(password), database };
+    let uris = |host: &str| credentials.uris(host, POSTGRES_PORT);
     let [far_uri, far_jdbc, ..] = uris(&far);
     let line = [database, role, password].map(|text| text.replace('\\', "\\\\").replace(':', "\\:")).join(":");
     let common = [
@@ -141,7 +151,14 @@ fn entries(view: &View, role: &str, database: &str, password: &str, roots: &str)
         ("provider", "howdah".to_owned()),
     ];
     let mut entries = Vec::from(common.map(|(key, value)| (key.to_owned(), value)));
-    for (prefix, route) in [("", Route::ReadWrite), ("ro-", Route::ReadOnly), ("pooler-", Route::Pooler)] {
+    for (prefix, route) in ROUTES {
+        if route == Route::Pooler && view.settings.pooler.is_none() {
+            continue;
+        }
+        if let Some((host, port)) = routing::external(view, route) {
+            let values = [host.clone(), port.to_string()].into_iter().chain(credentials.external_uris(&host, port));
+            entries.extend(external_keys().map(|key| format!("{prefix}{key}")).zip(values));
+        }
         let near = format!("{}.{namespace}", view.service(route));
         let values = [view.service(route)].into_iter().chain(uris(&near));
         entries.extend(service_keys().map(|key| format!("{prefix}{key}")).zip(values));

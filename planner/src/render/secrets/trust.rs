@@ -13,6 +13,7 @@ use super::data::secret_of;
 use crate::model::instance::Instance;
 use crate::model::kind::Kind;
 use crate::model::naming::fingerprint;
+use crate::model::routing;
 use crate::model::stored::SecretData;
 use crate::model::view::View;
 use crate::render::object::Object;
@@ -71,6 +72,7 @@ fn hosts(view: &View) -> Vec<String> {
         hosts.extend([format!("{host}.{namespace}"), format!("{host}.{namespace}.svc"), longest, host]);
     }
     hosts.extend(view.settings.tls.extra_hosts.iter().cloned());
+    hosts.extend(Route::ALL.into_iter().filter_map(|route| Some(routing::external(view, route)?.0)));
     hosts.dedup();
     hosts
 }

@@ -209,7 +209,7 @@ impl Simulation {
             followers.iter().for_each(|n| self.replicate(primary, *n));
             let voters = followers.iter().filter_map(|n| self.member(*n)).collect();
             self.tell(format!("{followers:?} vote"));
-            self.publish(&record.with_voter_set(VoterSet { voters, copies }));
+            self.publish(&record.with_voter_set(VoterSet::new(voters, copies)));
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::replay::Replay;
 use crate::node::{Moment, Retry};
 use crate::{Instance, Lsn, MemberId, Outcome, Sender, SyncSetting};
 
@@ -31,10 +32,13 @@ pub(super) struct Run {
     pub(super) since: Moment,
     /// Each standby's last reply, and when it came.
     pub(super) heard: BTreeMap<MemberId, (i64, Moment)>,
+    pub(super) replays: BTreeMap<MemberId, Replay>,
     pub(super) access: Mark,
     pub(super) barrier: Option<(SyncSetting, Barrier)>,
     pub(super) checkpointed: bool,
     pub(super) stop_checkpoint: StopCheckpoint,
+    /// Since when a switchover has waited for the standbys to replay.
+    pub(super) handover_wanted_at: Option<Moment>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

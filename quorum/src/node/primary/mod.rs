@@ -1,6 +1,7 @@
 //! The record's primary: promotion, client access, slots and the route.
 
 mod lead;
+mod replay;
 mod tenure;
 mod voters;
 
@@ -8,11 +9,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::lead::Lead;
 use self::lead::{Barrier, Mark, Run, StopCheckpoint};
+use self::replay::Replay;
 use super::Node;
 use crate::voter_set::{self, Change};
 use crate::{
-    Access, Action, Effect, MemberId, Primary, Record, Repair, ReplicationMode, Server, Settings, Standby, StartAs,
-    Term,
+    Access, Action, Effect, Member, MemberId, Primary, Record, Repair, ReplicationMode, Sender, Server, Settings,
+    Standby, StartAs, Term,
 };
 
 impl Node {
@@ -21,10 +23,12 @@ impl Node {
         let run = self.lead.run.get_or_insert_with(|| Run {
             since: now,
             heard: BTreeMap::new(),
+            replays: BTreeMap::new(),
             access: Mark::Unwritten,
             barrier: None,
             checkpointed: false,
             stop_checkpoint: StopCheckpoint::No,
+            handover_wanted_at: None,
         });
         for sender in primary.senders.iter().filter(|sender| sender.epoch == epoch) {
             if run.heard.get(&sender.id).is_none_or(|(reply, _)| *reply != sender.reply) {
@@ -32,6 +36,8 @@ impl Node {
             }
         }
         run.heard.retain(|id, _| primary.slots.contains(id));
+        let replay = |sender: &Sender| (sender.id, Replay::after(run.replays.get(&sender.id).copied(), sender, now));
+        run.replays = primary.senders.iter().filter(|sender| sender.epoch == epoch).map(replay).collect();
         run.access.note(primary.flushed);
         if let Some((_, Barrier::Walsenders(mark) | Barrier::Voters(mark))) = &mut run.barrier {
             mark.note(primary.flushed);
@@ -52,12 +58,13 @@ impl Node {
             );
         }
         self.durable.followed_source_after = record.replica.map(|replica| replica.own);
-        let term = self.durable.term.get_or_insert_with(|| Term {
-            epoch: record.epoch,
-            timeline: record.timeline,
-            promoted: false,
-            sync: voter_set::first_sync(&me, &record.voter_set, &self.policy),
-        });
+        if self.durable.term.is_none() {
+            let mut voter_set = record.voter_set.clone();
+            voter_set.uncounted.extend(voter_set::surplus(&me, &voter_set, &self.policy, |voter| self.is_up(voter)));
+            let sync = voter_set::first_sync(&me, &voter_set, &self.policy);
+            self.durable.term = Some(Term { epoch: record.epoch, timeline: record.timeline, promoted: false, sync });
+        }
+        let term = self.durable.term.as_mut()?;
         term.promoted |= matches!(server, Server::Primary(_));
         let start_as = if term.promoted && !is_replica { StartAs::Primary } else { StartAs::Standby };
         let replication_mode = if is_replica {
@@ -144,9 +151,12 @@ impl Node {
     /// then survives a failover.
     fn may_open(&self, record: &Record, primary: &Primary, access: Mark) -> bool {
         let Some(Term { sync, .. }) = &self.stored.term else { return false };
-        let passed = |members| self.senders_of(primary, members).filter(|sender| access.passed_by(sender)).count();
+        let counted = record.voter_set.counted().cloned().collect();
+        let passed = |members: &BTreeSet<Member>| {
+            self.senders_of(primary, members).filter(|sender| access.passed_by(sender)).count()
+        };
         matches!(access, Mark::At(_))
-            && passed(&record.voter_set.voters) + 1 >= record.voter_set.copies
+            && passed(&counted) + 1 >= record.voter_set.copies
             && passed(&sync.standbys) >= sync.count
     }
 

@@ -1,8 +1,8 @@
 //! When a primary resumes, hands over, or gives up.
 
 use crate::{
-    Action, Condition, Disk, Durability, Effect, Instance, Moment, Node, Observation, Record, Refusal, Request, Server,
-    Shutdown, Verb,
+    Action, Condition, Disk, Durability, Effect, Instance, Latency, Member, Moment, Node, Observation, Record, Refusal,
+    Request, Server, Shutdown, Verb,
 };
 
 impl Node {
@@ -53,7 +53,7 @@ impl Node {
 
     pub(super) fn hears(&self, needed: fn(&Self, &Record) -> usize) -> bool {
         self.record().is_some_and(|record| {
-            let heard = record.voter_set.voters.iter().filter(|voter| self.was_heard(voter, self.policy.after));
+            let heard = record.voter_set.counted().filter(|voter| self.was_heard(voter, self.policy.after));
             heard.count() >= needed(self, record)
         })
     }
@@ -67,7 +67,12 @@ impl Node {
         // In `Async` one standby can force an election, once the primary has fallen silent.
         let is_async = matches!(self.policy.durability, Durability::Async { .. });
         let successors = if is_async { 1 } else { record.voter_set.read_quorum() };
-        if observation.disk == Disk::Failed && self.reachable_voters(record) >= successors {
+        let has_failed = observation.disk == Disk::Failed && self.reachable_voters(record) >= successors;
+        // Where the standbys' volumes are slow too, a failover would gain nothing.
+        let is_prompt = |voter: &Member| self.is_up(voter) && self.word_of(voter).is_some_and(|it| it.writes_promptly);
+        let lags_alone =
+            observation.latency == Latency::Stalled && self.lead.run.is_some() && self.suffice(record, is_prompt);
+        if has_failed || lags_alone {
             self.lead.unfit = true;
             self.lead.abdicated = true;
             return true;
@@ -77,7 +82,15 @@ impl Node {
         self.lead.run.as_ref().is_some_and(|run| alone(run.since))
             && alone(self.lead.supported_at)
             && self.api_reached_at.is_none_or(alone)
-            && self.reachable_voters(record) < self.witnesses_needed(record)
+            && record.voter_set.counted().filter(|voter| self.is_reachable(record, voter)).count()
+                < self.witnesses_needed(record)
+    }
+
+    /// Whether these standbys could elect one of them, and commit without this primary.
+    fn suffice(&self, record: &Record, is_one: impl Fn(&Member) -> bool) -> bool {
+        let to_commit = if self.policy.durability == Durability::Strict { self.policy.copies() } else { 1 };
+        record.voter_set.has_read_quorum(&is_one)
+            && record.voter_set.voters.iter().filter(|voter| is_one(voter)).count() >= to_commit
     }
 
     /// Whether a switchover would find a standby to take over, and a read quorum to choose it.
@@ -95,12 +108,11 @@ impl Node {
     /// on serving what it can.
     pub(in crate::node) fn relief(&self) -> Option<&Instance> {
         let record = self.record().filter(|_| self.leads() && self.disk() == Some(Disk::Full))?;
-        let reports = record.voter_set.voters.iter().filter_map(|voter| self.word_of(voter));
-        let candidates: Vec<_> =
-            reports.filter(|report| report.has_room && self.has_candidate(record, Some(&report.instance))).collect();
-        let to_commit = if self.policy.durability == Durability::Strict { self.policy.copies() } else { 1 };
-        let best = candidates.iter().max_by_key(|report| report.slot_copies).map(|report| &report.instance);
-        best.filter(|_| candidates.len() >= record.voter_set.read_quorum().max(to_commit))
+        let candidate = |voter: &Member| {
+            self.word_of(voter).filter(|report| report.has_room && self.has_candidate(record, Some(&report.instance)))
+        };
+        let best = record.voter_set.voters.iter().filter_map(candidate).max_by_key(|report| report.slot_copies);
+        best.filter(|_| self.suffice(record, |voter| candidate(voter).is_some())).map(|report| &report.instance)
     }
 
     /// Begins or carries on a demotion, or a switchover that was requested or that a full volume calls for.
@@ -111,7 +123,8 @@ impl Node {
         if let Some(candidate) =
             self.request(Verb::Switchover).filter(|candidate| self.has_candidate(record, Some(candidate)))
         {
-            return Some(self.hand_over(Some(candidate.clone()), true));
+            let candidate = candidate.clone();
+            return (!self.awaits_replay(record, Some(&candidate))).then(|| self.hand_over(Some(candidate), true));
         }
         // With no API there would be no election, and postgres might not start again on a full volume.
         let candidate = self.relief().filter(|_| self.reaches_api())?.clone();

@@ -14,13 +14,13 @@ impl Node {
     pub(in crate::node) fn senders_of<'a>(
         &self,
         primary: &'a Primary,
-        members: &'a BTreeSet<Member>,
+        members: impl IntoIterator<Item = &'a Member>,
     ) -> impl Iterator<Item = &'a Sender> {
         let epoch = self.epoch();
         let sender = move |member: &Member| {
             primary.senders.iter().find(|sender| sender.id == member.id && sender.epoch == epoch)
         };
-        members.iter().filter_map(sender)
+        members.into_iter().filter_map(sender)
     }
 
     pub(super) fn raise_barrier(&mut self, record: &Record, primary: &Primary) -> Option<Action> {
@@ -47,7 +47,7 @@ impl Node {
     fn is_proven(&self, voter_set: &VoterSet) -> bool {
         let (Some(Server::Primary(primary)), Some(run)) = (self.server(), &self.lead.run) else { return false };
         let Some((sync, Barrier::Voters(mark @ Mark::At(_)))) = &run.barrier else { return false };
-        let passed = self.senders_of(primary, &voter_set.voters).filter(|sender| mark.passed_by(sender)).count();
+        let passed = self.senders_of(primary, voter_set.counted()).filter(|sender| mark.passed_by(sender)).count();
         self.durable.term.as_ref().is_some_and(|term| term.sync == *sync) && passed + 1 >= voter_set.copies
     }
 
@@ -84,7 +84,9 @@ impl Node {
             }
         }
         let asks = |voter| self.report_of(voter).is_some_and(|report| report.need.is_some());
-        let attendance = Attendance { present, release_asked: record.voter_set.voters.iter().any(asks) };
+        let is_awaited = |member: &&Member| !self.is_up(member) && !self.was_heard(member, self.policy.absence());
+        let awaited = present.iter().filter(is_awaited).cloned().collect();
+        let attendance = Attendance { present, awaited, release_asked: record.voter_set.voters.iter().any(asks) };
         voter_set::next_change(&me, &record.voter_set, &term.sync, &self.policy, &attendance)
     }
 

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures::future::try_join_all;
 use howdah_chaos::cluster::PATIENCE_SECONDS;
 use howdah_chaos::namespace::Namespace;
 use howdah_lab::api::{Kind, Object};
@@ -17,7 +16,10 @@ use serde_json::{Value, json};
 
 const SOURCES: &str = "drivers";
 const WORKERS: usize = 3;
+/// Reading the logs takes CPU from the applications.
+const POLL: Duration = Duration::from_secs(2);
 
+#[derive(Clone, Copy)]
 pub struct Driver {
     pub title: &'static str,
     container: &'static str,
@@ -41,10 +43,12 @@ pub const DRIVERS: [Driver; 5] = [
 
 /// That of the role `app`, which is all that the applications know.
 pub const SECRET: &str = "shop-app";
+pub const TABLE: &str = "CREATE TABLE IF NOT EXISTS orders (key text PRIMARY KEY)";
 
 pub struct Applications<'a> {
     namespace: &'a Namespace,
     pod: String,
+    containers: Vec<String>,
 }
 
 pub async fn install_sources(namespace: &Namespace) -> Result<()> {
@@ -53,30 +57,36 @@ pub async fn install_sources(namespace: &Namespace) -> Result<()> {
 }
 
 impl<'a> Applications<'a> {
-    /// Returns once every worker has committed.
-    pub async fn start(namespace: &'a Namespace, node: Host) -> Result<Self> {
+    /// Runs each driver with each of these prefixes before its key. Returns once every worker has committed.
+    pub async fn start(namespace: &'a Namespace, node: Host, drivers: &[Driver], prefixes: &[&str]) -> Result<Self> {
         let (run, mut pod) = (rand::random::<u32>(), Namespace::application_pod(json!({})));
-        let container = |driver: &Driver| {
-            let uri = json!({"secretKeyRef": {"name": SECRET, "key": driver.key}});
-            let writer = format!("{}-{run}", driver.container);
+        let container = |(prefix, driver): (&str, &Driver)| {
+            let uri = json!({"secretKeyRef": {"name": SECRET, "key": format!("{prefix}{}", driver.key)}});
+            let name = format!("{prefix}{}", driver.container);
+            let writer = format!("{name}-{run}");
             let fields = json!({
-                "name": driver.container,
+                "name": name,
                 "image": Image::Drivers.name(),
                 "command": Vec::from_iter(driver.command.split(' ')),
                 "workingDir": "/app",
+                // With no request, the database and pgbench would leave it next to no CPU.
+                "resources": {"requests": {"cpu": "100m"}},
                 "env": [{"name": "DATABASE_URL", "valueFrom": uri}, {"name": "WRITER", "value": writer}],
                 "volumeMounts": [{"name": SOURCES, "mountPath": "/app"}],
             });
             Namespace::application_pod(fields)["spec"]["containers"][0].take()
         };
-        pod["spec"]["containers"] = DRIVERS.iter().map(container).collect::<Value>();
+        let all = prefixes.iter().flat_map(|prefix| drivers.iter().map(move |driver| (*prefix, driver)));
+        pod["spec"]["containers"] = all.map(container).collect::<Value>();
+        let containers = pod.items("/spec/containers").iter().map(|it| it.text("/name").to_owned()).collect();
         pod["spec"]["volumes"] = json!([{"name": SOURCES, "configMap": {"name": SOURCES}}]);
         pod["spec"]["nodeName"] = node.to_string().into();
-        let applications = Self { namespace, pod: namespace.api.create(Kind::POD, pod).await?.name().to_owned() };
+        let applications =
+            Self { namespace, pod: namespace.api.create(Kind::POD, pod).await?.name().to_owned(), containers };
         until("every application to commit", PATIENCE_SECONDS, || async {
             ensure!(namespace.api.get(Kind::POD, &applications.pod).await?.is("Ready"), "their pod is not ready");
-            for (driver, log) in DRIVERS.iter().zip(applications.logs().await?) {
-                ensure!(log.all_commit_after(Moment(0)).is_some(), "{} says: {}", driver.title, log.last_line());
+            for (name, log) in applications.containers.iter().zip(applications.logs().await?) {
+                ensure!(log.all_commit_after(Moment(0)).is_some(), "{name} says: {}", log.last_line());
             }
             Ok(())
         })
@@ -84,13 +94,29 @@ impl<'a> Applications<'a> {
         Ok(applications)
     }
 
-    /// In the order of [`DRIVERS`].
+    /// By prefix, and then by driver. One call reads them all, which spares the CPU.
     pub async fn logs(&self) -> Result<Vec<Log>> {
-        let read = async |driver: &Driver| {
-            let logs = self.namespace.kubectl().args(["logs", &self.pod, "--container", driver.container]);
-            logs.deadline(Duration::from_secs(20)).output().await.map(Log)
+        let logs = self.namespace.kubectl().args(["logs", &self.pod, "--all-containers", "--prefix"]);
+        let text = logs.deadline(Duration::from_secs(20)).output().await?;
+        let of = |name: &String| {
+            let prefix = format!("[pod/{}/{name}] ", self.pod);
+            Log(text.lines().filter_map(|line| line.strip_prefix(&prefix)).collect::<Vec<_>>().join(
+                "
+",
+            ))
         };
-        try_join_all(DRIVERS.iter().map(read)).await
+        Ok(self.containers.iter().map(of).collect())
+    }
+
+    /// Waits until every worker has committed after `moment`, or until `end`.
+    pub async fn logs_once_back(&self, moment: Moment, end: Moment) -> Result<Vec<Log>> {
+        loop {
+            tokio::time::sleep(POLL).await;
+            let logs = self.logs().await?;
+            if logs.iter().all(|log| log.all_commit_after(moment).is_some()) || Moment::now() > end {
+                return Ok(logs);
+            }
+        }
     }
 
     pub async fn stop(self) -> Result<()> {

@@ -8,6 +8,7 @@ use howdah_lab::machine::audit::OPERATOR_ACCOUNT;
 use howdah_lab::machine::{Lab, OPERATOR_NAMESPACE, Process};
 use howdah_lab::process::Run;
 use howdah_lab::progress::step;
+use serde_json::Value;
 use tokio::time::sleep;
 
 use super::count;
@@ -33,7 +34,7 @@ async fn at_rest(namespace: &Namespace, window: Duration, findings: &mut Finding
     // Its memory should tell of no earlier work.
     lab.restart_operator().await?;
     let start = lab.audit_mark().await?;
-    step("Create a cluster", async { Howdah::create(namespace, "shop", None).await?.whole().await }).await?;
+    step("Create a cluster", async { Howdah::create(namespace, "shop", Value::Null).await?.whole().await }).await?;
     let creation = lab.writes_since(start).await?;
     for account in [OPERATOR_ACCOUNT, &agents] {
         ensure!(creation.iter().any(|it| it.account == account), "the audit log misses the writes of {account}");

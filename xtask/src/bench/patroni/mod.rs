@@ -99,10 +99,6 @@ impl Subject for Patroni {
         format!("{SCOPE_LABEL}={}", self.name())
     }
 
-    fn containers(&self) -> &'static [&'static str] {
-        &[CONTAINER]
-    }
-
     fn period(&self) -> Duration {
         let (_, loop_wait, _) = self.timers.seconds();
         Duration::from_secs(loop_wait)

@@ -1,5 +1,9 @@
 //! The [`ControlPlane`] of a real cluster.
 
+mod endpoints;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -19,7 +23,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tower::util::MapRequestLayer;
 
-use crate::control::{Claim, ControlPlane, SecretData, SecretSource};
+use crate::control::{Claim, ControlPlane, Endpoints, SecretData, SecretSource};
 use crate::token::Token;
 
 /// The API server ends a watch after this many seconds, so a longer silence means that the connection is dead.
@@ -230,6 +234,39 @@ impl ControlPlane for Kubernetes {
             }
         }
         bail!("Service {name} keeps changing")
+    }
+
+    async fn mend_endpoints(&self, service: Option<&str>) -> Result<Endpoints> {
+        let (services, name) = self.writers(service);
+        let listed = services.get(&name).await?.annotations().get(pod::SLICES_ANNOTATION).cloned();
+        let slices = endpoints::Slices::read(&self.client, &self.namespace, &listed.unwrap_or_default()).await?;
+        // This read comes after theirs, on which the writes are conditional. So they cannot undo a later primary's.
+        if selected(&services.get(&name).await?) != Some(&self.instance) {
+            return Ok(Endpoints::Elsewhere);
+        }
+        slices
+            .lead_to(&endpoints::pods(&self.client, &self.namespace).get_status(&names::pod(&self.instance)).await?)
+            .await
+    }
+
+    async fn mark(&self, pod: &str, address: IpAddr, is_back: bool) -> Result<()> {
+        endpoints::mark(&endpoints::pods(&self.client, &self.namespace), pod, address, is_back).await
+    }
+
+    async fn declare_silent(
+        &self,
+        service: Option<&str>,
+        silent: &BTreeSet<IpAddr>,
+        answering: &BTreeSet<IpAddr>,
+    ) -> Result<()> {
+        let (services, name) = self.writers(service);
+        let listed = pod::silent_addresses(services.get(&name).await?.annotations());
+        if !listed.is_superset(silent) || !listed.is_disjoint(answering) {
+            let text = silent.iter().map(IpAddr::to_string).reduce(|all, next| format!("{all},{next}"));
+            let patch = json!({"metadata": {"annotations": {pod::SILENT_ANNOTATION: text}}});
+            services.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        }
+        Ok(())
     }
 
     async fn label(&self, role: Role) -> Result<()> {
