@@ -1115,7 +1115,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1146,7 +1146,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1177,7 +1177,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1212,7 +1212,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:

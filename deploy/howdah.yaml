@@ -1127,7 +1127,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1158,7 +1158,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1189,7 +1189,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1224,7 +1224,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:

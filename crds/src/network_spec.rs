@@ -100,8 +100,8 @@ pub struct Service {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("maxProperties" = 32))]
     pub annotations: BTreeMap<String, String>,
-    /// The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles'
-    /// Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+    /// The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but
+    /// for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub external_host: Option<String>,
     /// With the type LoadBalancer: the networks that may connect, such as 203.0.113.0/24.

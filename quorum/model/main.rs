@@ -25,8 +25,6 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, ValueEnum, value_parser};
-#[cfg(test)]
-use howdah_quorum::MemberId;
 use howdah_quorum::{Durability, Member, MemberId, Policy, SyncSetting, VoterSet};
 
 use self::cluster::{Bounds, Cluster};

@@ -121,7 +121,7 @@ pub fn changes(spec: Spec, primary: Id, voter_set: Quorum, sync: Quorum, standby
         // A primary keeps one report for each instance, so it never sees both of an instance's members.
         let views = known.subsets().filter(|ids| ids.has(primary) && !ids.iter().any(|id| ids.has(id.twin())));
         let attendances =
-            views.flat_map(|ids| [false, true].map(|release_asked| Attendance { present: members(ids), awaited: [].into(), release_asked }));
+            views.flat_map(|ids| [false, true].map(|release_asked| Attendance { present: members(ids), doubtful: [].into(), release_asked }));
         distinct(attendances.filter_map(|attendance| {
             Some(match voter_set::next_change(&me, &voter_set, &sync, &policy, &attendance)? {
                 voter_set::Change::Weaken(voter_set) => Change::Weaken(quorum(voter_set.copies, &voter_set.voters)),

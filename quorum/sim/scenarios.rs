@@ -4,7 +4,7 @@ use howdah_quorum::{Durability, Event, Latency, Verb};
 use rand::Rng;
 
 use crate::ledger::Violation;
-use crate::world::{AFTER, RECOVERY, World, instance};
+use crate::world::{AFTER, API, RECOVERY, World, instance};
 
 fn healthy(seed: u64, size: usize, durability: Durability, zones: &'static str) -> Result<World, Violation> {
     let mut world = World::new(seed, None, false);
@@ -98,6 +98,53 @@ fn a_stalled_volume_costs_the_primary_its_place_only_if_enough_others_are_prompt
             world.run_until(world.now + AFTER / 2).unwrap();
         }
         assert_eq!((world.commits_after(1), world.primary() != Some(0)), (Ok(true), fails_over), "seed {seed}");
+    }
+}
+
+impl World {
+    fn cut_off(&mut self, end: usize) {
+        (0..=API).for_each(|other| (self.links[end][other], self.links[other][end]) = (false, false));
+    }
+
+    fn runs(&self, host: usize) -> bool {
+        self.hosts[host].postgres.process.is_some()
+    }
+}
+
+#[test]
+fn a_stall_while_the_api_is_down_does_not_stop_the_primary() {
+    for seed in 0..10 {
+        let mut world = healthy(seed, 3, Durability::Strict, "").unwrap();
+        world.cut_off(API);
+        world.run_until(world.now + 2 * AFTER).unwrap();
+        world.hosts[0].latency = Latency::Stalled;
+        assert_eq!(world.commits_after(2), Ok(true), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_primary_whose_zone_is_cut_off_from_the_other_and_from_the_api_stops_and_stays_stopped() {
+    for seed in 0..10 {
+        let mut world = healthy(seed, 3, Durability::Strict, "112").unwrap();
+        [2, API].into_iter().for_each(|end| world.cut_off(end));
+        world.run_until(world.now + 4 * AFTER).unwrap();
+        for _ in 0..50 {
+            world.run_until(world.now + AFTER / 10).unwrap();
+            assert!(!world.runs(0), "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn commits_do_not_wait_for_the_other_zone_while_its_only_standby_ails() {
+    for seed in 0..10 {
+        let mut world = healthy(seed, 3, Durability::Strict, "112").unwrap();
+        assert_eq!(world.record.voter_set.uncounted.len(), 1);
+        match seed % 2 {
+            0 => world.hosts[2].latency = Latency::Stalled,
+            _ => world.tell(0, Event::Lossy([instance(2)].into())),
+        }
+        assert_eq!((world.commits_after(1), world.record.voter_set.uncounted.len()), (Ok(true), 0), "seed {seed}");
     }
 }
 

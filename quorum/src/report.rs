@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::{Address, Instance, Lsn, MemberId, Position, Record, Repair, Returned, Timeline};
+use crate::{Address, Instance, Latency, Lsn, MemberId, Position, Record, Repair, Returned, Timeline};
 
 /// A member's whole public state. Reports may be lost, repeated or late.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -18,8 +18,8 @@ pub struct Report {
     pub stopping: bool,
     /// Its volume is [`crate::Disk::Roomy`].
     pub has_room: bool,
-    /// Its volume's latency is [`crate::Latency::Low`].
-    pub writes_promptly: bool,
+    /// That of its volume, if it says.
+    pub latency: Option<Latency>,
     /// As in [`crate::Observation`].
     pub slot_copies: u32,
     pub sees_primary: bool,

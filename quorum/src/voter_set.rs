@@ -9,8 +9,8 @@ use crate::{Durability, Member, MemberId, Policy, SyncSetting, VoterSet};
 pub(crate) struct Attendance {
     /// The primary, the voters that are not away, and the other members that have caught up.
     pub present: BTreeSet<Member>,
-    /// Those of them that are only expected, and have not been heard from.
-    pub awaited: BTreeSet<Member>,
+    /// Those of them that have not been heard from yet, or whose volume or link is failing.
+    pub doubtful: BTreeSet<Member>,
     /// A voter cannot repair itself until it is removed.
     pub release_asked: bool,
 }
@@ -61,14 +61,14 @@ fn sync_for(primary: &Member, voter_set: &VoterSet, policy: &Policy, had: usize)
 }
 
 fn goal(primary: &Member, voter_set: &VoterSet, policy: &Policy, attendance: &Attendance) -> VoterSet {
-    let Attendance { present, awaited, release_asked } = attendance;
+    let Attendance { present, doubtful, release_asked } = attendance;
     let kept = voter_set.copies.min(policy.copies());
     if policy.durability == Durability::Strict && present.len() < kept && !release_asked {
         // Commits wait. Whichever voter comes back first ends the wait, so none is removed.
         VoterSet::new(voter_set.voters.union(present).cloned().collect(), kept)
     } else {
         let all = VoterSet::new(present.clone(), present.len().min(policy.copies()));
-        VoterSet { uncounted: surplus(primary, &all, policy, |member| !awaited.contains(member)), ..all }
+        VoterSet { uncounted: surplus(primary, &all, policy, |member| !doubtful.contains(member)), ..all }
     }
 }
 
@@ -139,7 +139,7 @@ mod tests {
         }
 
         fn step(&mut self, present: &str, release_asked: bool) -> Option<String> {
-            let attendance = Attendance { present: members(present), awaited: [].into(), release_asked };
+            let attendance = Attendance { present: members(present), doubtful: [].into(), release_asked };
             let (verb, voter_set) =
                 match next_change(&self.primary, &self.voter_set, &self.sync, &self.policy, &attendance)? {
                     Change::Sync(sync) => {

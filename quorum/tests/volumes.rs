@@ -26,7 +26,6 @@ fn climb(shows_as_streaming: bool, disk: Disk, primary_has_room: bool) -> (bool,
         condition: Condition::Up,
         sees_primary: true,
         has_room: primary_has_room,
-        writes_promptly: true,
         source: Some(Source { history: vec![], flushed: Lsn(900), slots: [b.id].into(), checkpointed: true }),
         ..node.report()
     };

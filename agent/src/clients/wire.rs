@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use howdah_proto as proto;
 use howdah_quorum::{
-    Address, Condition, Lsn, MemberId, Phase, Position, Record, Repair, Report, Returned, Source, Timeline,
+    Address, Condition, Latency, Lsn, MemberId, Phase, Position, Record, Repair, Report, Returned, Source, Timeline,
 };
 
 pub fn record_text(report: &Report) -> String {
@@ -47,6 +47,12 @@ pub fn encode(report: &Report, last: Option<&Record>) -> proto::Report {
         Some(Repair::Rewind) => proto::Need::Rewind,
         Some(Repair::Clone) => proto::Need::Clone,
     };
+    let latency = match report.latency {
+        None => proto::Latency::Unspecified,
+        Some(Latency::Low) => proto::Latency::Low,
+        Some(Latency::High) => proto::Latency::High,
+        Some(Latency::Stalled) => proto::Latency::Stalled,
+    };
     proto::Report {
         instance: report.instance.to_string(),
         address: report.address.to_string(),
@@ -59,7 +65,7 @@ pub fn encode(report: &Report, last: Option<&Record>) -> proto::Report {
         need: need.into(),
         stopping: report.stopping,
         has_room: report.has_room,
-        writes_promptly: report.writes_promptly,
+        latency: latency.into(),
         slot_copies: report.slot_copies,
         sees_primary: report.sees_primary,
         received_lsn: report.received.map(|lsn| lsn.0),
@@ -105,7 +111,12 @@ pub fn decode(report: proto::Report, last: Option<Record>) -> Result<Report> {
         },
         stopping: report.stopping,
         has_room: report.has_room,
-        writes_promptly: report.writes_promptly,
+        latency: match report.latency() {
+            proto::Latency::Unspecified => None,
+            proto::Latency::Low => Some(Latency::Low),
+            proto::Latency::High => Some(Latency::High),
+            proto::Latency::Stalled => Some(Latency::Stalled),
+        },
         slot_copies: report.slot_copies,
         sees_primary: report.sees_primary,
         returned: report.returned.map(|returned| Returned { former: returned.former_id.map(MemberId) }),
@@ -135,7 +146,7 @@ mod tests {
             need: Some(Repair::Rewind),
             stopping: true,
             has_room: true,
-            writes_promptly: true,
+            latency: Some(Latency::High),
             slot_copies: 2,
             sees_primary: false,
             returned: Some(Returned { former: Some(MemberId(6)) }),

@@ -45,11 +45,15 @@ impl Writer {
     }
 }
 
-/// Reads and writes each have four columns: operations, merges, sectors and time.
+/// Reads and writes each have four columns: operations, merges, sectors and time. Discards and flushes come later.
 fn work(stat: &str) -> Option<Work> {
     let columns: Vec<u64> = stat.split_whitespace().map_while(|column| column.parse().ok()).collect();
     let [reads, _, read, _, writes, _, written, ..] = columns[..] else { return None };
-    Some(Work { operations: reads.saturating_add(writes), bytes: read.saturating_add(written).saturating_mul(512) })
+    let others = [11, 15].into_iter().filter_map(|index| columns.get(index).copied());
+    Some(Work {
+        operations: others.chain([reads, writes]).fold(0, u64::saturating_add),
+        bytes: read.saturating_add(written).saturating_mul(512),
+    })
 }
 
 #[derive(Default)]
@@ -128,6 +132,7 @@ mod tests {
     fn the_kernels_columns_are_read() {
         let stat = "     10        1       80        5       30        2      120        9        0       14\n";
         assert_eq!(work(stat), Some(Work { operations: 40, bytes: 200 * 512 }));
+        assert_eq!(work(&format!("{stat} 20 3 0 64 1 7 2")).map(|work| work.operations), Some(50));
         assert_eq!(work("10 1 80"), None);
     }
 }

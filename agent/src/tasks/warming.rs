@@ -56,15 +56,25 @@ async fn learn(postgres: &Postgres, mut statuses: StatusWatch, ranges: &mut Vec<
         statuses.wait_for(|agent| agent.as_ref().is_some_and(|agent| agent.status.phase() == Phase::Streaming)).await?;
         let list = async {
             let secrets = postgres.secrets.borrow().clone();
-            hot_pages::list(&probe::connect(&secrets, &primary(postgres).await?, "howdah-warming").await?.client).await
+            let session = probe::connect(&secrets, &primary(postgres).await?, "howdah-warming").await?;
+            let began = Instant::now();
+            Ok::<_, anyhow::Error>((hot_pages::list(&session.client).await?, began.elapsed()))
         };
-        let began = Instant::now();
-        match timeout(LISTING, list).await.map_err(Into::into).flatten() {
-            Ok(hot) => *ranges = hot,
-            Err(error) => tracing::debug!("cannot list the primary's hot pages: {error:#}"),
-        }
+        let took = match timeout(LISTING, list).await {
+            Ok(Ok((hot, took))) => {
+                if std::mem::replace(ranges, hot).is_empty() && !ranges.is_empty() {
+                    tracing::info!("noted the primary's hot pages");
+                }
+                took
+            }
+            Ok(Err(error)) => {
+                tracing::debug!("cannot list the primary's hot pages: {error:#}");
+                Duration::ZERO
+            }
+            Err(_) => LISTING,
+        };
         // However large its buffers are, this takes no more than a thousandth of the primary's time.
-        pause = (pause * 2).min(LONGEST_PAUSE).max(began.elapsed() * 1000).min(LONGEST_PAUSE * 12);
+        pause = (pause * 2).min(LONGEST_PAUSE).max(took * 1000).min(LONGEST_PAUSE * 12);
     }
 }
 

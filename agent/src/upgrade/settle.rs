@@ -78,7 +78,7 @@ pub(super) fn halted(pod: &Pod, id: Option<MemberId>, record: Option<Record>) ->
         need: None,
         stopping: false,
         has_room: false,
-        writes_promptly: false,
+        latency: None,
         slot_copies: 0,
         sees_primary: false,
         received: None,

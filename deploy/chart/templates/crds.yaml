@@ -1116,7 +1116,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1147,7 +1147,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1178,7 +1178,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1213,7 +1213,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:

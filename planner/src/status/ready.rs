@@ -108,7 +108,7 @@ fn volumes_returned(view: &View, awaited: &[String]) -> String {
 }
 
 fn no_quorum(view: &View, needed: usize) -> String {
-    let missing = view.leadership.voters().filter_map(|voter| {
+    let missing = view.leadership.record.iter().flat_map(|record| record.voter_set.counted()).filter_map(|voter| {
         match view.instances.of(voter).and_then(|instance| instance.answer) {
             None => Some(voter.instance.to_string()),
             Some(answer) if answer.member == Some(voter.id) => None,

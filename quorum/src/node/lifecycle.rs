@@ -173,7 +173,6 @@ impl Node {
         }
         if self.leads() && matches!(server, Server::Primary(_)) && self.has_candidate(record, None) {
             let early = self.stopping_since.is_some_and(|since| self.since(since) < PROXY_PERIOD);
-            let early = early || (self.may_linger() && self.awaits_replay(record, None));
             return (!early).then(|| self.hand_over(self.request(Verb::Switchover).cloned(), self.may_linger()));
         }
         Some(Action::Stop(Shutdown::Clean))

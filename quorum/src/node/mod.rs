@@ -231,7 +231,7 @@ impl Node {
 
     fn wants_read(&self) -> bool {
         let overdue = self.api_reached_at.is_none_or(|at| self.since(at) >= self.policy.after / 2);
-        let depends_on_api = self.needs_witness() || self.relief().is_some();
+        let depends_on_api = self.needs_witness() || self.relief().is_some() || self.is_stalled();
         self.api_reached_at.is_none() || (depends_on_api && overdue) || self.awaits_clearance()
     }
 

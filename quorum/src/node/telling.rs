@@ -1,7 +1,7 @@
 //! What a node says of itself.
 
 use super::Node;
-use crate::{Access, Action, Condition, Data, Disk, Health, Latency, Phase, Repair, Report, Server, Source};
+use crate::{Access, Action, Condition, Data, Disk, Health, Phase, Repair, Report, Server, Source};
 
 impl Node {
     pub fn report(&self) -> Report {
@@ -14,7 +14,7 @@ impl Node {
             need: self.follow.need.or(self.durable.repair),
             stopping: self.stopping_since.is_some(),
             has_room: self.disk() == Some(Disk::Roomy),
-            writes_promptly: self.seen.as_ref().is_some_and(|seen| seen.observation.latency == Latency::Low),
+            latency: self.seen.as_ref().map(|seen| seen.observation.latency),
             slot_copies: self.slot_copies(),
             sees_primary: self.sees_primary(),
             received: self.received(),

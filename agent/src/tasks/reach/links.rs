@@ -37,7 +37,7 @@ pub struct Knock {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Standing {
     pub primary: Option<Instance>,
-    /// This instance is the primary, and has the standbys that it needs. So it is not the one that is cut off.
+    /// This instance is the primary, and has the standbys that it needs.
     pub serves: bool,
 }
 
@@ -145,7 +145,7 @@ impl Links {
             let is_patchy = link.is_patchy(policy, now);
             if if is_absent && !is_patchy { is_rested } else { is_wary } {
                 // An agent that hangs lets its queue fill up, and the kernel then answers no more on its port.
-                let also_postgres = link.unanswered(now) >= LEAST_KNOCKS;
+                let also_postgres = link.unanswered(now) > 0;
                 link.knocks.push_back((now, false));
                 due.push(Knock { address, port: AGENT_PORT, sent: now });
                 due.extend(also_postgres.then_some(Knock { address, port: POSTGRES_PORT, sent: now }));
@@ -174,12 +174,16 @@ impl Links {
         let is_answering = |link: &Link| now - link.alive_at < policy.after / 2;
         let is_primary = |link: &Link| link.instance().is_some() && link.instance() == self.standing.primary.as_ref();
         let any = |test: &dyn Fn(&Link) -> bool| self.links.values().any(test);
+        let hears_peer = any(&|link| link.instance().is_some() && is_answering(link));
+        let peers: BTreeSet<&Instance> = self.links.values().filter_map(Link::instance).collect();
+        // One that needs no standby serves even while it is the one that is cut off.
+        let judges = self.standing.serves && (hears_peer || peers.len() < 2);
         // If the primary is gone too, its successor would come to this just as kube-proxy is busy with `NAME-rw`.
-        let stands_in = any(&|link| is_primary(link) && is_quiet(link))
-            && !any(&|link| is_primary(link) && is_answering(link))
-            && any(&|link| link.instance().is_some() && is_answering(link));
+        let stands_in = hears_peer
+            && any(&|link| is_primary(link) && is_quiet(link))
+            && !any(&|link| is_primary(link) && is_answering(link));
         let is_settled = self.standing_since.is_none_or(|since| now - since >= PROXY_PERIOD);
-        let may_mark = is_settled && (self.standing.serves || stands_in);
+        let may_mark = is_settled && (judges || stands_in);
         let has_pooler = any(&|link| link.instance().is_none() && is_answering(link));
         let pod = |link: &Link| match &link.who {
             Who::Instance(instance) => (!is_primary(link)).then(|| names::pod(&instance.0)),
@@ -189,7 +193,7 @@ impl Links {
         let quiet = self.links.iter().filter(|(_, link)| may_mark && is_quiet(link) && !has_moved(link));
         Verdict {
             unready: quiet.filter_map(|(address, link)| Some((*address, pod(link)?))).collect(),
-            silent: self.standing.serves.then(|| those(&|link| link.is_silent_for(policy.after, policy, now))),
+            silent: judges.then(|| those(&|link| link.is_silent_for(policy.after, policy, now))),
             answering: those(&|link| !is_quiet(link)),
             known: those(&|_| true),
         }
@@ -235,7 +239,10 @@ mod tests {
             let standing = Standing { primary: Some(primary.into()), serves: primary == "me" };
             let (knocks, next) = links.step(standing, &policy, now);
             (due, seen.knocks) = (next, seen.knocks + knocks.len());
-            knocks.into_iter().for_each(|knock| links.note_answer(knock, passes(name(&knock.address))));
+            for knock in knocks {
+                let is_queue_full = knock.port == AGENT_PORT && is_mute(name(&knock.address)) && millis > 8000;
+                links.note_answer(knock, passes(name(&knock.address)) && !is_queue_full);
+            }
             let Verdict { unready, silent, .. } = links.verdict(&policy, now);
             let found: [Vec<char>; 3] = [
                 unready.keys().map(name).collect(),
@@ -273,6 +280,7 @@ mod tests {
             ([('a', 1000), ('p', 1000)].into(), [('a', 2500), ('p', 2500)].into(), [].into())
         );
         assert_eq!(found("me", losing("pq", 1.0)), ["", "pq", ""], "the last poolers stay");
+        assert_eq!(found("me", losing("abp", 1.0)), ["", "", ""], "it is the one that is cut off");
     }
 
     #[test]

@@ -71,6 +71,7 @@ fn writers_are_slowed_for_a_slow_standby_and_its_successor_warms_its_cache() {
         tokio::select! { seen = seen => seen?, failed = churn => return failed }
 
         test.lab.thaw(shop.node_of(standby).await?).await?;
+        wait_for_log(&shop, standby, "noted the primary's hot pages").await?;
         shop.switch_over(standby).await?;
         let warmed: serde_json::Value = serde_json::from_str(&wait_for_log(&shop, standby, "warmed the cache").await?)?;
         assert!(warmed["mebibytes"].as_u64() > Some(0), "{warmed}");

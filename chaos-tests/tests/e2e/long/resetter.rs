@@ -25,8 +25,8 @@ fn it_works_with_ipv6_and_nftables_and_in_named_namespaces() {
         // The annex has one node, so only the pod falls silent.
         let address = shop.pod(&primary).await?.text("/status/podIP").to_owned();
         let rules = format!(
-            "table ip6 silence {{ chain all {{ type filter hook forward priority filter; \
-             ip6 saddr {address} drop; ip6 daddr {address} drop; }}; }}\n"
+            "add table ip6 silence\nadd chain ip6 silence pod {{ type filter hook forward priority filter; }}\n\
+             add rule ip6 silence pod ip6 saddr {address} drop\nadd rule ip6 silence pod ip6 daddr {address} drop\n"
         );
         namespace.lab.exec(Host::ANNEX, "nft --file -").input(rules).done().await?;
         assert_ne!(client.wait_for_reset().await?, primary);

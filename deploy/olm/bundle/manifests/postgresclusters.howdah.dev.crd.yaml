@@ -1114,7 +1114,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1145,7 +1145,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1176,7 +1176,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:
@@ -1211,7 +1211,7 @@ spec:
                         maxProperties: 32
                         type: object
                       externalHost:
-                        description: The DNS name or address by which clients outside Kubernetes reach it. The certificate names it, and roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
+                        description: The DNS name or address by which clients outside Kubernetes reach it. Howdah's certificate names it, and but for services.r, roles' Secrets get keys for it. Unset, it is the load balancer's own address, if there is one.
                         nullable: true
                         type: string
                       loadBalancerSourceRanges:

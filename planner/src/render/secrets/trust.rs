@@ -1,6 +1,7 @@
 //! When the CA and the certificates under it are renewed.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use howdah_contract::pod::secret::{CA_CERT, PEER_CERT, PEER_KEY, POOLER_CERT, POOLER_KEY, SERVER_CERT, SERVER_KEY};
@@ -72,7 +73,10 @@ fn hosts(view: &View) -> Vec<String> {
         hosts.extend([format!("{host}.{namespace}"), format!("{host}.{namespace}.svc"), longest, host]);
     }
     hosts.extend(view.settings.tls.extra_hosts.iter().cloned());
-    hosts.extend(Route::ALL.into_iter().filter_map(|route| Some(routing::external(view, route)?.0)));
+    for (host, _) in Route::ALL.into_iter().filter_map(|route| routing::external(view, route)) {
+        // Given an address, node-postgres checks this name instead. The CA signs for no other cluster.
+        hosts.extend(host.parse::<IpAddr>().is_ok().then(|| "localhost".to_owned()).into_iter().chain([host]));
+    }
     hosts.dedup();
     hosts
 }

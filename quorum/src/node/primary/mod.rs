@@ -60,7 +60,9 @@ impl Node {
         self.durable.followed_source_after = record.replica.map(|replica| replica.own);
         if self.durable.term.is_none() {
             let mut voter_set = record.voter_set.clone();
-            voter_set.uncounted.extend(voter_set::surplus(&me, &voter_set, &self.policy, |voter| self.is_up(voter)));
+            voter_set.uncounted.extend(voter_set::surplus(&me, &voter_set, &self.policy, |voter| {
+                self.is_up(voter) && !self.is_ailing(voter)
+            }));
             let sync = voter_set::first_sync(&me, &voter_set, &self.policy);
             self.durable.term = Some(Term { epoch: record.epoch, timeline: record.timeline, promoted: false, sync });
         }

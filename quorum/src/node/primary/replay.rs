@@ -57,13 +57,13 @@ impl Node {
     }
 
     /// Whether to put a switchover off and serve on, rather than have clients wait while standbys replay.
-    pub(in crate::node) fn awaits_replay(&mut self, record: &Record, named: Option<&Instance>) -> bool {
+    pub(super) fn awaits_replay(&mut self, record: &Record, candidate: &Instance) -> bool {
         let Some(Server::Primary(primary)) = self.server() else { return false };
         let is_close = |voter: &&Member| self.senders_of(primary, [*voter]).any(|it| backlog_bytes(it) <= BRIEF_BYTES);
         let close: Vec<&Member> = record.voter_set.voters.iter().filter(is_close).collect();
         let streaming = self.senders_of(primary, &record.voter_set.voters).count();
         let is_timely = close.len() >= record.voter_set.copies.min(streaming)
-            && named.is_none_or(|named| close.iter().any(|voter| voter.instance == *named));
+            && close.iter().any(|voter| voter.instance == *candidate);
         let (now, patience) = (self.now, self.policy.strain());
         let Some(run) = &mut self.lead.run else { return false };
         let waits = !is_timely

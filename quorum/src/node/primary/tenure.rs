@@ -24,7 +24,7 @@ impl Node {
             (self.lead.abdicated, self.lead.preferred) = (false, None);
         }
         // Resuming is safe in any case, but a deposed primary that does so must be rewound afterwards.
-        let informed = self.reaches_api() || others >= self.witnesses_needed(record);
+        let informed = self.reaches_api() || self.reaches_witnesses(record);
         let sound = self.disk().is_some_and(|disk| disk != Disk::Failed);
         let resumes = informed && sound && self.follow.restarts.is_due(self.now);
         if resumes {
@@ -69,9 +69,9 @@ impl Node {
         let successors = if is_async { 1 } else { record.voter_set.read_quorum() };
         let has_failed = observation.disk == Disk::Failed && self.reachable_voters(record) >= successors;
         // Where the standbys' volumes are slow too, a failover would gain nothing.
-        let is_prompt = |voter: &Member| self.is_up(voter) && self.word_of(voter).is_some_and(|it| it.writes_promptly);
-        let lags_alone =
-            observation.latency == Latency::Stalled && self.lead.run.is_some() && self.suffice(record, is_prompt);
+        let is_prompt = |voter: &Member| self.is_up(voter) && self.latency_of(voter) == Some(Latency::Low);
+        // With no API there would be no election, and a stall may pass.
+        let lags_alone = self.is_stalled() && self.reaches_api() && self.suffice(record, is_prompt);
         if has_failed || lags_alone {
             self.lead.unfit = true;
             self.lead.abdicated = true;
@@ -82,8 +82,21 @@ impl Node {
         self.lead.run.as_ref().is_some_and(|run| alone(run.since))
             && alone(self.lead.supported_at)
             && self.api_reached_at.is_none_or(alone)
-            && record.voter_set.counted().filter(|voter| self.is_reachable(record, voter)).count()
-                < self.witnesses_needed(record)
+            && !self.reaches_witnesses(record)
+    }
+
+    fn reaches_witnesses(&self, record: &Record) -> bool {
+        record.voter_set.counted().filter(|voter| self.is_reachable(record, voter)).count()
+            >= self.witnesses_needed(record)
+    }
+
+    /// Whether this is a primary whose volume has stalled.
+    pub(in crate::node) fn is_stalled(&self) -> bool {
+        self.lead.run.is_some() && self.seen.as_ref().is_some_and(|seen| seen.observation.latency == Latency::Stalled)
+    }
+
+    pub(super) fn latency_of(&self, member: &Member) -> Option<Latency> {
+        self.word_of(member)?.latency
     }
 
     /// Whether these standbys could elect one of them, and commit without this primary.
@@ -124,8 +137,9 @@ impl Node {
             self.request(Verb::Switchover).filter(|candidate| self.has_candidate(record, Some(candidate)))
         {
             let candidate = candidate.clone();
-            return (!self.awaits_replay(record, Some(&candidate))).then(|| self.hand_over(Some(candidate), true));
+            return (!self.awaits_replay(record, &candidate)).then(|| self.hand_over(Some(candidate), true));
         }
+        self.lead.run.as_mut()?.handover_wanted_at = None;
         // With no API there would be no election, and postgres might not start again on a full volume.
         let candidate = self.relief().filter(|_| self.reaches_api())?.clone();
         Some(self.hand_over(Some(candidate), false))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::lead::{Barrier, Mark};
 use crate::voter_set::{self, Attendance, Change};
-use crate::{Action, Durability, Member, Node, Primary, Record, Sender, Server, VoterSet};
+use crate::{Action, Durability, Latency, Member, Node, Primary, Record, Sender, Server, VoterSet};
 
 /// A member this close to the end of WAL can vote without holding commits up.
 const CAUGHT_UP_BYTES: u64 = 16 << 20;
@@ -84,9 +84,11 @@ impl Node {
             }
         }
         let asks = |voter| self.report_of(voter).is_some_and(|report| report.need.is_some());
-        let is_awaited = |member: &&Member| !self.is_up(member) && !self.was_heard(member, self.policy.absence());
-        let awaited = present.iter().filter(is_awaited).cloned().collect();
-        let attendance = Attendance { present, awaited, release_asked: record.voter_set.voters.iter().any(asks) };
+        let is_doubtful = |member: &&Member| {
+            self.is_ailing(member) || !(self.is_up(member) || self.was_heard(member, self.policy.absence()))
+        };
+        let doubtful = present.iter().filter(is_doubtful).cloned().collect();
+        let attendance = Attendance { present, doubtful, release_asked: record.voter_set.voters.iter().any(asks) };
         voter_set::next_change(&me, &record.voter_set, &term.sync, &self.policy, &attendance)
     }
 
@@ -94,6 +96,11 @@ impl Node {
         let reply = self.lead.run.as_ref().and_then(|run| run.heard.get(&member.id));
         // A standby replies once a second when idle, which is too rare to judge by alone under a short timer.
         reply.is_some_and(|(_, at)| self.since(*at) < within.max(Duration::from_secs(2)))
+    }
+
+    /// A commit that waited for this member would be slow.
+    pub(super) fn is_ailing(&self, member: &Member) -> bool {
+        self.lossy.contains(&member.instance) || self.latency_of(member) == Some(Latency::Stalled)
     }
 
     fn is_away(&self, member: &Member) -> bool {
