@@ -30,6 +30,12 @@ fn named_namespaces_need_nothing_outside_them() {
             "RoleBinding sales/howdah.operator",
             "Deployment ops/howdah",
             "NetworkPolicy ops/howdah",
+            "ServiceAccount ops/howdah-resetter",
+            "DaemonSet ops/howdah-resetter",
+            "Role ops/howdah.resetter",
+            "Role sales/howdah.resetter",
+            "RoleBinding ops/howdah.resetter",
+            "RoleBinding sales/howdah.resetter",
         ]
     );
     assert_eq!(objects[6]["subjects"], json!([{"kind": "ServiceAccount", "name": "howdah", "namespace": "ops"}]));

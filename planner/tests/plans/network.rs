@@ -54,7 +54,7 @@ fn the_poolers_pods_follow_the_agents_and_none_is_stopped_while_it_has_clients()
         world.edit(Pod, name, readiness("True"));
     }
     world.edit(Deployment, "shop-pooler", status(2));
-    assert_eq!(world.settle(), NOTHING);
+    assert_eq!(world.settle(), ["patch Role shop"]);
 
     world.environment.agent_image = "howdah:2".into();
     assert!(!world.pass().iter().any(|write| write.contains("pooler")));
