@@ -1,6 +1,6 @@
 //! What the agent serves: gRPC over mutual TLS, and the probes of the kubelet and of load balancers.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ const PROBE_LIMITS: Limits = Limits { connections: 64, lifetime: Duration::from_
 pub async fn serve(ip: IpAddr, mut secrets: watch::Receiver<Arc<Secrets>>, service: Service) -> Result<()> {
     let statuses = service.statuses.clone();
     let grpc = async {
-        let mut incoming = TcpIncoming::bind(SocketAddr::new(ip, pod::AGENT_PORT))?.with_nodelay(Some(true));
+        let mut incoming = TcpIncoming::from(crate::tcp::listen(ip, pod::AGENT_PORT)?).with_nodelay(Some(true));
         // Renewed certificates serve new connections. The open ones carry on.
         loop {
             let tls = secrets.borrow_and_update().grpc_server().timeout(HANDSHAKE_DEADLINE);

@@ -35,6 +35,7 @@ mod state;
 mod storage;
 mod supervision;
 mod tasks;
+mod tcp;
 mod token;
 mod upgrade;
 mod wiring;

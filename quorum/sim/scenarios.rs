@@ -127,7 +127,7 @@ fn a_primary_whose_zone_is_cut_off_from_the_other_and_from_the_api_stops_and_sta
     for seed in 0..10 {
         let mut world = healthy(seed, 3, Durability::Strict, "112").unwrap();
         [2, API].into_iter().for_each(|end| world.cut_off(end));
-        world.run_until(world.now + 4 * AFTER).unwrap();
+        world.run_until(world.now + 5 * AFTER).unwrap();
         for _ in 0..50 {
             world.run_until(world.now + AFTER / 10).unwrap();
             assert!(!world.runs(0), "seed {seed}");

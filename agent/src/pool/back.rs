@@ -118,7 +118,7 @@ async fn session(pool: &Pool, mut bouncer: UnixStream) -> Result<()> {
 }
 
 async fn dial(pool: &Pool, primary: IpAddr) -> Result<TlsStream<TcpStream>> {
-    let socket = super::socket_for(primary)?;
+    let socket = crate::tcp::socket_for(primary)?;
     // `pg_hba.conf` knows the pooler by this address.
     if pool.pooler.ip.is_ipv4() == primary.is_ipv4() {
         socket.bind(SocketAddr::new(pool.pooler.ip, 0))?;

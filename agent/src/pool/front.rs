@@ -1,6 +1,6 @@
 //! Takes clients' connections, decides by `spec.postgres.hba` who may try a password, and relays those to PgBouncer.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -25,7 +25,6 @@ const DEADLINE: Duration = Duration::from_secs(60);
 /// Beyond `max_client_conn`: for cancel requests, and for those whom PgBouncer tells that it is full.
 const SPARE_CLIENTS: usize = 256;
 const CANCEL_DEADLINE: Duration = Duration::from_secs(2);
-const BACKLOG: u32 = 4096;
 const TLS_HANDSHAKE: u8 = 0x16;
 /// `pg_has_role` would count a superuser as a member of every role, and `pg_hba.conf` does not.
 const IS_MEMBER: &str = "
@@ -39,11 +38,7 @@ trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 pub fn listen(pooler: &Pooler) -> Result<TcpListener> {
-    let bind = |ip: IpAddr| {
-        let socket = super::socket_for(ip)?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(SocketAddr::new(ip, POSTGRES_PORT)).and_then(|()| socket.listen(BACKLOG))
-    };
+    let bind = |ip: IpAddr| crate::tcp::listen(ip, POSTGRES_PORT);
     // An IPv6 socket takes both families, where the kernel has IPv6.
     let everywhere = || bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()));
     if pooler.owns_network { everywhere() } else { bind(pooler.ip) }.context("cannot listen for clients")

@@ -27,7 +27,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::net::TcpSocket;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, NoTls};
@@ -97,11 +96,6 @@ impl Tls {
 fn config(layout: &Layout) -> Result<PoolConfig> {
     let json = files::read(&layout.secrets.join(POOL_KEY))?.context("the pooler's configuration is missing")?;
     serde_json::from_slice(&json).context("the pooler's configuration is damaged")
-}
-
-fn socket_for(ip: IpAddr) -> std::io::Result<TcpSocket> {
-    let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_keepalive(true).map(|()| socket)
 }
 
 async fn connect(folder: &Path, user: &str, database: &str) -> Result<Client> {

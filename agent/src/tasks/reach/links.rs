@@ -144,7 +144,7 @@ impl Links {
             let is_absent = now - link.heard_at >= settled;
             let is_patchy = link.is_patchy(policy, now);
             if if is_absent && !is_patchy { is_rested } else { is_wary } {
-                // An agent that hangs lets its queue fill up, and the kernel then answers no more on its port.
+                // Other callers fill the queue of an agent that hangs, and the kernel then answers no more on its port.
                 let also_postgres = link.unanswered(now) > 0;
                 link.knocks.push_back((now, false));
                 due.push(Knock { address, port: AGENT_PORT, sent: now });

@@ -9,7 +9,7 @@ mod links;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::io::ErrorKind;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,6 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use howdah_proto::Phase;
 use howdah_quorum::Instance;
-use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until, timeout};
 
@@ -77,8 +76,20 @@ async fn watch(
 }
 
 async fn knock(knock: Knock) -> (Knock, bool) {
-    let answer = timeout(KNOCK_DEADLINE, TcpStream::connect((knock.address, knock.port))).await;
-    (knock, answer.is_ok_and(|answer| answer.err().is_none_or(|error| error.kind() == ErrorKind::ConnectionRefused)))
+    (knock, answers((knock.address, knock.port).into()).await)
+}
+
+/// A reset takes the place of the handshake's last packet. So the peer's process has nothing to accept, and its queue,
+/// which drops SYNs once it is full, stays empty however busy that process is.
+async fn answers(address: SocketAddr) -> bool {
+    let connect = async {
+        let socket = crate::tcp::socket_for(address.ip())?;
+        socket2::SockRef::from(&socket).set_tcp_quickack(false)?;
+        socket.set_zero_linger()?;
+        socket.connect(address).await
+    };
+    let answer = timeout(KNOCK_DEADLINE, connect).await;
+    answer.is_ok_and(|answer| answer.err().is_none_or(|error| error.kind() == ErrorKind::ConnectionRefused))
 }
 
 /// Each pod is marked once. If it lives after all, its kubelet has the last word.
@@ -112,6 +123,20 @@ async fn carry_out(postgres: &Postgres, mut verdicts: watch::Receiver<Verdict>) 
         tokio::select! {
             changed = verdicts.changed() => changed?,
             () = sleep(retry), if !is_done => retry = (retry * 2).min(LONGEST_RETRY),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_process_that_accepts_nothing_has_every_knock_answered() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        // Its queue has room for 128.
+        for knock in 0..1000 {
+            assert!(answers(listener.local_addr().unwrap()).await, "knock {knock}");
         }
     }
 }
