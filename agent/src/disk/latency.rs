@@ -45,13 +45,14 @@ impl Writer {
     }
 }
 
-/// Reads and writes each have four columns: operations, merges, sectors and time. Discards and flushes come later.
+/// Reads and writes each have four columns: operations, merges, sectors and time. Discards come later. A flush counts
+/// among the writes as well as in its own column.
 fn work(stat: &str) -> Option<Work> {
     let columns: Vec<u64> = stat.split_whitespace().map_while(|column| column.parse().ok()).collect();
     let [reads, _, read, _, writes, _, written, ..] = columns[..] else { return None };
-    let others = [11, 15].into_iter().filter_map(|index| columns.get(index).copied());
+    let discards = columns.get(11).copied().unwrap_or(0);
     Some(Work {
-        operations: others.chain([reads, writes]).fold(0, u64::saturating_add),
+        operations: reads.saturating_add(writes).saturating_add(discards),
         bytes: read.saturating_add(written).saturating_mul(512),
     })
 }
@@ -132,7 +133,7 @@ mod tests {
     fn the_kernels_columns_are_read() {
         let stat = "     10        1       80        5       30        2      120        9        0       14\n";
         assert_eq!(work(stat), Some(Work { operations: 40, bytes: 200 * 512 }));
-        assert_eq!(work(&format!("{stat} 20 3 0 64 1 7 2")).map(|work| work.operations), Some(50));
+        assert_eq!(work(&format!("{stat} 20 3 0 64 1 7 2")).map(|work| work.operations), Some(43));
         assert_eq!(work("10 1 80"), None);
     }
 }
