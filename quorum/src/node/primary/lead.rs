@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::replay::Replay;
+use super::backlog::Replay;
 use crate::node::{Moment, Retry};
 use crate::{Instance, Lsn, MemberId, Outcome, Sender, SyncSetting};
 

@@ -1,5 +1,6 @@
 //! The record's primary: promotion, client access, slots and the route.
 
+mod backlog;
 mod lead;
 mod replay;
 mod tenure;
@@ -7,9 +8,9 @@ mod voters;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use self::backlog::Replay;
 pub use self::lead::Lead;
 use self::lead::{Barrier, Mark, Run, StopCheckpoint};
-use self::replay::Replay;
 use super::Node;
 use crate::voter_set::{self, Change};
 use crate::{
