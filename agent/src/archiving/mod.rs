@@ -22,7 +22,6 @@ use std::time::Duration;
 use anyhow::Result;
 use howdah_archive::{Segment, Timeline};
 use howdah_contract::repository::ArchiveConfig;
-use howdah_proto::Phase;
 use howdah_quorum::Record;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
@@ -54,7 +53,7 @@ pub struct Archiver {
 
 /// The record under which this instance admits clients. Only then is its timeline sure to be the cluster's.
 fn reign(agent: &Option<AgentStatus>) -> Option<&Record> {
-    let agent = agent.as_ref().filter(|agent| matches!(agent.status.phase(), Phase::Serving | Phase::Blocked))?;
+    let agent = agent.as_ref().filter(|agent| agent.admits_clients())?;
     agent.report.record.as_ref().filter(|record| record.replica.is_none())
 }
 

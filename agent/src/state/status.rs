@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use howdah_proto::{Phase, StatusResponse};
-use howdah_quorum::{Lsn, Position, Report};
+use howdah_quorum::{Epoch, Lsn, Position, Report};
 use tokio::sync::watch;
 
 /// All that the agent says of itself.
@@ -34,3 +34,9 @@ impl AgentStatus {
 
 /// None until the agent has looked at its volume.
 pub type StatusWatch = watch::Receiver<Option<AgentStatus>>;
+
+/// The epoch in which this instance is the primary, and admits clients.
+pub fn admits(agent: &Option<AgentStatus>) -> Option<Epoch> {
+    let agent = agent.as_ref().filter(|agent| agent.admits_clients())?;
+    Some(agent.report.record.as_ref()?.epoch)
+}

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::control::{Endpoints, within_deadline};
 use crate::local::Postgres;
-use crate::state::status::{AgentStatus, StatusWatch};
+use crate::state::status::{StatusWatch, admits};
 
 /// A controller that is well takes a tenth of this.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -19,16 +19,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// A controller whose cache is stale may undo the write, until its watches have caught up.
 const VIGIL: Duration = Duration::from_secs(120);
 
-fn reign(agent: &Option<AgentStatus>) -> Option<howdah_quorum::Epoch> {
-    Some(agent.as_ref().filter(|agent| agent.admits_clients())?.report.record.as_ref()?.epoch)
-}
-
 pub async fn keep(postgres: Arc<Postgres>, mut statuses: StatusWatch) -> Result<Infallible> {
     loop {
-        let epoch = reign(&*statuses.wait_for(|agent| reign(agent).is_some()).await?);
+        let epoch = admits(&*statuses.wait_for(|agent| admits(agent).is_some()).await?);
         tokio::select! {
             never = mend(&postgres) => match never {},
-            ended = async { statuses.wait_for(|agent| reign(agent) != epoch).await.map(drop) } => ended?,
+            ended = async { statuses.wait_for(|agent| admits(agent) != epoch).await.map(drop) } => ended?,
         }
     }
 }

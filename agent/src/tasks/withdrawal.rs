@@ -8,12 +8,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use howdah_proto::Phase;
-use howdah_quorum::Epoch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::control::within_deadline;
 use crate::local::Postgres;
-use crate::state::status::{AgentStatus, StatusWatch};
+use crate::state::status::{AgentStatus, StatusWatch, admits};
 
 /// A failover or a restart is over sooner, and one more change of the Service would delay its end.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -23,12 +22,6 @@ const LATEST_EFFECT: Duration = Duration::from_secs(60);
 
 fn keeps_out(agent: &Option<AgentStatus>) -> bool {
     agent.as_ref().is_some_and(|agent| matches!(agent.status.phase(), Phase::Opening | Phase::Detached))
-}
-
-/// The epoch in which this instance is the primary, and admits clients.
-fn admits(agent: &Option<AgentStatus>) -> Option<Epoch> {
-    let agent = agent.as_ref().filter(|agent| agent.admits_clients())?;
-    Some(agent.report.record.as_ref()?.epoch)
 }
 
 pub async fn keep(postgres: Arc<Postgres>, mut statuses: StatusWatch) -> Result<()> {

@@ -142,8 +142,8 @@ impl Links {
             link.knocks.retain(|(sent, _)| now - *sent < settled);
             let is_rested = link.knocks.back().is_none_or(|(sent, _)| now - *sent >= SLOW_PERIOD);
             let is_absent = now - link.heard_at >= settled;
-            let is_patchy = link.is_patchy(policy, now);
-            if if is_absent && !is_patchy { is_rested } else { is_wary } {
+            let is_due = if is_absent && !link.is_patchy(policy, now) { is_rested } else { is_wary };
+            if is_due {
                 // Other callers fill the queue of an agent that hangs, and the kernel then answers no more on its port.
                 let also_postgres = link.unanswered(now) > 0;
                 link.knocks.push_back((now, false));
