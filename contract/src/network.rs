@@ -39,7 +39,8 @@ pub(crate) fn tls(tls: &Tls, flaws: &mut Flaws) -> TlsSettings {
         flaws.add("spec.tls.caLifetime", "must be a period from twice spec.tls.lifetime to 30y, such as 5y");
     }
     let extra_hosts: Vec<String> = tls.extra_hosts.iter().map(|host| host.trim().to_ascii_lowercase()).collect();
-    for host in extra_hosts.iter().filter(|name| host(name.strip_prefix("*.").unwrap_or(name)).is_none()) {
+    let is_host = |name: &str| name.strip_prefix("*.").map_or_else(|| host(name).is_some(), names::is_object_name);
+    for host in extra_hosts.iter().filter(|host| !is_host(host)) {
         flaws.add(flaws::entry("spec.tls.extraHosts", host), HOST_ADVICE);
     }
     let server_secret = flaws::name(&tls.server_secret, "spec.tls.serverSecret", "Secret", flaws);

@@ -159,6 +159,8 @@ fn a_mistake_in_roles_databases_or_the_network_names_its_field_and_its_remedy() 
         (json!({"tls": {"lifetime": "1m"}}), "spec.tls.lifetime must be a period from 8m"),
         (json!({"tls": {"caLifetime": "1y"}}), "twice spec.tls.lifetime"),
         (json!({"tls": {"extraHosts": ["db:5432"]}}), "with no port"),
+        (json!({"tls": {"extraHosts": ["*.fd00::1"]}}), "must be a DNS name"),
+        (json!({"tls": {"extraHosts": ["*. example.com"]}}), "must be a DNS name"),
         (json!({"services": {"ro": {"maxLag": "soon"}}}), "spec.services.ro.maxLag"),
         (json!({"services": {"rw": {"loadBalancerSourceRanges": ["10.0.0.0/8"]}}}), "set type to LoadBalancer"),
         (json!({"networkPolicy": {"clients": [{}]}}), "clients[0] needs podSelector"),
