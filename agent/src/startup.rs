@@ -105,7 +105,7 @@ pub async fn run(pod: Pod, layout: Layout, control: Arc<dyn ControlPlane>) -> Re
             loaded: jobs.restart_for_parameters(),
         };
         jobs.follow_source();
-        jobs.serve_clients();
+        jobs.serve_clients(&handle);
         jobs.prepare_to_lead();
         let driver = Driver::new(controls.into(), handle.clone(), agent.clone());
         let upgrader = Upgrader {

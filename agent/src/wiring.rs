@@ -153,7 +153,7 @@ impl Jobs<'_> {
         self.tasks.spawn("warming the cache", warming::keep(postgres.clone(), statuses.clone()));
     }
 
-    pub fn serve_clients(&mut self) {
+    pub fn serve_clients(&mut self, handle: &ArchiverHandle) {
         let (server, postgres, statuses) = (self.server, &self.server.postgres, &self.statuses);
         let restraint = Restraint {
             layout: postgres.layout.clone(),
@@ -166,6 +166,6 @@ impl Jobs<'_> {
         self.tasks.spawn("admitting poolers", pooler_access::keep(postgres.clone(), server.poolers.clone()));
         self.tasks.spawn("withdrawing from the Service", withdrawal::keep(postgres.clone(), statuses.clone()));
         self.tasks.spawn("mending the endpoints", endpoints::keep(postgres.clone(), statuses.clone()));
-        self.tasks.spawn("serving metrics", metrics::serve(postgres.clone(), statuses.clone()).map(Ok));
+        self.tasks.spawn("serving metrics", metrics::serve(postgres.clone(), statuses.clone(), handle.clone()).map(Ok));
     }
 }

@@ -47,7 +47,7 @@ pub struct RestoredFrom {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub timeline: Timeline,
-    /// All of the lineage before this that could be archived has been.
+    /// All of the lineage before this that could be archived has been. Within a segment, that is in pieces.
     pub through: Lsn,
     /// The archive holds a commit later than this. Unset until the primary has archived a mark.
     #[serde(default, skip_serializing_if = "Option::is_none")]

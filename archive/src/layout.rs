@@ -1,6 +1,6 @@
 //! The names of objects, from the root of the repository.
 
-use crate::{BackupId, Damage, IncarnationId, Lsn, SegmentName, Timeline};
+use crate::{BackupId, Damage, IncarnationId, Lsn, Piece, SegmentName, Timeline};
 
 /// What `check` writes is in this folder, whose name no incarnation can have.
 pub const CHECKS: &str = ".checks";
@@ -32,6 +32,14 @@ impl Layout<'_> {
 
     pub fn segment(self, name: SegmentName) -> String {
         format!("{}/{name}.zst", self.wal())
+    }
+
+    pub fn pieces(self) -> String {
+        format!("{}/pieces", self.0)
+    }
+
+    pub fn piece(self, piece: Piece) -> String {
+        format!("{}/{piece}.zst", self.pieces())
     }
 
     pub fn history(self, timeline: Timeline) -> String {
@@ -77,6 +85,10 @@ impl Layout<'_> {
 }
 
 pub fn segment_of(file: &str) -> Option<SegmentName> {
+    file.strip_suffix(".zst")?.parse().ok()
+}
+
+pub fn piece_of(file: &str) -> Option<Piece> {
     file.strip_suffix(".zst")?.parse().ok()
 }
 

@@ -22,6 +22,11 @@ impl Lsn {
         Segment(self.0 / SEGMENT_BYTES)
     }
 
+    /// How far into its segment it is.
+    pub fn offset(self) -> u64 {
+        self.0 % SEGMENT_BYTES
+    }
+
     /// The segment that holds the last byte of something that ends here.
     pub fn last_segment(self) -> Segment {
         Lsn(self.0.saturating_sub(1)).segment()
@@ -92,6 +97,10 @@ pub struct Segment(pub u64);
 impl Segment {
     pub fn start(self) -> Lsn {
         Lsn(self.0.saturating_mul(SEGMENT_BYTES))
+    }
+
+    pub fn at(self, offset: u64) -> Lsn {
+        Lsn(self.start().0.saturating_add(offset))
     }
 
     /// Where the next one starts.

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::retention::{self, ABANDONED, Holding, Verdict};
 use crate::store::{Entry, is_temporary};
-use crate::{BackupId, Catalog, Damage, Error, IncarnationId, Left, Line, Repository, Result, Segment, layout};
+use crate::{BackupId, Catalog, Damage, Error, IncarnationId, Left, Line, Piece, Repository, Result, Segment, layout};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pruned {
@@ -157,6 +157,9 @@ impl Line {
         let Some((first_kept, oldest)) = verdict.wal_before.zip(oldest) else { return Ok(Left::default()) };
         let spent = |name: &str, written: Timestamp| match name.split(['/', '.']).collect::<Vec<_>>()[..] {
             ["progress" | "writer", ..] => written < oldest,
+            ["pieces", stem, ..] => stem
+                .parse()
+                .is_ok_and(|piece: Piece| piece.name.segment < first_kept || catalog.wal.contains(piece.name.segment)),
             ["wal" | "backups", stem, ..] => stem.parse().is_ok_and(|id| is_before(&id, first_kept, oldest)),
             _ => false,
         };
@@ -173,6 +176,8 @@ impl Line {
         let Some(first_kept) = verdict.wal_before else { return Ok(0) };
         let is_old = |entry: &Entry| layout::segment_of(&entry.name).is_some_and(|name| name.segment < first_kept);
         let count = self.store().delete_where(&self.layout().wal(), |entry| is_old(entry) || is_litter(entry)).await?;
+        let is_old = |entry: &Entry| layout::piece_of(&entry.name).is_some_and(|piece| piece.name.segment < first_kept);
+        self.store().delete_where(&self.layout().pieces(), |entry| is_old(entry) || is_litter(entry)).await?;
         self.thin_out_progress(first_kept.start()).await?;
         let listed = self.backup_ids().await?;
         let oldest = listed.committed.first().map_or(Timestamp::MIN, BackupId::begun);
@@ -188,6 +193,7 @@ impl Line {
         let (store, layout) = (self.store(), self.layout());
         store.clear(&layout.backups()).await?;
         store.delete_where(&layout.wal(), |entry| layout::segment_of(&entry.name).is_some()).await?;
+        store.clear(&layout.pieces()).await?;
         store.clear(&layout.progresses()).await?;
         store.clear(&layout.wal()).await?;
         store.clear(&layout.later_writers()).await?;

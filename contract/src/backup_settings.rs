@@ -16,7 +16,7 @@ use howdah_crds::units::parse_period;
 use serde_json::Value;
 
 use crate::flaws::{Flaws, check_annotations, id, name};
-use crate::repository::{Goal, ImportConfig, Location, RepositoryConfig, RestoreConfig};
+use crate::repository::{DEFAULT_ARCHIVE_DELAY, Goal, ImportConfig, Location, RepositoryConfig, RestoreConfig};
 use crate::restore::{LONGEST_PERIOD, goal};
 
 const DAY: u64 = 24 * 3600;
@@ -25,6 +25,7 @@ const DEFAULT_RETENTION: Duration = Duration::from_secs(30 * DAY);
 #[derive(Clone, Debug, PartialEq)]
 pub struct BackupSettings {
     pub repository: RepositoryConfig,
+    pub archive_delay: Duration,
     /// None for the defaults, which depend on the cluster's name and version.
     pub schedules: Option<Vec<BackupSchedule>>,
     pub retention: Duration,
@@ -83,6 +84,7 @@ pub(crate) fn backup(spec: &Backup, flaws: &mut Flaws) -> BackupSettings {
     let verify = &spec.verify;
     BackupSettings {
         repository: repository(&spec.repository, "spec.backup.repository", flaws),
+        archive_delay: flaws.take("spec.backup.archiveDelay", archive_delay(&spec.archive_delay)).unwrap_or_default(),
         schedules: spec.schedules.is_some().then_some(schedules),
         retention: flaws.take("spec.backup.retention", retention(&spec.retention)).unwrap_or_default(),
         drills: Drills {
@@ -98,6 +100,12 @@ pub(crate) fn backup(spec: &Backup, flaws: &mut Flaws) -> BackupSettings {
 
 fn zone(text: &Option<String>, field: String, flaws: &mut Flaws) -> Zone {
     given(text).and_then(|name| flaws.take(field, Zone::named(name))).unwrap_or_default()
+}
+
+fn archive_delay(text: &Option<String>) -> Result<Duration, &'static str> {
+    let delay = given(text).map_or(Some(DEFAULT_ARCHIVE_DELAY), parse_period);
+    let allowed = DEFAULT_ARCHIVE_DELAY..=Duration::from_mins(10);
+    delay.filter(|delay| allowed.contains(delay)).ok_or("must be a duration from 2s to 10m, such as 30s")
 }
 
 fn retention(value: &Value) -> Result<Duration, &'static str> {

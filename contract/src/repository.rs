@@ -3,6 +3,7 @@
 //! Secrets are named here, and read through the API by whoever needs them, so a changed one needs no restart.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use howdah_crds::backup_spec::Checksum;
 use jiff::Timestamp;
@@ -10,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 /// Where the claim of [`Location::VolumeClaim`] is mounted, in a folder that has the claim's name.
 pub const CLAIMS_DIR: &str = "/var/lib/howdah-repositories";
+/// It is also the shortest.
+pub const DEFAULT_ARCHIVE_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -77,6 +80,19 @@ pub struct ArchiveConfig {
     pub repository: RepositoryConfig,
     /// `NAMESPACE/NAME`, by which the repository tells people whose backups it holds.
     pub cluster: String,
+    /// `backup.archiveDelay`, if it is not the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay_millis: Option<u64>,
+}
+
+impl ArchiveConfig {
+    pub fn new(repository: RepositoryConfig, cluster: String) -> Self {
+        Self { repository, cluster, delay_millis: None }
+    }
+
+    pub fn delay(&self) -> Duration {
+        self.delay_millis.map_or(DEFAULT_ARCHIVE_DELAY, Duration::from_millis)
+    }
 }
 
 /// How the founder of a cluster gets its data.

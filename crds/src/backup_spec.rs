@@ -17,6 +17,11 @@ pub const MAX_SCHEDULES: usize = 10;
 pub struct Backup {
     /// Where backups and WAL go.
     pub repository: Repository,
+    /// The longest that a commit waits to reach the repository, and so what losing every volume costs: from 2s to 10m.
+    /// A longer one saves requests. Unset, it is 2s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub archive_delay: Option<String>,
     /// When backups are taken. Unset, a full one is taken weekly and an incremental one daily, or before PostgreSQL 17
     /// a full one daily, at a time that follows from the cluster's name.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -1,10 +1,12 @@
 //! Where the rest of the agent meets the archiver.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use howdah_contract::report::Archive;
 use howdah_quorum::Lsn;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::time::Instant;
 
 /// The most callers that may wait for a flush.
 pub const MOST_FLUSHES: usize = 16;
@@ -18,6 +20,9 @@ pub struct ArchiverHandle {
     pub is_stopping: watch::Sender<bool>,
     /// No WAL before this need be kept for the repository. A standby has it from its primary.
     pub archived: watch::Sender<Option<Lsn>>,
+    /// The repository has the WAL before this, whole or in pieces, as far as this agent has seen.
+    pub(super) stored: watch::Sender<howdah_archive::Lsn>,
+    pub(super) waiting_since: watch::Sender<Option<Instant>>,
     pub status: watch::Sender<Option<Archive>>,
     /// The id of the final flush that is done.
     pub(super) finally_flushed: watch::Sender<Option<String>>,
@@ -36,6 +41,8 @@ impl ArchiverHandle {
                 is_stopping,
                 finally_flushed: Default::default(),
                 archived,
+                stored: Default::default(),
+                waiting_since: Default::default(),
                 status,
                 flushes,
                 refreshes,
@@ -49,6 +56,11 @@ impl ArchiverHandle {
         let (flush, answer) = oneshot::channel();
         self.flushes.try_send(flush).map_err(|_| "too many are waiting for WAL to be archived".to_owned())?;
         answer.await.unwrap_or_else(|_| Err("the primary or its repository has changed".to_owned()))
+    }
+
+    /// Some WAL has waited for the repository at least this long.
+    pub fn delay(&self) -> Duration {
+        self.waiting_since.borrow().map(|since| since.elapsed()).unwrap_or_default()
     }
 
     pub fn call_for_refresh(&self) {

@@ -1,15 +1,18 @@
 //! Continuous archiving, with no `archive_command`.
 //!
 //! A slot on every instance [holds](hold) WAL that the repository lacks, and a new one [copies] what is older.
-//! The primary [ships](ship) it, and a standby that cannot stream [fetches](fetch) it.
+//! The primary [ships](ship) it, at first in [pieces], and a standby that cannot stream [fetches](fetch) it.
 
 mod backlog;
 mod copies;
+mod cutter;
+mod delay;
 mod fetch;
 pub mod final_flush;
 mod handle;
 mod hold;
 pub mod peers;
+mod pieces;
 mod refresh;
 mod ship;
 pub mod tenancy;
@@ -20,7 +23,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use howdah_archive::{Segment, Timeline};
+use howdah_archive::{Lsn, Segment, Timeline};
 use howdah_contract::repository::ArchiveConfig;
 use howdah_quorum::Record;
 use tokio::sync::{mpsc, watch};
@@ -57,12 +60,17 @@ fn reign(agent: &Option<AgentStatus>) -> Option<&Record> {
     agent.report.record.as_ref().filter(|record| record.replica.is_none())
 }
 
+/// How far WAL may be archived, since no failover would discard it.
+fn secured(agent: &Option<AgentStatus>) -> Option<Lsn> {
+    Some(Lsn(agent.as_ref()?.secured?.lsn.0))
+}
+
 fn timeline(timeline: howdah_quorum::Timeline) -> Timeline {
     Timeline(timeline.0)
 }
 
 fn segment(lsn: howdah_quorum::Lsn) -> Segment {
-    howdah_archive::Lsn(lsn.0).segment()
+    Lsn(lsn.0).segment()
 }
 
 impl Archiver {
@@ -71,6 +79,7 @@ impl Archiver {
         tokio::select! {
             ended = hold::keep(&self) => ended,
             ended = copies::keep(&self) => ended,
+            ended = delay::keep(&self) => ended,
             ended = fetch::keep(&self) => ended,
             ended = final_flush::keep(&self) => ended,
             ended = self.ship_while_leading(flushes) => ended,

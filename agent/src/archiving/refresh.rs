@@ -95,7 +95,7 @@ impl<'a> Refresh<'a> {
         Ok(None)
     }
 
-    /// Returns when archiving should start over, which reads the Secrets again. That ends a segment, so a failure
+    /// Returns when archiving should start over, which reads the Secrets again. That stores a piece, so a failure
     /// that lasts is reported at once and returned only after a pause.
     pub async fn keep(&self) -> anyhow::Error {
         let Err(error) = self.repeat().await;

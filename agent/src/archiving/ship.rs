@@ -10,11 +10,12 @@ use jiff::Timestamp;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::backlog::{Backlog, MARK_PATIENCE, MARK_PERIOD, Mark};
+use super::backlog::{Backlog, MARK_PERIOD, Mark, PATIENCE};
 use super::handle::{Flush, MOST_FLUSHES};
+use super::pieces::Pieces;
 use super::refresh::Refresh;
 use super::upload::{Uploaded, Uploader};
-use super::{Archiver, hold, segment, tenancy};
+use super::{Archiver, hold, secured, tenancy};
 use crate::Layout;
 use crate::clients::repository;
 use crate::postgres::{DEADLINE, sql};
@@ -39,10 +40,14 @@ pub struct Shipper<'a> {
     uploader: Uploader<'a>,
     /// WAL was removed before its turn came, and archiving has not caught up since.
     is_outrun: bool,
+    /// The status may know nothing of the repository, or of a gap in it.
+    is_refresh_due: bool,
+    /// Beyond a gap nothing can be restored, as the refresh that follows will say.
+    has_gap: bool,
 }
 
 fn horizon(agent: &Option<AgentStatus>) -> Segment {
-    agent.as_ref().and_then(|agent| agent.secured).map_or(Segment(0), |secured| segment(secured.lsn))
+    secured(agent).map_or(Segment(0), Lsn::segment)
 }
 
 impl<'a> Shipper<'a> {
@@ -57,6 +62,8 @@ impl<'a> Shipper<'a> {
             archived_until: None,
             uploader,
             is_outrun: false,
+            is_refresh_due: true,
+            has_gap: false,
         }
     }
 
@@ -86,7 +93,7 @@ impl<'a> Shipper<'a> {
         Ok(self.access.replace((access.clone(), Instant::now())).is_none_or(|(last, _)| last != access))
     }
 
-    /// Returns without an error when the Secrets have changed.
+    /// Returns without an error when the Secrets have changed, or the repository has lost a piece.
     pub async fn ship(&mut self, flushes: &mut mpsc::Receiver<Flush>) -> Result<()> {
         self.read_secrets().await?;
         let repository = Repository::open(self.access.clone().context("the Secrets have not been read")?.0)?;
@@ -96,17 +103,26 @@ impl<'a> Shipper<'a> {
         let backlog = Backlog::resume(refresh.lineage(), refresh.stored_progress().await?, held);
         self.archived_until = backlog.progress().time;
         tracing::info!(from = %backlog.progress().through, "archiving WAL");
+        let (pieces, delay) = (Pieces::new(archiver, &line, refresh.lineage(), backlog.next()), self.config.delay());
         tokio::select! {
-            result = self.follow(&line, backlog, flushes) => result,
+            result = self.follow(&line, backlog, &pieces, flushes) => result,
+            result = pieces.keep(delay) => result,
             error = refresh.keep() => Err(error),
             never = tenancy::announce(archiver, &line) => match never {},
         }
     }
 
-    async fn follow(&mut self, line: &Line, mut backlog: Backlog, flushes: &mut mpsc::Receiver<Flush>) -> Result<()> {
+    async fn follow(
+        &mut self,
+        line: &Line,
+        mut backlog: Backlog,
+        pieces: &Pieces<'_>,
+        flushes: &mut mpsc::Receiver<Flush>,
+    ) -> Result<()> {
         let (layout, mut statuses) = (&*self.archiver.layout, self.archiver.statuses.clone());
         self.waiting.iter_mut().for_each(|(_, mark)| *mark = None);
-        let (mut snapshot, mut mark_due, mut refreshed) = (None, Instant::now(), false);
+        self.is_refresh_due = true;
+        let (mut snapshot, mut mark_due, mut shipped) = (None, Instant::now(), pieces.shipped.subscribe());
         loop {
             let asked = self.waiting.iter().any(|(_, mark)| mark.is_none());
             if asked || Instant::now() >= mark_due {
@@ -123,33 +139,46 @@ impl<'a> Shipper<'a> {
                     backlog.note_mark(mark);
                 }
             }
-            let now = horizon(&statuses.borrow());
-            if asked || backlog.wants_switch(now) {
+            if asked {
                 let end = briefly(switch(layout)).await?;
-                backlog.note_switch(end);
                 self.waiting.iter_mut().for_each(|(_, mark)| *mark = mark.or(Some(end)));
             }
+            let now = horizon(&statuses.borrow());
             if backlog.is_behind(now) {
-                let lost = self.upload(line, &mut backlog, now, refreshed).await?;
-                if lost || !std::mem::replace(&mut refreshed, true) {
-                    self.archiver.handle.call_for_refresh();
-                }
+                self.upload(line, &mut backlog, now).await?;
+                pieces.note_whole(backlog.next());
             }
+            let piece = *shipped.borrow_and_update();
+            backlog.note_pieces(piece.end);
+            self.archiver.handle.stored.send_replace(backlog.progress().through);
+            if backlog.progress_due(Instant::now()).is_some_and(|due| due <= Instant::now()) {
+                self.note_progress(line, &mut backlog).await?;
+            }
+            let is_behind = backlog.is_behind(horizon(&statuses.borrow()));
+            let is_late = backlog.overdue_at(self.config.delay()).is_some_and(|at| at <= Instant::now());
+            self.is_outrun &= is_behind;
+            if self.is_outrun || piece.is_overdue || (is_behind && is_late) {
+                self.report(Some(TOO_SLOW));
+            } else if backlog.has_noted() {
+                self.report(None);
+            }
+            let due = backlog.progress_due(Instant::now()).map_or(mark_due, |due| due.min(mark_due));
             tokio::select! {
                 biased;
                 Some(flush) = flushes.recv(), if self.waiting.len() < MOST_FLUSHES => self.add(flush),
                 behind = async { statuses.wait_for(|status| backlog.is_behind(horizon(status))).await.map(drop) } => behind?,
-                () = std::future::ready(()), if backlog.wants_switch(now) => {}
-                () = sleep_until(mark_due) => {}
+                changed = shipped.changed() => changed?,
+                () = sleep_until(due) => {}
             }
         }
     }
 
-    /// Stores one batch, and returns whether a segment was lost. If one is after an earlier batch, no outage did that.
-    async fn upload(&mut self, line: &Line, backlog: &mut Backlog, horizon: Segment, is_later: bool) -> Result<bool> {
-        let (archiver, archived_until, overdue_at) = (self.archiver, self.archived_until, backlog.overdue_at());
+    /// Stores one batch. If a segment is lost after some were stored, no outage did that.
+    async fn upload(&mut self, line: &Line, backlog: &mut Backlog, horizon: Segment) -> Result<()> {
+        let (archiver, archived_until) = (self.archiver, self.archived_until);
+        let overdue_at = backlog.overdue_at(self.config.delay());
         let watch = async {
-            sleep_until(overdue_at.unwrap_or_else(|| Instant::now() + MARK_PERIOD + MARK_PATIENCE)).await;
+            sleep_until(overdue_at.unwrap_or_else(|| Instant::now() + MARK_PERIOD + PATIENCE)).await;
             report(archiver, Some(TOO_SLOW), archived_until);
             std::future::pending::<std::convert::Infallible>().await
         };
@@ -159,22 +188,29 @@ impl<'a> Shipper<'a> {
         };
         if batch.lost > 0 {
             tracing::error!(segments = batch.lost, "WAL is gone that was never archived, so a full backup is needed");
+            (self.has_gap, self.is_refresh_due) = (true, true);
         }
         backlog.note_stored(&batch);
-        let progress = backlog.progress();
-        line.put_progress(progress).await?;
+        self.is_outrun |= was_outrun || (backlog.has_noted() && batch.lost > 0);
+        Ok(())
+    }
 
-        // Beyond a gap nothing can be restored, as the refresh that follows will say.
-        self.archived_until = if batch.lost > 0 { self.archived_until } else { progress.time };
-        self.archiver.handle.archived.send_replace(Some(howdah_quorum::Lsn(progress.through.0)));
-        self.is_outrun |= was_outrun || (is_later && batch.lost > 0);
-        self.is_outrun &= backlog.is_behind(self::horizon(&archiver.statuses.borrow()));
-        let is_slow = self.is_outrun || backlog.overdue_at().is_some_and(|at| at <= Instant::now());
-        self.report(is_slow.then_some(TOO_SLOW));
-        for (flush, _) in self.waiting.extract_if(.., |(_, mark)| mark.is_some_and(|lsn| lsn <= progress.through)) {
+    /// Only this lets the slots move on, since the next primary begins where it says.
+    async fn note_progress(&mut self, line: &Line, backlog: &mut Backlog) -> Result<()> {
+        let (progress, whole) = (backlog.progress(), backlog.next().start());
+        line.put_progress(progress).await?;
+        backlog.note_progress(progress, Instant::now());
+        if !std::mem::take(&mut self.has_gap) {
+            self.archived_until = progress.time;
+        }
+        self.archiver.handle.archived.send_replace(Some(howdah_quorum::Lsn(whole.0)));
+        for (flush, _) in self.waiting.extract_if(.., |(_, mark)| mark.is_some_and(|lsn| lsn <= whole)) {
             let _gone = flush.send(Ok(()));
         }
-        Ok(batch.lost > 0)
+        if std::mem::take(&mut self.is_refresh_due) {
+            self.archiver.handle.call_for_refresh();
+        }
+        Ok(())
     }
 }
 
@@ -202,7 +238,7 @@ async fn mark(layout: &Layout, since: Option<&str>) -> Result<Option<(Mark, Stri
     let time = Timestamp::from_microsecond(client.query_one(commit, &[]).await?.try_get(0)?)?;
     // Whatever ended before this snapshot lies before this position.
     let row = client.query_one(look, &[]).await?;
-    Ok(Some((Mark { time, lsn: row.try_get::<_, &str>(1)?.parse()?, made: Instant::now() }, row.try_get(0)?)))
+    Ok(Some((Mark::new(time, row.try_get::<_, &str>(1)?.parse()?, Instant::now()), row.try_get(0)?)))
 }
 
 async fn switch(layout: &Layout) -> Result<Lsn> {

@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout};
 
 use self::queries::Answer;
 use self::slow::Slow;
+use crate::archiving::ArchiverHandle;
 use crate::local::Postgres;
 use crate::postgres::DEADLINE;
 use crate::state::status::StatusWatch;
@@ -33,13 +34,14 @@ const SLOW_PATIENCE: Duration = Duration::from_millis(40);
 struct Scraper {
     postgres: Arc<Postgres>,
     statuses: StatusWatch,
+    archiver: ArchiverHandle,
     /// For the one session. Failover may need the rest of those that are reserved for superusers.
     permit: Arc<Mutex<()>>,
     sizes: Slow,
     drills: Slow,
 }
 
-pub async fn serve(postgres: Arc<Postgres>, statuses: StatusWatch) {
+pub async fn serve(postgres: Arc<Postgres>, statuses: StatusWatch, archiver: ArchiverHandle) {
     let listener = match TcpListener::bind((postgres.pod.listen_ip(), METRICS_PORT)).await {
         Ok(listener) => listener,
         // A user's own exporter may have the port, and the database matters more.
@@ -48,7 +50,7 @@ pub async fn serve(postgres: Arc<Postgres>, statuses: StatusWatch) {
         }
     };
     let [sizes, drills] = [60, 300].map(|seconds| Slow::every(Duration::from_secs(seconds)));
-    let scraper = Arc::new(Scraper { postgres, statuses, permit: Arc::default(), sizes, drills });
+    let scraper = Arc::new(Scraper { postgres, statuses, archiver, permit: Arc::default(), sizes, drills });
     let answer = move |request: Request| {
         let (scraper, is_scrape) = (scraper.clone(), request.method() == "GET" && request.uri().path() == METRICS_PATH);
         async move {
@@ -100,7 +102,7 @@ impl Scraper {
 
     async fn session(&self, answer: oneshot::Sender<Answer>) -> Result<()> {
         let config = self.postgres.configuration.borrow().latest.clone();
-        let client = queries::connect(&self.postgres.layout, &config).await?;
+        let client = queries::connect(&self.postgres.layout, &config, self.archiver.delay()).await?;
         if answer.send(queries::quick(&client).await?).is_ok() {
             self.sizes.refresh(queries::sizes(&client)).await;
         }

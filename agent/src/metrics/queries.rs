@@ -1,5 +1,7 @@
 //! The metrics that come from PostgreSQL, under postgres_exporter's names. None has a sample for each table.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use futures::future::join_all;
 use howdah_contract::config::AgentConfig;
@@ -139,12 +141,13 @@ const QUICK: &[Query] = &[
          WHERE starts_with(slot_name, 'howdah_') AND standby LIKE '%' || split_part(application_name, ':', 1)
          GROUP BY 1",
     ),
-    // The delay is the age of the oldest finished segment that the repository lacks.
+    // The agent knows how long the unfinished segment has waited. The age of finished ones outlasts its restarts.
     gauges(
         "howdah_archive",
         0,
         "SELECT here - restart_lsn AS backlog_bytes,
-                (SELECT coalesce(extract(epoch FROM now() - min(modification)), 0) FROM pg_ls_waldir()
+                (SELECT greatest(extract(epoch FROM now() - min(modification)), current_setting('howdah.delay')::int)
+                 FROM pg_ls_waldir()
                  WHERE length(name) = 24
                    AND substr(name, 9) COLLATE \"C\" >= substr(pg_walfile_name(restart_lsn + 1), 9)
                    AND substr(name, 9) COLLATE \"C\" < substr(pg_walfile_name(here + 1), 9)) AS delay_seconds
@@ -209,9 +212,15 @@ pub struct Answer {
 }
 
 /// A scrape must not stand in a queue for a lock, nor hold up a standby's replay.
-pub async fn connect(layout: &Layout, config: &AgentConfig) -> Result<Client> {
+pub async fn connect(layout: &Layout, config: &AgentConfig, archive_delay: Duration) -> Result<Client> {
     let instances = config.instances.keys().map(String::as_str).collect::<Vec<_>>().join(",");
-    let parameters = [("lock_timeout", "200ms"), ("statement_timeout", "3s"), ("howdah.instances", &instances)];
+    let delay = archive_delay.as_secs().to_string();
+    let parameters = [
+        ("lock_timeout", "200ms"),
+        ("statement_timeout", "3s"),
+        ("howdah.instances", &instances),
+        ("howdah.delay", &delay),
+    ];
     Ok(sql::connect_with(layout, "postgres", &parameters).await?)
 }
 

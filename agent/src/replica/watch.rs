@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use howdah_archive::Segment;
+use howdah_archive::{Segment, SegmentName};
 use howdah_contract::replica::ReplicaConfig;
 use howdah_contract::repository::RepositoryConfig;
 use howdah_quorum::{Feed, Position, Repair, SystemId, Timeline};
@@ -12,7 +12,7 @@ use tokio::sync::watch::Sender;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::Client;
 
-use super::archive::Archive;
+use super::archive::{Archive, deliver_tail};
 use super::branch::{self, Signatures};
 use super::divergence::{Divergence, Timelines, divergence, objection, repair};
 use super::supply::{self, Aim, Conclusion, Supply};
@@ -25,8 +25,6 @@ use crate::problem::{Lasting, is_lasting};
 use crate::state::status::StatusWatch;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// While a repository has nothing new.
-const ARCHIVE_PERIOD: Duration = Duration::from_secs(5);
 /// A source is away for less than this when it fails over, or is demoted.
 const PATIENCE: Duration = Duration::from_secs(15);
 /// How often a source that shows no continuity is asked for one.
@@ -70,6 +68,8 @@ pub struct Watch<'a> {
     asked: Option<(Timeline, Option<Instant>)>,
     archive: Option<Archive>,
     fetched: Segment,
+    /// The unfinished segment, and how much of it is here.
+    pieced: Option<(SegmentName, u64)>,
 }
 
 impl<'a> Watch<'a> {
@@ -89,6 +89,7 @@ impl<'a> Watch<'a> {
             asked: None,
             archive: None,
             fetched,
+            pieced: None,
         }
     }
 
@@ -154,8 +155,7 @@ impl<'a> Watch<'a> {
         }
         Ok(match supply::conclude(aim, streamed, archived, here.timelines.end.lsn)? {
             Conclusion::Flowing => (Feed::Open, soon),
-            Conclusion::CaughtUp if config.connection_secret.is_some() => (Feed::Open, PERIOD),
-            Conclusion::CaughtUp => (Feed::Open, ARCHIVE_PERIOD),
+            Conclusion::CaughtUp => (Feed::Open, PERIOD),
             Conclusion::Drained(end) => (Feed::Drained(end), PERIOD),
             Conclusion::Lost(repair) => (Feed::Lost(repair), PERIOD),
             Conclusion::GivenUp => {
@@ -304,31 +304,48 @@ impl<'a> Watch<'a> {
     }
 
     async fn ask_archive(&mut self, config: &RepositoryConfig, here: &Here) -> Result<Supply> {
-        let archive = match self.archive.take().filter(Archive::is_fresh) {
+        let mut archive = match self.archive.take().filter(Archive::is_fresh) {
             Some(archive) => archive,
             None => Archive::open(config, self.postgres).await.context("spec.replicaOf.repository")?,
         };
-        let (lineage, theirs) = archive.timelines().await?;
-        let segment = |position: Position| howdah_archive::Lsn(position.lsn.0).segment();
-        let (replaying, last) = (segment(here.timelines.end), segment(theirs.end));
-        let wanted = replaying.max(self.fetched)..last.min(Segment(replaying.0 + WINDOW));
-        let supply = match self.compare(here, &archive.system_id(), &theirs, None).await {
-            Ok(Some(Supply::Lost(_))) => Ok(Supply::Lost(Repair::Clone)),
-            Ok(Some(supply)) => Ok(supply),
-            Ok(None) if wanted.start >= last => Ok(Supply::Exhausted(here.timelines.end.lsn)),
-            Ok(None) if wanted.is_empty() => Ok(Supply::Flowing),
-            Ok(None) => {
-                self.fetched = archive.deliver(self.postgres, &lineage, wanted.clone()).await?;
+        let supply = self.take_from(&mut archive, here).await;
+        self.archive = Some(archive);
+        supply
+    }
+
+    async fn take_from(&mut self, archive: &mut Archive, here: &Here) -> Result<Supply> {
+        let (extent, replayed) = (archive.extent(self.config.promote).await?, here.timelines.end.lsn);
+        let (replaying, unfinished) = (howdah_archive::Lsn(replayed.0).segment(), extent.unfinished());
+        let wanted = replaying.max(self.fetched)..unfinished.segment.min(Segment(replaying.0 + WINDOW));
+        let from = self.pieced.filter(|(name, _)| *name == unfinished).map_or(0, |(_, end)| end);
+        let tail = if wanted.start >= unfinished.segment { Some(archive.tail(&extent, from).await?) } else { None };
+        let (theirs, pieced) =
+            (extent.timelines(tail.as_ref()), tail.as_ref().map(|tail| (tail.name, tail.end().offset())));
+        match (self.compare(here, &archive.system_id(), &theirs, None).await?, tail) {
+            (Some(Supply::Lost(_)), _) => Ok(Supply::Lost(Repair::Clone)),
+            (Some(supply), _) => {
+                self.pieced = pieced.or(self.pieced);
+                Ok(supply)
+            }
+            (None, Some(tail)) if tail.is_empty() => {
+                tail.fault.map_or(Ok(Supply::Exhausted(replayed)), |fault| Err(fault.into()))
+            }
+            (None, Some(tail)) => {
+                self.pieced = None;
+                deliver_tail(self.postgres, &extent.lineage, tail).await?;
+                self.pieced = pieced;
+                Ok(if self.config.promote { Supply::Flowing } else { Supply::Exhausted(replayed) })
+            }
+            (None, None) if wanted.is_empty() => Ok(Supply::Flowing),
+            (None, None) => {
+                self.fetched = archive.deliver(self.postgres, &extent.lineage, wanted.clone()).await?;
                 match self.fetched == wanted.start {
                     false => Ok(Supply::Flowing),
-                    true if self.config.promote => Ok(Supply::Exhausted(here.timelines.end.lsn)),
+                    true if self.config.promote => Ok(Supply::Exhausted(replayed)),
                     true if archive.plan.first_segment() > self.fetched => Ok(Supply::Lost(Repair::Clone)),
                     true => Err(anyhow!("the source's repository lacks WAL, and has no backup from after the gap yet")),
                 }
             }
-            Err(error) => Err(error),
-        };
-        self.archive = Some(archive);
-        supply
+        }
     }
 }

@@ -182,7 +182,14 @@ impl Site {
         }
         let server = self.recover(settings, Some(&supply)).await?;
         // With no target, PostgreSQL takes the first record that it cannot read for the end.
-        if plan.stop == Stop::End && !supply.was_exhausted() {
+        let is_short = match plan.stop {
+            Stop::End(_) if supply.was_exhausted() => false,
+            Stop::End(last_record) if plan.tail.is_some() && supply.furthest() == plan.last_segment => {
+                Some(server.replayed().await?) <= last_record
+            }
+            stop => matches!(stop, Stop::End(_)),
+        };
+        if is_short {
             bail!(Lasting(format!(
                 "replay ended at an unreadable record in WAL segment {}, before the end of the archive. \
                  Choose an earlier target or a later backup",

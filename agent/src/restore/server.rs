@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use howdah_archive::Lsn;
 use howdah_contract::provision::Provision;
 use howdah_proto::RunResponse;
 use tokio::task::JoinSet;
@@ -16,7 +17,7 @@ use super::Site;
 use super::settings::Settings;
 use super::wal::Supply;
 use crate::copies::detach::Ledger;
-use crate::postgres::{args, datadir};
+use crate::postgres::{args, datadir, sql};
 use crate::problem::{Lasting, is_lasting};
 use crate::runner::fetch;
 use crate::storage::marker;
@@ -125,6 +126,14 @@ impl Site {
 }
 
 impl Server {
+    /// Where the last record that it replayed ends.
+    pub(super) async fn replayed(&self) -> Result<Lsn> {
+        let ask =
+            async { sql::connect(&self.layout).await?.query_one("SELECT pg_last_wal_replay_lsn()::text", &[]).await };
+        let row = timeout(STOP_DEADLINE, ask).await.context("the recovered postgres does not answer")??;
+        Ok(row.try_get::<_, &str>(0)?.parse()?)
+    }
+
     /// Keeps a copy from acting as its source. With `logins`, it also keeps the source's passwords from opening it.
     pub(super) async fn detach(&self, logins: Option<&Provision>) -> Result<()> {
         let detach = async {

@@ -123,7 +123,7 @@ impl Settings {
 fn target(stop: Stop) -> String {
     let side = |inclusive| line("recovery_target_inclusive", inclusive);
     match stop {
-        Stop::End => String::new(),
+        Stop::End(_) => String::new(),
         Stop::Consistent => line("recovery_target", "immediate"),
         Stop::Time { at, inclusive } => {
             line("recovery_target_time", at.strftime("%Y-%m-%d %H:%M:%S%.6f+00")) + &side(inclusive)

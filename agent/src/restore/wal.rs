@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use howdah_archive::{Error, Line, Lineage, Plan, SEGMENT_BYTES, Segment, SegmentName};
+use howdah_archive::{Error, Line, Lineage, Plan, SEGMENT_BYTES, Segment, SegmentName, Tail};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
@@ -52,6 +52,7 @@ impl Supply {
             lineage: plan.lineage.clone(),
             first,
             last: plan.last_segment,
+            tail: plan.tail.clone(),
             depth: (site.free_bytes().await? / SEGMENT_BYTES / 8).clamp(1, MOST_AHEAD),
             spool: site.new_scratch().await?,
             downloads: 0,
@@ -87,6 +88,7 @@ struct Service {
     lineage: Lineage,
     first: Segment,
     last: Segment,
+    tail: Option<Tail>,
     depth: u64,
     spool: PathBuf,
     downloads: u64,
@@ -193,7 +195,10 @@ impl Service {
             let path = self.spool.join(self.downloads.to_string());
             let (line, name, to) = (self.line.clone(), self.lineage.name_of(segment), path.clone());
             let mut task = JoinSet::new();
-            task.spawn(async move { download(&line, name, &to).await });
+            match self.tail.clone().filter(|tail| tail.name == name) {
+                Some(tail) => task.spawn_blocking(move || tail.write_new(&to)),
+                None => task.spawn(async move { download(&line, name, &to).await }),
+            };
             self.ahead.push_back(Download { segment, path, task });
         }
     }

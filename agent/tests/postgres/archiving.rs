@@ -256,7 +256,7 @@ async fn a_commit_is_archived_unasked_even_while_the_backups_cannot_be_read() {
         Ok(())
     })
     .await;
-    // Each new start ends a segment.
+    // Each new start stores a piece.
     assert!(cluster[0].logged("archiving WAL") < 8);
     set_mode(0o660);
     cluster.archive_where(is_restorable).await;

@@ -179,14 +179,21 @@ async fn a_replica_follows_an_archive_across_a_failover_and_drains_it_to_be_prom
     }
     replica.healthy().await;
 
+    // Its standby gets each piece from the leader, and then the rest of the segment.
+    for is_flushed in [false, false, true, false] {
+        let rows = source[source.write().await].sql(ROWS).await.unwrap();
+        if is_flushed {
+            source.flush().await;
+        }
+        replica.answers(1, ROWS, &rows).await;
+    }
     source[0].crash();
     let rows = source[source.write().await].sql(ROWS).await.unwrap();
-    source.flush().await;
     replica.answers(1, ROWS, &rows).await;
     assert_eq!(replica.record_where(|record| record.timeline == source.record().timeline).await.epoch.0, 1);
 
     let rows = source[source.write().await].sql(ROWS).await.unwrap();
-    source.flush().await;
+    source.shipped(1).await;
     source[1].crash();
     let primary = promote(&replica, config.clone()).await;
     assert_eq!(replica[primary].sql(ROWS).await.unwrap(), rows);

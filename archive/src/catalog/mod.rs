@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 pub use self::segments::Segments;
 use crate::envelope::{hex, sha256};
 use crate::layout::Layout;
-use crate::{BackupId, Damage, Error, Incarnation, Lineage, Manifest, Point, Progress, Segment, SegmentName};
+use crate::{BackupId, Damage, Error, Incarnation, Lineage, Lsn, Manifest, Point, Progress, Segment, SegmentName};
 
 /// A restore unpacks every backup of a chain, and retention can remove none of them before the last.
 const LONGEST_CHAIN: usize = 200;
@@ -182,16 +182,21 @@ impl Catalog {
         self.manifests.iter().filter(|manifest| self.flaw(manifest).is_none())
     }
 
-    /// The last segment that replay from this backup can reach.
+    /// The last whole segment that replay from this backup can reach.
     pub(crate) fn reach(&self, manifest: &Manifest) -> Segment {
         let first = manifest.start.lsn.segment();
         self.wal.run_end(first).unwrap_or(first)
     }
 
+    /// How far the archive is known to reach, whatever gaps it has.
+    pub(crate) fn end(&self) -> Option<Lsn> {
+        self.wal.last().map(Segment::end).max(self.progress.map(|progress| progress.through))
+    }
+
     /// Gaps beyond the progress do not count: segments are uploaded side by side. A later backup that no key
     /// opens stands for the WAL around it.
     pub(crate) fn reaches_end(&self, manifest: &Manifest) -> bool {
-        let end = self.progress.map(|progress| progress.through.last_segment()).or(self.wal.last());
+        let end = self.progress.map(|progress| progress.through.segment().start().last_segment()).or(self.wal.last());
         let end = end.max(self.damaged_wal.last());
         let mut later = self.manifests.iter().rev().take_while(|later| later.end.lsn > manifest.end.lsn);
         Some(self.reach(manifest)) >= end && later.all(|later| self.opens(later))

@@ -7,14 +7,14 @@ use jiff::Timestamp;
 
 use crate::line::READS_AT_ONCE;
 use crate::store::Entry;
-use crate::wal::{Quarry, Search};
+use crate::wal::{Quarry, Search, Tail};
 use crate::{
     BackupId, Catalog, Damage, Error, Line, Lineage, Lsn, Manifest, Progress, Result, Segment, Segments, Timeline,
     Window, layout,
 };
 
 /// How far back from the end of the WAL its last commit is looked for.
-const TAIL_SEGMENTS: usize = 64;
+const LAST_SEGMENTS: usize = 64;
 
 pub(crate) struct BackupIds {
     pub committed: BTreeSet<BackupId>,
@@ -25,6 +25,7 @@ pub(crate) struct BackupIds {
 #[derive(Default)]
 struct Listed {
     segments: BTreeMap<Timeline, Segments>,
+    histories: BTreeSet<Timeline>,
     bytes: u64,
 }
 
@@ -67,6 +68,7 @@ impl Line {
                 listed.segments.entry(name.timeline).or_default().insert(name.segment);
                 listed.bytes += entry.bytes;
             }
+            listed.histories.extend(Timeline::from_history_name(&entry.name));
         };
         let listed = self.store().fold(&self.layout().wal(), note).await?;
         let lineage = self.adopted(progresses.last().copied(), &listed).await?;
@@ -105,12 +107,15 @@ impl Line {
         Ok((catalog, noted))
     }
 
-    /// The lineage of the newest progress, or of later segments that continue all of it: their progress object
-    /// has been lost or is yet to be written, and to ignore them would pass old data off as the latest.
+    /// The lineage of the newest progress, or of later WAL that continues all of it: its progress object
+    /// has been lost or is yet to be written, and to ignore it would pass old data off as the latest.
     async fn adopted(&self, progress: Option<Progress>, listed: &Listed) -> Result<Lineage> {
         let (known, through) =
             progress.map_or((Timeline::FIRST, Lsn(0)), |progress| (progress.timeline, progress.through));
-        for timeline in listed.segments.keys().rev().filter(|timeline| **timeline > known) {
+        for timeline in listed.histories.iter().rev().filter(|timeline| **timeline > known) {
+            if !listed.segments.contains_key(timeline) && !self.has_pieces_on(*timeline).await? {
+                continue;
+            }
             match self.lineage(*timeline).await {
                 Ok(lineage) if progress.is_none() || lineage.contains(known, through) => return Ok(lineage),
                 Ok(_) | Err(Error::Missing { .. }) => {}
@@ -155,11 +160,25 @@ impl Line {
         Ok(())
     }
 
+    /// What follows the last whole segment that replay from this backup can reach.
+    pub(crate) async fn tail(&self, catalog: &Catalog, backup: &Manifest) -> Result<Tail> {
+        let name = catalog.lineage.name_of(catalog.reach(backup).next());
+        if catalog.damaged_wal.contains(name.segment) {
+            return Ok(Tail::empty(name, 0));
+        }
+        self.tail_or_whole(name, catalog.progress.map_or(Lsn(0), |progress| progress.through)).await
+    }
+
     /// When the last transaction ended that replay from this backup can reach.
-    pub(crate) async fn last_end(&self, catalog: &Catalog, backup: &Manifest) -> Result<Option<Timestamp>> {
-        for number in (backup.end.lsn.segment().0..=catalog.reach(backup).0).rev().take(TAIL_SEGMENTS) {
+    pub(crate) async fn last_end(
+        &self,
+        catalog: &Catalog,
+        backup: &Manifest,
+        tail: &Tail,
+    ) -> Result<Option<Timestamp>> {
+        for number in (backup.end.lsn.segment().0..=tail.reach().0).rev().take(LAST_SEGMENTS) {
             let search = Search::new(Quarry::Nothing, backup.end.lsn, catalog.incarnation.major);
-            let search = self.scan(&catalog.lineage, Segment(number)..=Segment(number), search).await?;
+            let search = self.scan(&catalog.lineage, Segment(number)..=Segment(number), tail, search).await?;
             if search.latest_end.is_some() {
                 return Ok(search.latest_end);
             }
@@ -170,7 +189,7 @@ impl Line {
     /// What can still be restored if no backup reaches the end of the archive.
     pub(crate) async fn severed_window(&self, catalog: &Catalog) -> Result<Option<Window>> {
         let Some(newest) = catalog.usable().next_back().filter(|_| catalog.window().is_none()) else { return Ok(None) };
-        let last_end = match self.last_end(catalog, newest).await {
+        let last_end = match async { self.last_end(catalog, newest, &self.tail(catalog, newest).await?).await }.await {
             Err(error) if error.is_transient() => return Err(error),
             read => read.ok().flatten(),
         };

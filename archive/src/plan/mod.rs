@@ -6,7 +6,9 @@ use jiff::Timestamp;
 
 use self::within::Miss;
 use crate::descent::{self, Descent, Life};
-use crate::{BackupId, Damage, Error, Incarnation, IncarnationId, Lineage, Lsn, Manifest, Repository, Result, Segment};
+use crate::{
+    BackupId, Damage, Error, Incarnation, IncarnationId, Lineage, Lsn, Manifest, Repository, Result, Segment, Tail,
+};
 
 /// What a restore is to reach.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,8 +41,8 @@ pub enum Target {
 /// Where replay stops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
-    /// At the end of [`Plan::last_segment`].
-    End,
+    /// At the end of [`Plan::last_segment`]. If that is the tail, its last whole record starts here.
+    End(Option<Lsn>),
     /// As soon as the data is consistent.
     Consistent,
     Time {
@@ -62,6 +64,8 @@ pub struct Plan {
     pub lineage: Lineage,
     /// Every segment from the first to this one is stored, and the stop lies within them.
     pub last_segment: Segment,
+    /// What there is of the last, unless it is whole. It is read now, since its pieces do not stay.
+    pub tail: Option<Tail>,
     pub stop: Stop,
     /// The most room that unpacking and combining the chain takes at once. WAL is not counted.
     pub needed_bytes: u64,

@@ -1,9 +1,12 @@
 //! Plans a restore from one incarnation.
 
+use std::ops::RangeInclusive;
+
 use jiff::Timestamp;
+use tokio::sync::Mutex;
 
 use super::{Goal, Plan, Stop, Target};
-use crate::wal::{Quarry, Search};
+use crate::wal::{Quarry, Search, Tail};
 use crate::{BackupId, Catalog, Damage, Error, IncarnationId, Line, Lsn, Manifest, Result, Segment};
 
 /// Why the target is not in this incarnation. It may be in another.
@@ -29,6 +32,9 @@ pub enum Miss {
     NotFound { what: String, advice: &'static str },
 }
 
+/// Beyond any that is stored.
+const LAST: Segment = Segment(u64::MAX);
+
 type Found<T> = Result<Result<T, Miss>>;
 
 struct Route {
@@ -41,6 +47,8 @@ struct Planner<'a> {
     line: Line,
     catalog: Catalog,
     goal: &'a Goal,
+    /// The one that was read last.
+    tail: Mutex<Option<Tail>>,
 }
 
 /// Goes round the damage that was `found`, and that which has been noted. A good copy may have been put back since,
@@ -59,11 +67,13 @@ pub async fn plan(line: Line, goal: &Goal, found: &[Damage]) -> Found<Plan> {
             },
         }
     }
-    let mut wary = Planner { line: line.clone(), catalog: catalog.clone(), goal };
+    let mut wary = Planner { line: line.clone(), catalog: catalog.clone(), goal, tail: Mutex::default() };
     suspects.iter().for_each(|damage| wary.catalog.condemn(damage));
     match wary.plan().await {
         Err(error) if error.is_transient() => Err(error),
-        Ok(Err(_)) | Err(_) if !suspects.is_empty() => Planner { line, catalog, goal }.plan().await,
+        Ok(Err(_)) | Err(_) if !suspects.is_empty() => {
+            Planner { line, catalog, goal, tail: Mutex::default() }.plan().await
+        }
         outcome => outcome,
     }
 }
@@ -83,7 +93,8 @@ impl Planner<'_> {
                 continue;
             }
             // Keys can have changed between the backup and the target.
-            for segment in [route.backup.start.lsn.segment(), route.last_segment] {
+            for segment in [route.backup.start.lsn.segment(), route.last_segment.min(self.catalog.reach(&route.backup))]
+            {
                 let name = self.catalog.lineage.name_of(segment);
                 match self.line.verify_segment(name).await {
                     Err(Error::Damaged { .. }) if self.catalog.wal.contains(segment) => {
@@ -97,14 +108,25 @@ impl Planner<'_> {
         };
         let uncombined = match self.uncombined(&route).await {
             Err(error) if error.is_transient() => return Err(error),
-            other => other.ok().flatten().map(|route| self.along(route).into()),
+            other => other.ok().flatten(),
         };
-        Ok(Ok(Plan { uncombined, ..self.along(route) }))
+        let tail = self.tail.lock().await.take();
+        let uncombined = uncombined.map(|route| self.along(route, tail.clone()).into());
+        Ok(Ok(Plan { uncombined, ..self.along(route, tail) }))
+    }
+
+    async fn tail(&self, backup: &Manifest) -> Result<Tail> {
+        let mut last = self.tail.lock().await;
+        match last.as_ref().filter(|tail| tail.name.segment == self.catalog.reach(backup).next()) {
+            Some(tail) => Ok(tail.clone()),
+            None => Ok(last.insert(self.line.tail(&self.catalog, backup).await?).clone()),
+        }
     }
 
     async fn uncombined(&self, route: &Route) -> Result<Option<Route>> {
-        let reaches =
-            |full: &&Manifest| self.catalog.flaw(full).is_none() && self.catalog.reach(full) >= route.last_segment;
+        let reaches = |full: &&Manifest| {
+            self.catalog.flaw(full).is_none() && self.catalog.reach(full) == self.catalog.reach(&route.backup)
+        };
         let Some(full) = self.catalog.ancestry(&route.backup).skip(1).last().filter(reaches) else { return Ok(None) };
         match route.stop {
             Stop::Consistent => self.replaying_to(full, route.backup.end.lsn).await,
@@ -112,12 +134,13 @@ impl Planner<'_> {
         }
     }
 
-    fn along(&self, Route { backup, last_segment, stop }: Route) -> Plan {
+    fn along(&self, Route { backup, last_segment, stop }: Route, tail: Option<Tail>) -> Plan {
         let (incarnation, lineage) = (self.catalog.incarnation.clone(), self.catalog.lineage.clone());
         let chain: Vec<Manifest> = self.catalog.chain(&backup).into_iter().flatten().cloned().collect();
         let scratch = chain.iter().filter(|_| chain.len() > 1).map(|link| link.data_bytes);
         let needed_bytes = scratch.fold(backup.restored_bytes, u64::saturating_add);
-        Plan { incarnation, chain, lineage, last_segment, stop, needed_bytes, uncombined: None }
+        let tail = tail.filter(|tail| tail.name.segment == last_segment);
+        Plan { incarnation, chain, lineage, last_segment, tail, stop, needed_bytes, uncombined: None }
     }
 
     async fn route(&self) -> Found<Route> {
@@ -132,10 +155,7 @@ impl Planner<'_> {
         let backups: Vec<&Manifest> = self.catalog.usable().filter(|manifest| self.allows(&manifest.id)).collect();
         let (Some(oldest), Some(newest)) = (backups.first(), backups.last()) else { return self.none_usable() };
         match &self.goal.target {
-            Target::Latest | Target::Backup(_) if self.catalog.reaches_end(newest) => {
-                Ok(Ok(Route { backup: (*newest).clone(), last_segment: self.catalog.reach(newest), stop: Stop::End }))
-            }
-            Target::Latest | Target::Backup(_) => Err(self.gap("the latest commit", newest).await?),
+            Target::Latest | Target::Backup(_) => self.to_end(newest).await.map(Ok),
             Target::Time(at) => match backups.iter().rfind(|manifest| manifest.finished <= *at) {
                 Some(backup) => self.to_time(backup, *at).await,
                 None => self.too_early(at, oldest.finished, |manifest| manifest.finished <= *at),
@@ -192,6 +212,20 @@ impl Planner<'_> {
         }
     }
 
+    async fn to_end(&self, backup: &Manifest) -> Result<Route> {
+        let tail = self.tail(backup).await?;
+        if !self.is_gapless(backup, &tail) {
+            return Err(self.gap("the latest commit", backup).await?);
+        }
+        let last_record = tail.search(Search::new(Quarry::Nothing, Lsn(0), self.catalog.incarnation.major)).last_record;
+        Ok(Route { backup: backup.clone(), last_segment: tail.reach(), stop: Stop::End(last_record) })
+    }
+
+    /// Whether replay from this backup gets to the end of the archive.
+    fn is_gapless(&self, backup: &Manifest, tail: &Tail) -> bool {
+        self.catalog.reaches_end(backup) && tail.fault.is_none()
+    }
+
     async fn to_backup(&self, name: &str) -> Found<Route> {
         let by_id = self.catalog.ids().find(|id| id.as_str() == name);
         let by_name = self
@@ -237,7 +271,7 @@ impl Planner<'_> {
 
     /// Stops before the first record from `at` on.
     async fn replaying_to(&self, backup: &Manifest, at: Lsn) -> Result<Option<Route>> {
-        let next = self.scan(at.segment(), self.catalog.reach(backup), Quarry::AnyRecord, at).await?.found;
+        let next = self.scan(backup, at.segment()..=LAST, Quarry::AnyRecord, at).await?.found;
         let stop = Stop::Lsn { at, inclusive: false };
         Ok(next.map(|(_, last_segment)| Route { backup: backup.clone(), last_segment, stop }))
     }
@@ -249,10 +283,11 @@ impl Planner<'_> {
 
     /// PostgreSQL stops at a time only when it meets a transaction that ended after it.
     async fn to_time(&self, backup: &Manifest, at: Timestamp) -> Found<Route> {
-        let whole = self.catalog.reaches_end(backup);
+        let tail = self.tail(backup).await?;
+        let whole = self.is_gapless(backup, &tail);
         let marked = self.catalog.progress.and_then(|progress| progress.time).filter(|_| whole);
         if marked < Some(at) {
-            let last_end = self.line.last_end(&self.catalog, backup).await?;
+            let last_end = self.line.last_end(&self.catalog, backup, &tail).await?;
             if last_end <= Some(at) && !whole {
                 return Err(self.gap(&at.to_string(), backup).await?);
             } else if last_end <= Some(at) {
@@ -261,20 +296,17 @@ impl Planner<'_> {
             }
         }
         let stop = Stop::Time { at, inclusive: self.goal.inclusive };
-        Ok(Ok(Route { backup: backup.clone(), last_segment: self.catalog.reach(backup), stop }))
+        Ok(Ok(Route { backup: backup.clone(), last_segment: tail.reach(), stop }))
     }
 
     async fn to_lsn(&self, backup: &Manifest, at: Lsn) -> Found<Route> {
-        let reach = self.catalog.reach(backup);
-        if let Some((_, last_segment)) = self.scan(at.segment(), reach, Quarry::AnyRecord, at).await?.found {
+        let tail = self.tail(backup).await?;
+        if let Some((_, last_segment)) = self.scan(backup, at.segment()..=LAST, Quarry::AnyRecord, at).await?.found {
             let stop = Stop::Lsn { at, inclusive: self.goal.inclusive };
             Ok(Ok(Route { backup: backup.clone(), last_segment, stop }))
-        } else if self.catalog.reaches_end(backup) || Some(at.segment()) > self.catalog.wal.last() {
-            let last = self.catalog.wal.last().unwrap_or(reach);
-            Ok(Err(Miss::TooLate {
-                target: at.to_string(),
-                latest: format!("the last record before {}", at.min(last.end())),
-            }))
+        } else if self.is_gapless(backup, &tail) || Some(at) >= self.catalog.end() {
+            let end = self.catalog.end().map_or(tail.end(), |end| end.max(tail.end()));
+            Ok(Err(Miss::TooLate { target: at.to_string(), latest: format!("the last record before {}", at.min(end)) }))
         } else {
             Err(self.gap(&at.to_string(), backup).await?)
         }
@@ -282,10 +314,10 @@ impl Planner<'_> {
 
     /// Searches what follows the newest backup first, and then the stretch between each backup and the next.
     async fn to_record(&self, backups: &[&Manifest], quarry: Quarry, inclusive: bool) -> Result<Option<Route>> {
-        let mut limit = Segment(u64::MAX);
+        let mut limit = LAST;
         for backup in backups.iter().rev() {
-            let (first, last) = (backup.start.lsn.segment(), self.catalog.reach(backup).min(limit));
-            if let Some((at, last_segment)) = self.scan(first, last, quarry.clone(), backup.end.lsn).await?.found {
+            let run = backup.start.lsn.segment()..=limit;
+            if let Some((at, last_segment)) = self.scan(backup, run, quarry.clone(), backup.end.lsn).await?.found {
                 return Ok(Some(Route { backup: (*backup).clone(), last_segment, stop: Stop::Lsn { at, inclusive } }));
             }
             limit = backup.end.lsn.segment().next();
@@ -293,9 +325,10 @@ impl Planner<'_> {
         Ok(None)
     }
 
-    async fn scan(&self, first: Segment, last: Segment, quarry: Quarry, from: Lsn) -> Result<Search> {
+    /// Those of the segments that replay from this backup can reach.
+    async fn scan(&self, backup: &Manifest, run: RangeInclusive<Segment>, quarry: Quarry, from: Lsn) -> Result<Search> {
         let search = Search::new(quarry, from, self.catalog.incarnation.major);
-        self.line.scan(&self.catalog.lineage, first..=last, search).await
+        self.line.scan(&self.catalog.lineage, run, &self.tail(backup).await?, search).await
     }
 
     async fn gap(&self, target: &str, backup: &Manifest) -> Result<Error> {
@@ -310,14 +343,21 @@ impl Planner<'_> {
         if let Some(objection) = later.and_then(|manifest| self.catalog.objection(&manifest.id)) {
             return Ok(objection);
         }
-        let missing = self.catalog.lineage.name_of(self.catalog.reach(backup).next());
-        let before = match self.line.last_end(&self.catalog, backup).await? {
+        let tail = self.tail(backup).await?;
+        let missing = tail.name;
+        let before = match self.line.last_end(&self.catalog, backup, &tail).await? {
             Some(time) => format!("a time before {time}"),
             None => format!("backup {}", backup.id),
         };
         let after = self.catalog.usable().find(|manifest| manifest.start.lsn.segment() > missing.segment);
         let after = after.map(|manifest| format!(", or a time from {} on", manifest.finished)).unwrap_or_default();
-        let fate = if self.catalog.damaged_wal.contains(missing.segment) { "damaged" } else { "missing" };
+        let fate = match tail.fault {
+            Some(locked @ Error::WrongKey { .. }) => return Ok(locked),
+            Some(Error::Damaged { .. }) => "damaged",
+            _ if self.catalog.damaged_wal.contains(missing.segment) => "damaged",
+            _ if tail.is_empty() => "missing",
+            _ => "incomplete",
+        };
         Ok(Error::Impossible(format!(
             "the archive has a gap between backup {} and {target}: WAL segment {missing} is {fate}. Set the target \
              to {before}{after}",

@@ -120,10 +120,15 @@ impl Cloud {
         Ok(true)
     }
 
-    /// One page of a listing, which may be empty, and the token of the next.
-    pub async fn page(&self, folder: &str, page_token: Option<String>) -> Result<(Children, Option<String>)> {
+    /// One page of the listing of the names that begin with `stem`, which may be empty, and the token of the next.
+    pub async fn page(
+        &self,
+        folder: &str,
+        stem: &str,
+        page_token: Option<String>,
+    ) -> Result<(Children, Option<String>)> {
         let path = self.path(folder);
-        let prefix = Some(format!("{path}/")).filter(|prefix| prefix != "/");
+        let prefix = Some(format!("{path}/{stem}")).filter(|prefix| prefix != "/");
         let options = PaginatedListOptions { delimiter: Some("/".into()), page_token, ..Default::default() };
         let listed = self.store.list_paginated(prefix.as_deref(), options).await;
         let listed = listed.map_err(|error| self.explain("list", &error))?;

@@ -192,7 +192,7 @@ impl Store {
             Backend::Cloud(cloud) => cloud,
             Backend::Folder(root) => return retry(Duration::ZERO, || within(ANSWER, root.children(folder))).await,
         };
-        let (mut pages, mut all) = (pages(cloud, folder), Children::default());
+        let (mut pages, mut all) = (pages(cloud, folder, ""), Children::default());
         while let Some(page) = pages.try_next().await? {
             all.folders.extend(page.folders);
             all.objects.extend(page.objects);
@@ -205,7 +205,7 @@ impl Store {
     /// Visits the objects of a folder that holds no folders, in any order, without holding the listing.
     pub async fn fold<T: Default>(&self, folder: &str, visit: impl Fn(&mut T, Entry)) -> Result<T> {
         self.relisting(|| async {
-            let (mut entries, mut sum) = (self.list(folder), T::default());
+            let (mut entries, mut sum) = (self.list(folder, ""), T::default());
             while let Some(entry) = entries.try_next().await? {
                 visit(&mut sum, entry);
             }
@@ -214,9 +214,21 @@ impl Store {
         .await
     }
 
+    /// What `pick` makes of the names that begin with `stem`, for at most `most` of them.
+    pub async fn select<T>(
+        &self,
+        folder: &str,
+        stem: &str,
+        most: usize,
+        pick: fn(&str) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let picked = move |entry: Entry| std::future::ready(Ok(pick(&entry.name)));
+        self.relisting(|| self.list(folder, stem).try_filter_map(picked).take(most).try_collect()).await
+    }
+
     /// In a bucket, the object whose name sorts first.
     pub async fn first(&self, folder: &str) -> Result<Option<Entry>> {
-        self.relisting(|| async { self.list(folder).try_next().await }).await
+        self.relisting(|| async { self.list(folder, "").try_next().await }).await
     }
 
     /// A folder's listing starts over after a failure. A bucket's has tried its page again already.
@@ -227,14 +239,15 @@ impl Store {
         }
     }
 
-    fn list<'a>(&'a self, folder: &'a str) -> BoxStream<'a, Result<Entry>> {
+    fn list<'a>(&'a self, folder: &'a str, stem: &'a str) -> BoxStream<'a, Result<Entry>> {
         match &self.backend {
             Backend::Cloud(cloud) => {
-                pages(cloud, folder).map_ok(|page| stream::iter(page.objects).map(Ok)).try_flatten().boxed()
+                pages(cloud, folder, stem).map_ok(|page| stream::iter(page.objects).map(Ok)).try_flatten().boxed()
             }
             Backend::Folder(root) => stream::try_unfold(root.list(folder), |mut entries| async {
                 Ok(within(ANSWER, entries.try_next()).await?.map(|entry| (entry, entries)))
             })
+            .try_filter(move |entry| std::future::ready(entry.name.starts_with(stem)))
             .boxed(),
         }
     }
@@ -274,7 +287,7 @@ impl Store {
     /// Deletes some of the objects of a folder that holds no folders, and counts them.
     pub async fn delete_where(&self, folder: &str, doomed: impl Fn(&Entry) -> bool) -> Result<u64> {
         self.relisting(|| async {
-            let (mut entries, mut batch, mut count) = (self.list(folder), Vec::new(), 0);
+            let (mut entries, mut batch, mut count) = (self.list(folder, ""), Vec::new(), 0);
             while let Some(entry) = entries.try_next().await? {
                 if doomed(&entry) {
                     batch.push(format!("{folder}/{}", entry.name));
@@ -304,10 +317,10 @@ impl Store {
 }
 
 /// Each page has its own deadline and attempts, since many may hold nothing but delete markers.
-fn pages<'a>(cloud: &'a Cloud, folder: &'a str) -> BoxStream<'a, Result<Children>> {
+fn pages<'a>(cloud: &'a Cloud, folder: &'a str, stem: &'a str) -> BoxStream<'a, Result<Children>> {
     let pages = stream::try_unfold(Some(None), move |next: Option<Option<String>>| async move {
         let Some(token) = next else { return Ok(None) };
-        let (page, next) = retry(Duration::ZERO, || within(ANSWER, cloud.page(folder, token.clone()))).await?;
+        let (page, next) = retry(Duration::ZERO, || within(ANSWER, cloud.page(folder, stem, token.clone()))).await?;
         if next.is_some() && next == token {
             return Err(Error::Unavailable("the store's listing does not move on. Check the store".to_owned()));
         }

@@ -1,8 +1,10 @@
 //! WAL segments on their way in and out. On its way out, only the compressed form of one is held in memory.
 
 mod page;
+mod pieces;
 mod record;
 mod search;
+mod tail;
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
@@ -15,14 +17,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use self::page::{Inspector, PAGE_BYTES};
+use self::page::Inspector;
 use crate::buffer::blocking;
 use crate::envelope::{self, Label, Opened, roomy};
 use crate::line::not_there_yet;
 use crate::store::temporary_beside;
-use crate::{Damage, Error, Line, Lineage, Result, SEGMENT_BYTES, Segment, SegmentName};
+use crate::{Damage, Error, Line, Lineage, Lsn, Result, SEGMENT_BYTES, Segment, SegmentName};
 
 pub(crate) use self::search::{Quarry, Search};
+pub use self::tail::Tail;
 
 /// One zstd block.
 const CHUNK_BYTES: usize = 128 << 10;
@@ -108,14 +111,30 @@ impl Line {
         blocking(move || stored.unpack(|_| Ok(()))).await
     }
 
-    /// Reads these segments until the search is over.
+    /// A segment that a listing lacked: its pieces, or all of it if it has been finished since and they are gone.
+    pub(crate) async fn tail_or_whole(&self, name: SegmentName, promised: Lsn) -> Result<Tail> {
+        let tail = self.get_tail(name, 0, promised).await?;
+        let Some(stored) = self.download(name).await? else { return Ok(tail) };
+        blocking(move || {
+            let mut bytes = Vec::with_capacity(SEGMENT_BYTES as usize);
+            stored.unpack(|chunk| {
+                bytes.extend_from_slice(chunk);
+                Ok(())
+            })?;
+            Ok(Tail::whole(name, bytes))
+        })
+        .await
+    }
+
+    /// Reads these segments until the search is over. The last may be the tail's.
     pub(crate) async fn scan(
         &self,
         lineage: &Lineage,
         run: RangeInclusive<Segment>,
+        tail: &Tail,
         mut search: Search,
     ) -> Result<Search> {
-        let downloads = stream::iter(run.start().0..=run.end().0);
+        let downloads = stream::iter(run.start().0..run.end().next().min(tail.name.segment).0);
         let mut downloads =
             downloads.map(|number| self.download_needed(lineage.name_of(Segment(number)))).buffered(SCAN_AHEAD);
         while !search.is_over()
@@ -130,7 +149,7 @@ impl Line {
             })
             .await?;
         }
-        Ok(search)
+        Ok(if run.contains(&tail.name.segment) && !search.is_over() { tail.search(search) } else { search })
     }
 
     async fn download(&self, name: SegmentName) -> Result<Option<Stored>> {
@@ -150,9 +169,7 @@ fn read_segment(name: SegmentName, system_id: u64, path: &Path, buffer: &mut Vec
     if read.map_err(|error| Error::local("read", path, &error))? as u64 != SEGMENT_BYTES {
         return Err(Error::NotTheSegment { name: name.to_string(), why: "its size is not 16 MiB".to_owned() });
     }
-    let mut inspector = Inspector::new(name, system_id);
-    let inspected = buffer.as_chunks::<PAGE_BYTES>().0.iter().try_for_each(|page| inspector.inspect(page));
-    inspected.map_err(|why| Error::NotTheSegment { name: name.to_string(), why })
+    Inspector::new(name, system_id, 0).inspect_all(buffer)
 }
 
 /// A segment as the repository has it.

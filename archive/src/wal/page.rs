@@ -1,6 +1,6 @@
 //! The headers of WAL pages, as PostgreSQL 14 to 18 write them.
 
-use crate::{Lsn, SEGMENT_BYTES, SegmentName};
+use crate::{Error, Lsn, SEGMENT_BYTES, SegmentName};
 
 pub const PAGE_BYTES: usize = 8192;
 const CONTINUES_RECORD: u16 = 1;
@@ -45,11 +45,17 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    pub fn new(name: SegmentName, system_id: u64) -> Self {
-        Self { name, system_id, next: name.segment.start(), in_padding: false }
+    /// The first page is the one at `offset`.
+    pub fn new(name: SegmentName, system_id: u64, offset: u64) -> Self {
+        Self { name, system_id, next: name.segment.at(offset), in_padding: false }
     }
 
-    pub fn inspect(&mut self, page: &Page) -> Result<(), String> {
+    pub fn inspect_all(mut self, pages: &[u8]) -> crate::Result<()> {
+        let inspected = pages.as_chunks().0.iter().try_for_each(|page| self.inspect(page));
+        inspected.map_err(|why| Error::NotTheSegment { name: self.name.to_string(), why })
+    }
+
+    fn inspect(&mut self, page: &Page) -> Result<(), String> {
         let (expected, found) = (self.next, address(page));
         self.next = Lsn(expected.0.saturating_add(PAGE_BYTES as u64));
         if expected == self.name.segment.start() {

@@ -13,7 +13,7 @@ pub enum Quarry {
     /// The last of this name.
     RestorePoint(String),
     AnyRecord,
-    /// Nothing: the search is for [`Search::latest_end`].
+    /// Nothing: the search is for [`Search::latest_end`] or [`Search::last_record`].
     Nothing,
 }
 
@@ -26,12 +26,22 @@ pub struct Search {
     pub found: Option<(Lsn, Segment)>,
     /// The latest time at which a transaction ended.
     pub latest_end: Option<Timestamp>,
+    /// Where the last whole record starts.
+    pub last_record: Option<Lsn>,
 }
 
 impl Search {
     /// Records that start before `from` only teach it the epoch of transaction ids.
     pub fn new(quarry: Quarry, from: Lsn, major: u32) -> Self {
-        Self { quarry, from, reader: Reader::new(major), next_xid: None, found: None, latest_end: None }
+        Self {
+            quarry,
+            from,
+            reader: Reader::new(major),
+            next_xid: None,
+            found: None,
+            latest_end: None,
+            last_record: None,
+        }
     }
 
     pub fn is_over(&self) -> bool {
@@ -46,6 +56,7 @@ impl Search {
             if start < self.from {
                 return;
             }
+            self.last_record = Some(start);
             if let Record::End { time, .. } = record {
                 self.latest_end = self.latest_end.max(Some(time));
             }

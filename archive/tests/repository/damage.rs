@@ -31,7 +31,7 @@ async fn a_damaged_backup_is_replaced_gone_round_and_no_reason_to_remove_another
     let by_name = Goal { target: Target::Backup(newest.name.clone()), ..Goal::default() };
     let pinned = |goal: &Goal| Goal { backup: Some(newest.id.clone()), ..goal.clone() };
     let its_end = Stop::Lsn { at: newest.end.lsn, inclusive: false };
-    let goals = [(Goal::default(), Stop::End), (by_name, its_end)];
+    let goals = [(Goal::default(), Stop::End(None)), (by_name, its_end)];
     for (goal, stop) in goals.iter().flat_map(|(goal, stop)| [(goal.clone(), *stop), (pinned(goal), *stop)]) {
         let first = repository.plan(&goal, None).await.unwrap();
         let second = repository.plan_round(&first, &goal, &found).await.unwrap();

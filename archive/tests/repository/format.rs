@@ -14,6 +14,7 @@ async fn the_layout_stays_as_it_is() {
     let line = line(&open(&access), "5f3a9c0d41e8b276", 1, Some("0b7e44c19a3d5f02")).await;
     line.put_history(Timeline(2), b"1\t0/1000000\tno recovery target specified\n").await.unwrap();
     archive(&line, 2, [2]).await;
+    line.put_piece(Piece { name: name(2, 3), start: 0, end: 80 }, segment(name(2, 3), &[]).path()).await.unwrap();
     let manifest = backup(&line, 2, 2, None).await;
     let mut listing = String::new();
     for (path, bytes) in files(root.path()) {

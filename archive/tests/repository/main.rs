@@ -12,6 +12,7 @@ mod clouds;
 mod damage;
 mod format;
 mod harness;
+mod pieces;
 mod planning;
 mod postgres;
 mod pruning;

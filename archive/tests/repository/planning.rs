@@ -52,7 +52,7 @@ async fn a_target_is_reached_across_a_failover_or_refused_with_the_remedy() {
         assert_eq!(route(goal(target)).await.as_deref(), Ok(expected));
     }
     for (target, stop) in [
-        (Target::Latest, Stop::End),
+        (Target::Latest, Stop::End(None)),
         (Target::Backup("at-4".into()), Stop::Lsn { at: incremental.end.lsn, inclusive: false }),
     ] {
         let plan = repository.plan(&goal(target), None).await.unwrap();

@@ -4,7 +4,7 @@ use howdah_contract::backup_settings::BackupSettings;
 use howdah_contract::config::{AgentConfig, CONFIG_FORMAT, Identity};
 use howdah_contract::network::DEFAULT_MAX_LAG;
 use howdah_contract::pod::{CONFIG_KEY, POOL_KEY};
-use howdah_contract::repository::ArchiveConfig;
+use howdah_contract::repository::{ArchiveConfig, DEFAULT_ARCHIVE_DELAY};
 use howdah_contract::settings::DEFAULT_MAX_REPLAY;
 use howdah_crds::names;
 use howdah_crds::network_spec::Route;
@@ -35,8 +35,11 @@ fn agent_config(view: &View, shared: &Shared, final_flush: Option<&str>) -> Agen
     let full_name = format!("{}/{}", view.snapshot.namespace, view.name());
     let address = |peer: &&Instance| (peer.name.clone(), format!("{}.{domain}", names::pod(&peer.name)));
     let restart = shared.restart.zip(view.leadership.epoch());
-    let archive =
-        |backup: &BackupSettings| ArchiveConfig { repository: backup.repository.clone(), cluster: full_name.clone() };
+    let archive = |backup: &BackupSettings| ArchiveConfig {
+        delay_millis: (backup.archive_delay != DEFAULT_ARCHIVE_DELAY)
+            .then_some(backup.archive_delay.as_millis() as u64),
+        ..ArchiveConfig::new(backup.repository.clone(), full_name.clone())
+    };
     AgentConfig {
         format: CONFIG_FORMAT,
         instances: shared.peers.iter().map(address).collect(),

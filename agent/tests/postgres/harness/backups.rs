@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use howdah_agent::job::{Job, JobPlane, Programs};
 use howdah_agent::{Layout, SecretData, SecretSource};
-use howdah_archive::{Access, Catalog, Line, Repository};
+use howdah_archive::{Access, Catalog, Line, Lsn, Piece, Repository, SegmentName, Timeline};
 use howdah_contract::config::AgentConfig;
 use howdah_contract::job::{Drill, JobConfig, Origin, Task, library_parameters};
 use howdah_contract::report::Archive;
@@ -31,7 +31,7 @@ pub fn repository() -> RepositoryConfig {
 
 /// For [`Cluster::new`]. The volume is large enough for slots to keep 16 segments.
 pub fn archived(config: &mut AgentConfig) {
-    config.archive = Some(ArchiveConfig { repository: repository(), cluster: "test/db".to_owned() });
+    config.archive = Some(ArchiveConfig::new(repository(), "test/db".to_owned()));
     config.volume_bytes = 1 << 30;
 }
 
@@ -161,6 +161,23 @@ impl Cluster {
     /// Waits until the repository holds every commit so far.
     pub async fn flush(&self) {
         eventually("a flush", async || Ok(self[self.routed()?].agent().await?.flush(FlushRequest {}).await?)).await;
+    }
+
+    /// Waits, with no flush, until the repository holds the primary's WAL so far. Returns the segment in which that ends.
+    pub async fn shipped(&self, primary: usize) -> SegmentName {
+        let end: Lsn = self[primary].sql("SELECT pg_current_wal_flush_lsn()").await.unwrap().parse().unwrap();
+        let name = SegmentName { timeline: Timeline(self.record().timeline.0), segment: end.last_segment() };
+        let (line, folder) = (self.line(), self.repository_folder().join(&self.record().archived_as().0));
+        eventually("the last piece", async || {
+            let pieces = fs::read_dir(folder.join("pieces"))?.flatten();
+            let pieces = pieces.filter_map(|entry| entry.path().file_stem()?.to_str()?.parse::<Piece>().ok());
+            let reach = pieces.filter(|piece| piece.name == name).map(Piece::end_lsn).max();
+            let is_noted = line.get_progress(name.timeline).await?.is_some();
+            (is_noted && (reach >= Some(end) || line.has_segment(name).await?))
+                .then_some(name)
+                .context("it is not there")
+        })
+        .await
     }
 
     /// Waits until the primary says such a thing of the repository.

@@ -53,7 +53,7 @@ pub async fn are_named_and_never_give_a_database(source: &Cluster, full: &str, e
     let restoring = copy.register.config.borrow().clone();
     copy.register.config.send_modify(|config| {
         config.bootstrap = Bootstrap::InitdbIfNew;
-        config.archive = Some(ArchiveConfig { repository: repository_of(source), cluster: "test/db".to_owned() });
+        config.archive = Some(ArchiveConfig::new(repository_of(source), "test/db".to_owned()));
     });
     copy[0].start();
     refuses(&copy, "Set spec.bootstrap to `restore: {}` to get that data back, or to `initdb: {}`").await;

@@ -1,6 +1,7 @@
 //! Data comes back: by a restore, a clone, a drill, and by hand. Making a source takes long, so each serves many checks.
 
 mod copies;
+mod disaster;
 mod drills;
 mod faults;
 mod harmless;
