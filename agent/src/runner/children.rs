@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use howdah_proto::{RunRequest, RunResponse, RunnerState, StartRequest};
+use nix::sys::signal::{SIGHUP, SigSet, SigmaskHow};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
@@ -126,7 +127,10 @@ impl Children {
                 .stdout(writer.try_clone()?)
                 .stderr(writer)
                 .process_group(0);
-            table.postgres = Some(Pid::from_child(&command.spawn()?));
+            // A reload would kill a postgres that has no handler for it yet. Blocked, it waits until there is one.
+            let mask = SigSet::from(SIGHUP).thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(io::Error::from)?;
+            let spawned = command.spawn().map(|child| table.postgres = Some(Pid::from_child(&child)));
+            spawned.and(mask.thread_set_mask().map_err(io::Error::from))?;
             if let Some(bytes) = request.process_memory_bytes {
                 // It counts no shared memory, and each backend inherits it.
                 let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };

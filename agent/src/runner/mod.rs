@@ -1,7 +1,7 @@
 //! The first process of the PostgreSQL container. It starts, signals and reaps, and decides nothing.
 
 mod children;
-pub(crate) mod client;
+pub mod client;
 pub mod fetch;
 pub mod forward;
 pub(crate) mod log;
@@ -52,7 +52,7 @@ impl RunnerKind {
         }
     }
 
-    pub(crate) fn socket(self, layout: &Layout) -> PathBuf {
+    pub fn socket(self, layout: &Layout) -> PathBuf {
         layout.run.join(if self == Self::Old { "old-runner.sock" } else { "runner.sock" })
     }
 }

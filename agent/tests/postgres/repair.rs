@@ -3,6 +3,8 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
+use howdah_agent::runner::RunnerKind;
+use howdah_agent::runner::client::Runner;
 use howdah_contract::report::ProblemKind;
 use howdah_crds::durability::Durability;
 use rustix::process::{Pid, Signal, kill_process};
@@ -55,6 +57,26 @@ async fn half_a_rewind_is_never_started_and_is_cloned_from_the_next_primary() {
     cluster[source].start();
     cluster.assert_nothing_lost().await;
     assert_eq!(cluster[0].sql("SELECT count(*) FROM t WHERE v = -1").await.unwrap(), "0");
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run ./dev test unit"]
+async fn a_reload_at_the_instant_of_a_start_does_not_kill_postgres() {
+    let mut cluster = Cluster::running(1, |_| {}).await;
+    cluster[0].kill_agent();
+    let layout = &cluster[0].layout;
+    let runner = Runner::connect(RunnerKind::Sole.socket(layout));
+    let config_file = format!("--config-file={}", layout.run.join("postgresql.conf").display());
+    runner.until(|_| true).await.unwrap();
+    for _ in 0..3 {
+        runner.stop(howdah_quorum::Shutdown::Clean).await.unwrap();
+        runner
+            .start(vec!["-D".to_owned(), layout.data().display().to_string(), config_file.clone()], None)
+            .await
+            .unwrap();
+        runner.signal(Signal::HUP).await.unwrap();
+        cluster.answers(0, "SELECT 1", "1").await;
+    }
 }
 
 #[tokio::test]
