@@ -63,6 +63,52 @@ spec:
                 description: WAL archiving, scheduled backups, retention and restore drills. Only repository is required.
                 nullable: true
                 properties:
+                  archiveDelay:
+                    description: 'The longest that a commit waits to reach the repository, and so what losing every volume costs: from 2s to 10m. A longer one saves requests. Unset, it is 2s.'
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                  keep:
+                    description: The backups that stay when they are older than the retention. Each restores to its own end.
+                    nullable: true
+                    properties:
+                      daily:
+                        description: For how many days one backup each is kept.
+                        format: int32
+                        maximum: 1000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      held:
+                        description: The names or ids of backups that are never removed. While one names no backup, none at all is.
+                        items:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        maxItems: 100
+                        type: array
+                      monthly:
+                        description: For how many months one backup each is kept.
+                        format: int32
+                        maximum: 1000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      weekly:
+                        description: For how many weeks one backup each is kept.
+                        format: int32
+                        maximum: 1000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      yearly:
+                        description: For how many years one backup each is kept.
+                        format: int32
+                        maximum: 1000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                    type: object
                   podTemplate:
                     description: A partial pod template that is merged into each Job's pod. The containers are "job" and, under initContainers, "install".
                     type: object
@@ -95,6 +141,11 @@ spec:
                       endpoint:
                         description: The address of a store other than the cloud's own, such as `https://s3.example.com`.
                         maxLength: 512
+                        nullable: true
+                        type: string
+                      kmsKey:
+                        description: The id, alias or ARN of the KMS key with which S3 is to encrypt each new object.
+                        maxLength: 2048
                         nullable: true
                         type: string
                       pathStyle:
@@ -269,6 +320,11 @@ spec:
                     description: Restores from a repository.
                     nullable: true
                     properties:
+                      asOf:
+                        description: Reads a versioned S3 bucket as it was at this time, whatever has been deleted or overwritten since. It is written like target.time.
+                        maxLength: 64
+                        nullable: true
+                        type: string
                       fromBackup:
                         description: The id of the backup to start from. Unset, it is the newest that ends before the target.
                         maxLength: 253
@@ -315,6 +371,11 @@ spec:
                           endpoint:
                             description: The address of a store other than the cloud's own, such as `https://s3.example.com`.
                             maxLength: 512
+                            nullable: true
+                            type: string
+                          kmsKey:
+                            description: The id, alias or ARN of the KMS key with which S3 is to encrypt each new object.
+                            maxLength: 2048
                             nullable: true
                             type: string
                           pathStyle:
@@ -780,7 +841,7 @@ spec:
                 properties:
                   backups:
                     default: Retain
-                    description: Retain, or Delete this cluster's backups from the repository. They are kept when the namespace is deleted.
+                    description: Retain, or Delete this cluster's backups from the repository. They are kept when the namespace is deleted, or one is held.
                     enum:
                     - Retain
                     - Delete
@@ -965,6 +1026,11 @@ spec:
                       endpoint:
                         description: The address of a store other than the cloud's own, such as `https://s3.example.com`.
                         maxLength: 512
+                        nullable: true
+                        type: string
+                      kmsKey:
+                        description: The id, alias or ARN of the KMS key with which S3 is to encrypt each new object.
+                        maxLength: 2048
                         nullable: true
                         type: string
                       pathStyle:
@@ -1487,7 +1553,7 @@ spec:
                     nullable: true
                     type: string
                   stored:
-                    description: The backups in the repository that can be restored, newest first, and at most 30.
+                    description: 'The backups in the repository that can be restored, newest first: the last 30, and up to 120 that spec.backup.keep keeps.'
                     items:
                       properties:
                         finished:
@@ -1497,6 +1563,17 @@ spec:
                         id:
                           description: Its name in the repository.
                           type: string
+                        keptAs:
+                          description: 'Why it outlasts the retention: Held, Yearly, Monthly, Weekly or Daily.'
+                          items:
+                            enum:
+                            - Held
+                            - Yearly
+                            - Monthly
+                            - Weekly
+                            - Daily
+                            type: string
+                          type: array
                         name:
                           description: That of its PostgresBackup, which may be gone.
                           type: string

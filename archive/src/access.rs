@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use jiff::Timestamp;
+
 /// The data of a Secret.
 pub type Entries = BTreeMap<String, Vec<u8>>;
 
@@ -16,6 +18,10 @@ pub struct Access {
     /// Unset, buckets are in the path with an `endpoint`, and in the host name without.
     pub path_style: Option<bool>,
     pub checksum: Checksum,
+    /// The key with which S3 is to encrypt each object.
+    pub kms_key: Option<String>,
+    /// A versioned S3 bucket is read as it was then, and not written to.
+    pub as_of: Option<Timestamp>,
     /// Unset, the pod's cloud identity is used.
     pub credentials: Option<Entries>,
     /// Certificates to trust beside the system's, as PEM. Other blocks, such as keys, are ignored.
@@ -39,6 +45,8 @@ impl Access {
             region: None,
             path_style: None,
             checksum: Checksum::None,
+            kms_key: None,
+            as_of: None,
             credentials: None,
             ca: None,
             keys: None,

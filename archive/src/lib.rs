@@ -48,6 +48,7 @@ pub use plan::{Goal, Plan, Stop, Target};
 pub use position::{Lsn, SEGMENT_BYTES, Segment, SegmentName, Timeline};
 pub use prune::Pruned;
 pub use repository::{Repository, Summary};
+pub use retention::{Keep, Period, Tier};
 pub use store::Left;
 pub use wal::Tail;
 pub use writer::{Writer, WriterState};

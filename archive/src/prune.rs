@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::retention::{self, ABANDONED, Holding, Verdict};
-use crate::store::{Entry, is_temporary};
-use crate::{BackupId, Catalog, Damage, Error, IncarnationId, Left, Line, Piece, Repository, Result, Segment, layout};
+use crate::retention::{self, ABANDONED, Choice, Holding, Keep, Verdict};
+use crate::store::{Entry, Spent, is_temporary};
+use crate::{BackupId, Catalog, Damage, Error, IncarnationId, Left, Line, Piece, Repository, Result, layout};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pruned {
@@ -23,15 +23,28 @@ pub struct Pruned {
 }
 
 impl Repository {
-    /// Removes what is not needed to restore any instant of the last `keep`, from `current` and the incarnations
-    /// whose place it took. The newest usable backup always stays. It is safe beside a running backup.
-    pub async fn prune(&self, current: &IncarnationId, keep: Duration, now: Timestamp) -> Result<Pruned> {
-        let cutoff = now.checked_sub(keep).unwrap_or(Timestamp::MIN);
+    /// Removes what is not needed to restore any instant of the last `window`, or the backups to `keep`, from
+    /// `current` and the incarnations whose place it took. The newest usable backup always stays. It is safe beside a
+    /// running backup.
+    pub async fn prune(
+        &self,
+        current: &IncarnationId,
+        window: Duration,
+        keep: &Keep,
+        now: Timestamp,
+    ) -> Result<Pruned> {
+        let cutoff = now.checked_sub(window).unwrap_or(Timestamp::MIN);
         let mut descent = Vec::new();
         for catalog in self.catalogs(self.owned_incarnations(current).await?).await? {
             descent.push(self.line(&catalog.incarnation.id).holding(catalog).await?);
         }
-        let verdicts = self.judge(&mut descent, cutoff, now).await?;
+        let (choice, verdicts) = self.judge(&mut descent, keep, cutoff, now).await?;
+        // The backup that was meant could be any.
+        if let Some(hold) = choice.unmatched.first() {
+            tracing::warn!(hold, "removing nothing, since a hold names no backup");
+            let kept = descent.iter().flat_map(|holding| holding.catalog.ids()).cloned().collect();
+            return Ok(Pruned { kept, ..Pruned::default() });
+        }
         let mut pruned = Pruned::default();
         // Oldest first, since each is found through its successor.
         for (Holding { catalog, .. }, mut verdict) in descent.into_iter().zip(verdicts).rev() {
@@ -39,14 +52,14 @@ impl Repository {
             pruned.left.locked |= line.remove_unlocked(&catalog, &mut verdict).await?;
             // A successor stays for as long as its ancestor does.
             if verdict.everything && !pruned.left.locked {
-                let left = unless_locked(line.remove_the_rest().await)?;
+                let left = unless_locked(line.remove_the_rest(&|_, written| !choice.lacks(written)).await)?;
                 pruned.left.add(left.unwrap_or(Left { locked: true, hindrance: None }));
                 pruned.incarnations.extend((!pruned.left.locked).then(|| line.id().clone()));
             } else {
-                let segments = unless_locked(line.remove_wal(&verdict, now).await)?;
+                let segments = unless_locked(line.remove_wal(&catalog, &verdict, now).await)?;
                 pruned.left.locked |= segments.is_none();
                 pruned.segments += segments.unwrap_or(0);
-                pruned.left.add(line.remove_expired_versions(&catalog, &verdict).await?);
+                pruned.left.add(line.remove_expired_versions(&catalog, &verdict, &choice).await?);
             }
             pruned.kept.extend(catalog.ids().filter(|id| !verdict.backups.contains(id)).cloned());
             pruned.removed.extend(verdict.backups);
@@ -57,10 +70,17 @@ impl Repository {
     }
 
     /// Nothing is removed on the strength of a backup that has lost a part.
-    async fn judge(&self, descent: &mut [Holding], cutoff: Timestamp, now: Timestamp) -> Result<Vec<Verdict>> {
+    async fn judge(
+        &self,
+        descent: &mut [Holding],
+        keep: &Keep,
+        cutoff: Timestamp,
+        now: Timestamp,
+    ) -> Result<(Choice, Vec<Verdict>)> {
         let mut audited = BTreeSet::new();
         loop {
-            let verdicts = retention::decide(descent, cutoff, now);
+            let choice = Choice::of(descent.iter().map(|holding| &holding.catalog), keep);
+            let verdicts = retention::decide(descent, &choice, cutoff, now);
             let harmless = descent.iter().zip(&verdicts).all(|(holding, verdict)| {
                 let no_wal = verdict.wal_before.zip(holding.catalog.wal.first()).is_none_or(|(to, from)| to <= from);
                 verdict.backups.is_empty() && !verdict.everything && no_wal
@@ -74,7 +94,7 @@ impl Repository {
                 }
             }
             if sound {
-                return Ok(verdicts);
+                return Ok((choice, verdicts));
             }
         }
     }
@@ -95,7 +115,7 @@ impl Repository {
             let listed = line.backup_ids().await?;
             let newest_first: Vec<BackupId> = listed.committed.into_iter().rev().collect();
             line.remove_backups(&newest_first, &listed.drafts).await?;
-            is_locked |= line.remove_the_rest().await?.locked;
+            is_locked |= line.remove_the_rest(&|_, _| true).await?.locked;
         }
         self.shared.store.remove_versions(layout::CHECKS, &|_, _| true).await?;
         if is_locked {
@@ -149,47 +169,45 @@ impl Line {
         Ok(unless_locked(self.remove_backups(&[], &verdict.drafts).await)?.is_none() || is_locked)
     }
 
-    /// Only of what is older than all that is kept. A later object that somebody has deleted can be put back.
-    async fn remove_expired_versions(&self, catalog: &Catalog, verdict: &Verdict) -> Result<Left> {
-        let kept = || catalog.ids().filter(|id| !verdict.backups.contains(id));
-        let parents = kept().filter_map(|id| catalog.manifest(id)?.parent.as_ref());
-        let oldest = kept().chain(parents).map(BackupId::begun).min();
-        let Some((first_kept, oldest)) = verdict.wal_before.zip(oldest) else { return Ok(Left::default()) };
+    /// Only of what is older than the window, and of no tier. Any other object that somebody has deleted can be put back.
+    async fn remove_expired_versions(&self, catalog: &Catalog, verdict: &Verdict, choice: &Choice) -> Result<Left> {
+        let Some(oldest) = window_begun(catalog, verdict) else { return Ok(Left::default()) };
         let spent = |name: &str, written: Timestamp| match name.split(['/', '.']).collect::<Vec<_>>()[..] {
             ["progress" | "writer", ..] => written < oldest,
-            ["pieces", stem, ..] => stem
-                .parse()
-                .is_ok_and(|piece: Piece| piece.name.segment < first_kept || catalog.wal.contains(piece.name.segment)),
-            ["wal" | "backups", stem, ..] => stem.parse().is_ok_and(|id| is_before(&id, first_kept, oldest)),
+            ["pieces", stem, ..] => stem.parse().is_ok_and(|piece: Piece| {
+                verdict.removes(piece.name.segment) || catalog.wal.contains(piece.name.segment)
+            }),
+            ["wal" | "backups", stem, ..] => {
+                stem.parse().is_ok_and(|id| has_expired(&id, verdict, oldest)) && !choice.lacks(written)
+            }
             _ => false,
         };
         self.store().remove_versions(self.id().as_str(), &spent).await
     }
 
     /// Also removes what writers to a folder left behind when they were killed.
-    async fn remove_wal(&self, verdict: &Verdict, now: Timestamp) -> Result<u64> {
+    async fn remove_wal(&self, catalog: &Catalog, verdict: &Verdict, now: Timestamp) -> Result<u64> {
         let is_litter = |entry: &Entry| is_temporary(&entry.name) && now.duration_since(entry.modified) >= ABANDONED;
         for folder in [self.layout().progresses(), self.layout().backups()] {
             let litter = self.store().children(&folder).await?.objects.into_iter().filter(is_litter);
             self.store().delete(litter.map(|entry| format!("{folder}/{}", entry.name)).collect()).await?;
         }
-        let Some(first_kept) = verdict.wal_before else { return Ok(0) };
-        let is_old = |entry: &Entry| layout::segment_of(&entry.name).is_some_and(|name| name.segment < first_kept);
+        let Some((first_kept, oldest)) = verdict.wal_before.zip(window_begun(catalog, verdict)) else { return Ok(0) };
+        let is_old = |entry: &Entry| layout::segment_of(&entry.name).is_some_and(|name| verdict.removes(name.segment));
         let count = self.store().delete_where(&self.layout().wal(), |entry| is_old(entry) || is_litter(entry)).await?;
         let is_old = |entry: &Entry| layout::piece_of(&entry.name).is_some_and(|piece| piece.name.segment < first_kept);
         self.store().delete_where(&self.layout().pieces(), |entry| is_old(entry) || is_litter(entry)).await?;
         self.thin_out_progress(first_kept.start()).await?;
-        let listed = self.backup_ids().await?;
-        let oldest = listed.committed.first().map_or(Timestamp::MIN, BackupId::begun);
         unless_locked(self.thin_out_writers(oldest).await)?;
-        let notes = listed.noted.iter().filter(|damage| is_before(damage, first_kept, oldest));
+        let listed = self.backup_ids().await?;
+        let notes = listed.noted.iter().filter(|damage| has_expired(damage, verdict, oldest));
         let notes = notes.map(|damage| self.layout().damage(damage)).collect();
         self.store().delete(notes).await.map(|()| count)
     }
 
     /// The description goes last, and history files outlast what refers to them, so a catalogue can still be read.
     /// It stays while versions are locked, so that they are found again.
-    async fn remove_the_rest(&self) -> Result<Left> {
+    async fn remove_the_rest(&self, spent: Spent<'_>) -> Result<Left> {
         let (store, layout) = (self.store(), self.layout());
         store.clear(&layout.backups()).await?;
         store.delete_where(&layout.wal(), |entry| layout::segment_of(&entry.name).is_some()).await?;
@@ -197,21 +215,28 @@ impl Line {
         store.clear(&layout.progresses()).await?;
         store.clear(&layout.wal()).await?;
         store.clear(&layout.later_writers()).await?;
-        let left = store.remove_versions(self.id().as_str(), &|_, _| true).await?;
+        let left = store.remove_versions(self.id().as_str(), spent).await?;
         if left.locked {
             return Ok(left);
         }
         store.delete(vec![layout.writer()]).await?;
         store.delete(vec![layout.incarnation()]).await?;
         store.remove_if_empty(self.id().as_str()).await?;
-        store.remove_versions(self.id().as_str(), &|_, _| true).await
+        store.remove_versions(self.id().as_str(), spent).await
     }
 }
 
-fn is_before(object: &Damage, first_segment: Segment, oldest_backup: Timestamp) -> bool {
+/// When the oldest backup began that stays for the window. None if no WAL expires.
+fn window_begun(catalog: &Catalog, verdict: &Verdict) -> Option<Timestamp> {
+    let kept = || catalog.ids().filter(|id| !verdict.backups.contains(id) && !verdict.tiered.contains(id));
+    let parents = kept().filter_map(|id| catalog.manifest(id)?.parent.as_ref());
+    verdict.wal_before.map(|_| kept().chain(parents).map(BackupId::begun).min().unwrap_or(Timestamp::MAX))
+}
+
+fn has_expired(object: &Damage, verdict: &Verdict, window_begun: Timestamp) -> bool {
     match object {
-        Damage::Backup(id) => id.begun() < oldest_backup,
-        Damage::Segment(name) => name.segment < first_segment,
+        Damage::Backup(id) => id.begun() < window_begun && !verdict.tiered.contains(id),
+        Damage::Segment(name) => verdict.removes(name.segment),
     }
 }
 

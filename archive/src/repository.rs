@@ -10,7 +10,7 @@ use crate::keys::Keys;
 use crate::line::Shared;
 use crate::store::Store;
 use crate::uploads::{self, UploadBuffers};
-use crate::{Access, BackupId, Error, Incarnation, IncarnationId, Line, Result, Want, Window};
+use crate::{Access, BackupId, Error, Incarnation, IncarnationId, Keep, Line, Result, Want, Window};
 
 /// A backup that has run for hours is not given up over a short outage.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -101,7 +101,7 @@ impl Repository {
         Ok(None)
     }
 
-    pub async fn window(&self, current: &IncarnationId) -> Result<Summary> {
+    pub async fn window(&self, current: &IncarnationId, keep: &Keep) -> Result<Summary> {
         let mut catalogs = self.catalogs(self.descent(current).await?.lives).await?;
         let mut severed = None;
         if let Some(catalog) = catalogs.first_mut() {
@@ -118,7 +118,7 @@ impl Repository {
             count: usable().count(),
             stored_bytes: catalogs.iter().map(|catalog| catalog.stored_bytes()).sum(),
             backups: catalogs.iter().flat_map(|catalog| catalog.ids()).cloned().collect(),
-            holdings: crate::Holdings::of(&catalogs),
+            holdings: crate::Holdings::of(&catalogs, keep),
         })
     }
 }

@@ -194,11 +194,11 @@ impl Cluster {
         })
     }
 
-    /// Waits until the repository has an object whose key contains this, and returns the key.
+    /// Waits until the repository has an object, other than a piece of WAL, whose key contains this. Returns the key.
     pub async fn wait_for_object(&self, name: &str) -> Result<String> {
         until(&format!("{name} to be archived"), PATIENCE_SECONDS, || async {
             let mut keys = self.namespace.stored().await?.into_iter().map(|object| object.key);
-            keys.find(|key| key.contains(name)).context("it is not there")
+            keys.find(|key| key.contains(name) && !key.contains("/pieces/")).context("it is not there")
         })
         .await
     }

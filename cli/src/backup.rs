@@ -93,7 +93,7 @@ impl Backups {
         let mut all: Vec<PostgresBackup> = kubectl.get(&[BACKUPS]).await?;
         all.retain(|backup| backup.spec.cluster == snapshot.name);
         let repository = snapshot.status.backup.as_ref();
-        let header = ["NAME", "TYPE", "PHASE", "FINISHED", "SIZE", "DURATION", "ID", "MESSAGE"];
+        let header = ["NAME", "TYPE", "PHASE", "FINISHED", "SIZE", "DURATION", "ID", "KEPT AS", "MESSAGE"];
         all.sort_by_key(|backup| backup.metadata.creation_timestamp.clone());
         let rows = rows(&all, repository.map_or(&[], |repository| &repository.stored));
         let rows = if rows.is_empty() { String::new() } else { table(header, rows) };
@@ -104,7 +104,11 @@ impl Backups {
 }
 
 /// A backup stays in the repository when its object goes, as with its cluster or its namespace.
-fn rows(objects: &[PostgresBackup], stored: &[StoredBackup]) -> Vec<[String; 8]> {
+fn rows(objects: &[PostgresBackup], stored: &[StoredBackup]) -> Vec<[String; 9]> {
+    let kept_as = |id: Option<&String>| {
+        let tiers = stored.iter().filter(|backup| Some(&backup.id) == id).flat_map(|backup| &backup.kept_as);
+        or_dash(tiers.map(|tier| format!("{tier:?}")).reduce(|all, tier| format!("{all},{tier}")))
+    };
     let has_object = |id: &String| {
         objects.iter().any(|object| object.status.as_ref().is_some_and(|status| status.id.as_ref() == Some(id)))
     };
@@ -117,7 +121,8 @@ fn rows(objects: &[PostgresBackup], stored: &[StoredBackup]) -> Vec<[String; 8]>
             instant(backup.finished.0),
             backup.size,
             "-".into(),
-            backup.id,
+            backup.id.clone(),
+            kept_as(Some(&backup.id)),
             remark.into(),
         ]
     });
@@ -130,7 +135,8 @@ fn rows(objects: &[PostgresBackup], stored: &[StoredBackup]) -> Vec<[String; 8]>
             or_dash(status.finished.map(|time| instant(time.0))),
             or_dash(status.size),
             or_dash(status.duration),
-            or_dash(status.id),
+            or_dash(status.id.as_ref()),
+            kept_as(status.id.as_ref()),
             status.message.unwrap_or_default(),
         ]
     };
@@ -169,12 +175,13 @@ mod tests {
     fn what_the_repository_holds_is_shown_with_or_without_an_object() {
         let (early, late) = ("2030-01-01T02:00:00Z", "2030-01-02T02:00:00Z");
         let stored =
-            ["new", "old"].map(|id| json!({"id": id, "name": id, "type": "Full", "finished": early, "size": "1Gi"}));
+            ["new", "old"].map(|id| json!({"id": id, "name": id, "type": "Full", "finished": early, "size": "1Gi", "keptAs": ["Held", "Daily"]}));
         let status = json!({"earlier": [{"incarnation": "a1", "from": early, "until": late}], "stored": stored});
         let status: BackupStatus = serde_json::from_value(status).unwrap();
         let object = json!({"metadata": {"name": "nightly"}, "spec": {"cluster": "shop"}, "status": {"phase": "Succeeded", "id": "new"}});
         let rows = rows(&[serde_json::from_value(object).unwrap()], &status.stored);
         assert_eq!(Vec::from_iter(rows.iter().map(|row| [&row[0], &row[6]])), [["old", "old"], ["nightly", "new"]]);
+        assert!(rows.iter().all(|row| row[7] == "Held,Daily"));
         assert!(
             summary(Some(&status))
                 .contains("2030-01-01 02:00:00 UTC to 2030-01-02 02:00:00 UTC, of the incarnation a1")

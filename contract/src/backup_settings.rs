@@ -8,7 +8,10 @@ use howdah_crds::advice::{
     URL_ADVICE,
 };
 use howdah_crds::backup::BackupType;
-use howdah_crds::backup_spec::{Backup, Bootstrap, IfEmpty, MAX_SCHEDULES, Repository, ServiceAccount};
+use howdah_crds::backup_spec::{
+    Backup, Bootstrap, IfEmpty, Keep, MAX_HOLDS, MAX_PERIODS, MAX_SCHEDULES, Repository, ServiceAccount,
+};
+use howdah_crds::instant::parse_instant;
 use howdah_crds::names::{is_cluster_name, is_label};
 use howdah_crds::schedule::{Cron, Zone};
 use howdah_crds::text::given;
@@ -16,6 +19,7 @@ use howdah_crds::units::parse_period;
 use serde_json::Value;
 
 use crate::flaws::{Flaws, check_annotations, id, name};
+use crate::job::{Origin, Task};
 use crate::repository::{DEFAULT_ARCHIVE_DELAY, Goal, ImportConfig, Location, RepositoryConfig, RestoreConfig};
 use crate::restore::{LONGEST_PERIOD, goal};
 
@@ -29,10 +33,17 @@ pub struct BackupSettings {
     /// None for the defaults, which depend on the cluster's name and version.
     pub schedules: Option<Vec<BackupSchedule>>,
     pub retention: Duration,
+    pub keep: Option<Keep>,
     pub drills: Drills,
     pub account: ServiceAccount,
     /// An object. The operator checks it as it merges it into a pod.
     pub pod_template: Value,
+}
+
+impl BackupSettings {
+    pub fn task(&self, origin: Origin, kind: BackupType) -> Task {
+        Task::Backup { origin, kind, retention_seconds: self.retention.as_secs(), keep: self.keep.clone() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -87,6 +98,7 @@ pub(crate) fn backup(spec: &Backup, flaws: &mut Flaws) -> BackupSettings {
         archive_delay: flaws.take("spec.backup.archiveDelay", archive_delay(&spec.archive_delay)).unwrap_or_default(),
         schedules: spec.schedules.is_some().then_some(schedules),
         retention: flaws.take("spec.backup.retention", retention(&spec.retention)).unwrap_or_default(),
+        keep: spec.keep.as_ref().map(|spec| keep(spec, flaws)),
         drills: Drills {
             cron: given(&verify.cron).and_then(|cron| flaws.take("spec.backup.verify.cron", Cron::parse(cron))),
             zone: zone(&verify.time_zone, "spec.backup.verify.timeZone".to_owned(), flaws),
@@ -100,6 +112,18 @@ pub(crate) fn backup(spec: &Backup, flaws: &mut Flaws) -> BackupSettings {
 
 fn zone(text: &Option<String>, field: String, flaws: &mut Flaws) -> Zone {
     given(text).and_then(|name| flaws.take(field, Zone::named(name))).unwrap_or_default()
+}
+
+fn keep(spec: &Keep, flaws: &mut Flaws) -> Keep {
+    let counts = [("daily", spec.daily), ("weekly", spec.weekly), ("monthly", spec.monthly), ("yearly", spec.yearly)];
+    for (field, _) in counts.into_iter().filter(|(_, count)| !(0..=MAX_PERIODS).contains(&count.unwrap_or(0))) {
+        flaws.add(format!("spec.backup.keep.{field}"), format!("must be a number from 0 to {MAX_PERIODS}"));
+    }
+    if spec.held.len() > MAX_HOLDS {
+        flaws.add("spec.backup.keep.held", format!("must have at most {MAX_HOLDS} entries"));
+    }
+    // Names and ids have no capitals.
+    Keep { held: spec.held.iter().map(|hold| hold.trim().to_lowercase()).collect(), ..spec.clone() }
 }
 
 fn archive_delay(text: &Option<String>) -> Result<Duration, &'static str> {
@@ -149,8 +173,12 @@ pub(crate) fn repository(spec: &Repository, path: &str, flaws: &mut Flaws) -> Re
         credentials_secret: name(&spec.credentials_secret, &field("credentialsSecret"), "Secret", flaws),
         ca_secret: name(&spec.ca_secret, &field("caSecret"), "Secret", flaws),
         encryption_secret: name(&spec.encryption_secret, &field("encryptionSecret"), "Secret", flaws),
+        kms_key: given(&spec.kms_key).map(str::to_owned),
         location,
     };
+    if config.kms_key.as_ref().is_some_and(|key| !key.chars().all(|c| c.is_ascii_graphic())) {
+        flaws.add(field("kmsKey"), "must be a key's id, alias or ARN, such as alias/backups");
+    }
     if config.endpoint.as_ref().is_some_and(|endpoint| !is_endpoint(endpoint)) {
         flaws.add(field("endpoint"), ENDPOINT_ADVICE);
     }
@@ -162,12 +190,13 @@ pub(crate) fn repository(spec: &Repository, path: &str, flaws: &mut Flaws) -> Re
         flaws.add(field("region"), "must be a name such as eu-central-1");
     }
     let is_remote = matches!(config.location, Location::Url(_));
-    let is_s3 = matches!(&config.location, Location::Url(url) if url.starts_with("s3://"));
+    let is_s3 = config.is_s3();
     let idle = [
         ("endpoint", config.endpoint.is_some() && !is_remote),
         ("credentialsSecret", config.credentials_secret.is_some() && !is_remote),
         ("caSecret", config.ca_secret.is_some() && !is_remote),
         ("region", config.region.is_some() && !is_s3),
+        ("kmsKey", config.kms_key.is_some() && !is_s3),
         ("pathStyle", config.path_style == Some(true) && !is_s3),
         ("checksum", config.checksum != Default::default() && !is_s3),
     ];
@@ -204,8 +233,19 @@ pub(crate) fn source(spec: &Bootstrap, backup: Option<&Backup>, flaws: &mut Flaw
         (None, Some(restore), None, None) => {
             let field = |name: &str| format!("spec.bootstrap.restore.{name}");
             let from = inherit(restore.repository.as_ref(), backup.map(|backup| &backup.repository));
+            let repository = repository(&from, &field("repository"), flaws);
+            let as_of = restore.as_of.as_ref().and_then(|text| flaws.take(field("asOf"), parse_instant(text)));
+            if as_of.is_some() && !repository.is_s3() {
+                flaws.add(field("asOf"), "works only with a versioned S3 bucket: remove it");
+            } else if as_of.is_some() && restore.if_empty == IfEmpty::Initialize {
+                flaws.add(
+                    field("ifEmpty"),
+                    "must be Fail with asOf, or a time that is too early would start with no data",
+                );
+            }
             Source::Restore(Box::new(RestoreConfig {
-                repository: repository(&from, &field("repository"), flaws),
+                repository,
+                as_of,
                 goal: Goal {
                     incarnation: id(&restore.incarnation, &field("incarnation"), flaws),
                     backup: id(&restore.from_backup, &field("fromBackup"), flaws),

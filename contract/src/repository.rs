@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use howdah_crds::backup_spec::Checksum;
+use howdah_crds::backup_spec::{Checksum, Keep};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,8 @@ pub struct RepositoryConfig {
     pub ca_secret: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption_secret: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kms_key: Option<String>,
 }
 
 impl RepositoryConfig {
@@ -46,6 +48,7 @@ impl RepositoryConfig {
             credentials_secret: None,
             ca_secret: None,
             encryption_secret: None,
+            kms_key: None,
         }
     }
 
@@ -54,6 +57,10 @@ impl RepositoryConfig {
             Location::VolumeClaim(claim) => Some(claim),
             Location::Url(_) => None,
         }
+    }
+
+    pub fn is_s3(&self) -> bool {
+        matches!(&self.location, Location::Url(url) if url.starts_with("s3://"))
     }
 
     pub fn is_same_place(&self, other: &Self) -> bool {
@@ -83,11 +90,14 @@ pub struct ArchiveConfig {
     /// `backup.archiveDelay`, if it is not the default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delay_millis: Option<u64>,
+    /// So that the status can show why each backup is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep: Option<Keep>,
 }
 
 impl ArchiveConfig {
     pub fn new(repository: RepositoryConfig, cluster: String) -> Self {
-        Self { repository, cluster, delay_millis: None }
+        Self { repository, cluster, delay_millis: None, keep: None }
     }
 
     pub fn delay(&self) -> Duration {
@@ -115,6 +125,9 @@ pub enum Bootstrap {
 pub struct RestoreConfig {
     pub repository: RepositoryConfig,
     pub goal: Goal,
+    /// The bucket is read as it was then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_of: Option<Timestamp>,
     /// Run initdb if the repository can be listed and holds no backup.
     #[serde(default)]
     pub initialize_if_empty: bool,

@@ -179,6 +179,17 @@ fn retention_is_a_period_and_never_a_bare_m() {
 }
 
 #[test]
+fn the_archives_delay_is_read_as_people_write_it() {
+    let seconds = |value| check(backup("archiveDelay", value)).map(|it| it.backup.unwrap().archive_delay.as_secs());
+    for (text, expected) in [("", 2), ("2s", 2), (" 30 Seconds ", 30), ("1m30s", 90), ("5000ms", 5), ("10 min", 600)] {
+        assert_eq!(seconds(json!(text)), Ok(expected), "{text}");
+    }
+    for bad in ["1s", "30", "11m", "-5s", "soon"] {
+        assert!(seconds(json!(bad)).unwrap_err().starts_with("spec.backup.archiveDelay must be a duration"), "{bad}");
+    }
+}
+
+#[test]
 fn an_azure_address_may_name_its_account() {
     check(backup("repository", json!({"url": "az://backups@acme/shop"}))).unwrap();
 }
@@ -189,6 +200,7 @@ fn a_refusal_names_the_field_and_quotes_no_address() {
         |fields: Value, field: &str| (backup("repository", fields), format!("spec.backup.repository{field} "));
     let other = |spec, field: &str| (spec, format!("spec.{field} "));
     let schedule = json!({"name": "a", "cron": "@daily"});
+    let as_of = |url, time, if_empty| json!({"bootstrap": {"restore": {"repository": {"url": url}, "asOf": time, "ifEmpty": if_empty}}});
     let cases = [
         repository(json!({}), ""),
         repository(json!({"url": "s3://a", "volumeClaim": "b"}), ""),
@@ -208,6 +220,14 @@ fn a_refusal_names_the_field_and_quotes_no_address() {
             backup("schedules", json!([{"name": "a", "cron": "@daily", "timeZone": "Local"}])),
             "backup.schedules[0].timeZone",
         ),
+        repository(json!({"url": "gs://a", "kmsKey": "alias/a"}), ".kmsKey"),
+        repository(json!({"url": "s3://a", "kmsKey": "alias/a\r\nx: hunter2"}), ".kmsKey"),
+        other(backup("keep", json!({"weekly": -1})), "backup.keep.weekly"),
+        other(backup("keep", json!({"held": vec!["a"; 101]})), "backup.keep.held"),
+        other(as_of("gs://a", "2026-12-24 17:59Z", "Fail"), "bootstrap.restore.asOf"),
+        other(as_of("s3://a", "2026-12-24 17:59", "Fail"), "bootstrap.restore.asOf"),
+        other(as_of("s3://a", "", "Fail"), "bootstrap.restore.asOf"),
+        other(as_of("s3://a", "2026-12-24 17:59Z", "Initialize"), "bootstrap.restore.ifEmpty"),
         other(backup("verify", json!({"cron": "weekly"})), "backup.verify.cron"),
         other(json!({"serviceAccount": {"annotations": {"a b": ""}}}), "serviceAccount.annotations.a b"),
         other(json!({"bootstrap": {"initdb": {}, "clone": {"cluster": "a"}}}), "bootstrap"),

@@ -11,6 +11,8 @@ use crate::restore::RestoreTarget;
 use crate::schema;
 
 pub const MAX_SCHEDULES: usize = 10;
+pub const MAX_PERIODS: i32 = 1000;
+pub const MAX_HOLDS: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -31,6 +33,9 @@ pub struct Backup {
     #[serde(default, skip_serializing_if = "Value::is_null")]
     #[schemars(schema_with = "schema::retention")]
     pub retention: Value,
+    /// The backups that stay when they are older than the retention. Each restores to its own end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep: Option<Keep>,
     /// Drills, which restore the newest backup to scratch space and check it.
     #[serde(default)]
     pub verify: Verify,
@@ -83,6 +88,10 @@ pub struct Repository {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub encryption_secret: Option<String>,
+    /// The id, alias or ARN of the KMS key with which S3 is to encrypt each new object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 2048))]
+    pub kms_key: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -104,6 +113,30 @@ pub struct Schedule {
     /// Starts no more backups.
     #[serde(default)]
     pub suspend: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Keep {
+    /// For how many days one backup each is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = MAX_PERIODS))]
+    pub daily: Option<i32>,
+    /// For how many weeks one backup each is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = MAX_PERIODS))]
+    pub weekly: Option<i32>,
+    /// For how many months one backup each is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = MAX_PERIODS))]
+    pub monthly: Option<i32>,
+    /// For how many years one backup each is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = MAX_PERIODS))]
+    pub yearly: Option<i32>,
+    /// The names or ids of backups that are never removed. While one names no backup, none at all is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = MAX_HOLDS), inner(length(min = 1, max = 253)))]
+    pub held: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -164,6 +197,11 @@ pub struct FromRepository {
     /// Unset, it is backup.repository. With the same url as that one, it takes the fields that it lacks from there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repository: Option<Repository>,
+    /// Reads a versioned S3 bucket as it was at this time, whatever has been deleted or overwritten since. It is
+    /// written like target.time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 64))]
+    pub as_of: Option<String>,
     /// Where to stop. Unset, it is the latest commit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<RestoreTarget>,
@@ -212,7 +250,7 @@ pub struct OnDelete {
     /// Retain, or Delete the PersistentVolumeClaims, and with them the passwords and the CA.
     #[serde(default)]
     pub volumes: Fate,
-    /// Retain, or Delete this cluster's backups from the repository. They are kept when the namespace is deleted.
+    /// Retain, or Delete this cluster's backups from the repository. They are kept when the namespace is deleted, or one is held.
     #[serde(default)]
     pub backups: Fate,
 }

@@ -29,7 +29,7 @@ pub struct BackupStatus {
     /// The windows of the incarnations whose place this one took, newest first, and at most 10.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<EarlierWindow>,
-    /// The backups in the repository that can be restored, newest first, and at most 30.
+    /// The backups in the repository that can be restored, newest first: the last 30, and up to 120 that spec.backup.keep keeps.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stored: Vec<StoredBackup>,
     /// The schedules in force.
@@ -57,6 +57,7 @@ pub struct EarlierWindow {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct StoredBackup {
     /// Its name in the repository.
     pub id: String,
@@ -69,6 +70,18 @@ pub struct StoredBackup {
     pub finished: Time,
     /// What it takes up, such as 1.2Gi.
     pub size: String,
+    /// Why it outlasts the retention: Held, Yearly, Monthly, Weekly or Daily.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kept_as: Vec<Tier>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Tier {
+    Held,
+    Yearly,
+    Monthly,
+    Weekly,
+    Daily,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

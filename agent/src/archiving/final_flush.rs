@@ -56,7 +56,7 @@ async fn attempt(archiver: &Archiver, id: &str) -> Result<()> {
     archiver.handle.flush().await.map_err(|why| anyhow!(why))?;
     // WAL is of no use behind a gap, or with no backup before it.
     let repository = repository::open(&config.repository, &archiver.layout, &*archiver.secrets).await?;
-    let summary = repository.window(&record.archived_as().0.parse()?).await?;
+    let summary = repository.window(&record.archived_as().0.parse()?, &Default::default()).await?;
     ensure!(summary.window.is_some(), "no backup reaches the end of the archive");
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use howdah_archive::{Incarnation, Line, Lineage, Origin, Progress, Repository, Summary, Timeline};
-use howdah_contract::report::{Backups, Want, Window};
+use howdah_archive::{Incarnation, Keep, Line, Lineage, Origin, Period, Progress, Repository, Summary, Tier, Timeline};
+use howdah_contract::report::{self, Backups, Want, Window};
 use howdah_contract::repository::ArchiveConfig;
 use howdah_quorum::Record;
 use jiff::Timestamp;
@@ -22,6 +22,7 @@ const PAUSE: Duration = Duration::from_secs(60);
 pub struct Refresh<'a> {
     archiver: &'a Archiver,
     repository: Repository,
+    keep: Keep,
     incarnation: Incarnation,
     lineage: Lineage,
     /// The file of each timeline up to the primary's. That of a timeline outside the lineage is empty.
@@ -55,7 +56,8 @@ impl<'a> Refresh<'a> {
             created: Timestamp::now(),
             origin,
         };
-        let refresh = Self { archiver, repository, incarnation, lineage, histories };
+        let keep = crate::clients::repository::keep(config.keep.as_ref());
+        let refresh = Self { archiver, repository, keep, incarnation, lineage, histories };
         refresh.describe().await.map(|()| refresh)
     }
 
@@ -111,7 +113,7 @@ impl<'a> Refresh<'a> {
         let handle = &self.archiver.handle;
         handle.refreshes.notified().await;
         loop {
-            let summary = self.repository.window(&self.incarnation.id).await?;
+            let summary = self.repository.window(&self.incarnation.id, &self.keep).await?;
             handle.note_refresh(None);
             handle.report(|status| status.backups = Some(backups(summary, status.backups.as_ref())));
             let _due = timeout(PERIOD, handle.refreshes.notified()).await;
@@ -146,20 +148,31 @@ fn backups(summary: Summary, before: Option<&Backups>) -> Backups {
     }
 }
 
-fn holdings(found: howdah_archive::Holdings) -> howdah_contract::report::Holdings {
-    let earlier = found.earlier.into_iter().map(|(id, from, until)| howdah_contract::report::EarlierWindow {
+fn holdings(found: howdah_archive::Holdings) -> report::Holdings {
+    let earlier = found.earlier.into_iter().map(|(id, from, until)| report::EarlierWindow {
         incarnation: id.to_string(),
         from_micros: from.as_microsecond(),
         until_micros: until.as_microsecond(),
     });
-    let backups = found.backups.into_iter().map(|manifest| howdah_contract::report::StoredBackup {
+    let backups = found.backups.into_iter().map(|(manifest, tiers)| report::StoredBackup {
         id: manifest.id.to_string(),
         name: manifest.name,
         incremental: manifest.parent.is_some(),
         finished_micros: manifest.finished.as_microsecond(),
         stored_bytes: manifest.stored_bytes,
+        tiers: tiers.into_iter().map(|found| tier(found).into()).collect(),
     });
-    howdah_contract::report::Holdings { earlier: earlier.collect(), backups: backups.collect() }
+    report::Holdings { earlier: earlier.collect(), backups: backups.collect(), unmatched_holds: found.unmatched_holds }
+}
+
+fn tier(tier: Tier) -> report::Tier {
+    match tier {
+        Tier::Held => report::Tier::Held,
+        Tier::FirstOf(Period::Year) => report::Tier::Yearly,
+        Tier::FirstOf(Period::Month) => report::Tier::Monthly,
+        Tier::FirstOf(Period::Week) => report::Tier::Weekly,
+        Tier::FirstOf(Period::Day) => report::Tier::Daily,
+    }
 }
 
 type Past = (Origin, Lineage, Vec<(Timeline, Vec<u8>)>);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use howdah_archive::{Access, Checksum, Location, Repository};
+use howdah_archive::{Access, Checksum, Keep, Location, Period, Repository};
 use howdah_contract::repository::{self as config, RepositoryConfig};
 use howdah_crds::backup_spec;
 use tokio::time::timeout;
@@ -38,11 +38,24 @@ pub async fn access(config: &RepositoryConfig, layout: &Layout, secrets: &dyn Se
             backup_spec::Checksum::Sha256 => Checksum::Sha256,
             backup_spec::Checksum::Crc64Nvme => Checksum::Crc64Nvme,
         },
+        kms_key: config.kms_key.clone(),
         credentials,
         ca: ca.map(|entries| entries.into_values().collect::<Vec<_>>().join(&b'\n')),
         keys,
         ..Access::at(location)
     })
+}
+
+pub fn keep(spec: Option<&backup_spec::Keep>) -> Keep {
+    let Some(spec) = spec else { return Keep::default() };
+    let counts = [
+        (Period::Day, spec.daily),
+        (Period::Week, spec.weekly),
+        (Period::Month, spec.monthly),
+        (Period::Year, spec.yearly),
+    ];
+    let periods = counts.into_iter().filter_map(|(period, count)| Some((period, count?.try_into().ok()?)));
+    Keep { periods: periods.collect(), held: spec.held.iter().cloned().collect() }
 }
 
 async fn secret(secrets: &dyn SecretSource, field: &str, name: Option<&str>) -> Result<Option<SecretData>> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use howdah_archive::{IncarnationId, Origin, RestoredFrom};
+use howdah_archive::{Access, IncarnationId, Origin, Repository, RestoredFrom};
 use howdah_contract::config::AgentConfig;
 use howdah_contract::report::ProblemKind;
 use howdah_contract::repository::{Bootstrap, RestoreConfig};
@@ -179,11 +179,17 @@ impl Bootstrapper {
 
     /// Returns false if there is nothing to restore, and initdb is to run instead.
     async fn restore(&self, site: &Site, restore: &RestoreConfig, config: &AgentConfig) -> Result<bool> {
-        let repository = repository::open(&restore.repository, &self.postgres.layout, &*self.postgres.control).await?;
+        let access = repository::access(&restore.repository, &self.postgres.layout, &*self.postgres.control).await?;
+        let repository = Repository::open(Access { as_of: restore.as_of, ..access })?;
         self.await_vacancy(&repository, restore, config).await?;
         if !repository.holds_backups().await? {
             if restore.initialize_if_empty {
                 return Ok(false);
+            } else if let Some(as_of) = restore.as_of {
+                bail!(Lasting(format!(
+                    "the repository held no backup at {as_of}. Set asOf to a time before its objects were deleted, and \
+                     check its url, and that the bucket keeps versions"
+                )));
             } else if let Some(claim) = restore.repository.claim()
                 && restore.succeeds.is_none()
             {

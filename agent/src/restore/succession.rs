@@ -42,7 +42,9 @@ impl Bootstrapper {
         config: &AgentConfig,
     ) -> Result<()> {
         match config.identity.as_ref() {
-            Some(own) if restore.succeeds.is_none() && is_own_repository(restore, config) => {
+            Some(own)
+                if restore.succeeds.is_none() && restore.as_of.is_none() && is_own_repository(restore, config) =>
+            {
                 self.copies.lookout.admit(repository, own).await
             }
             _ => Ok(()),
@@ -57,6 +59,10 @@ impl Bootstrapper {
         config: &AgentConfig,
         source: &Incarnation,
     ) -> Result<Succession> {
+        // The bucket's past cannot show whether the source is alive now.
+        if restore.as_of.is_some() {
+            return Ok(Succession { origin: Origin::default(), is_copy: true });
+        }
         let replaced: Option<IncarnationId> = restore.succeeds.as_deref().map(str::parse).transpose()?;
         let own = config.identity.as_ref();
         let find_last = async || anyhow::Ok(last_of_line(&source.id, &repository.incarnations().await?));

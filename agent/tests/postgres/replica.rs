@@ -231,7 +231,8 @@ async fn a_replica_keeps_the_commits_that_its_restored_source_lacks_until_it_is_
 
     let goal = Goal { target: Target::Backup(backup), ..Goal::default() };
     let repository = RepositoryConfig::at(Location::VolumeClaim("source".to_owned()));
-    let restore = RestoreConfig { repository, goal, initialize_if_empty: false, succeeds: Some("first".to_owned()) };
+    let restore =
+        RestoreConfig { repository, goal, as_of: None, initialize_if_empty: false, succeeds: Some("first".to_owned()) };
     let mut restored = Cluster::new(1, admits_replicas);
     restored.register.config.send_modify(|config| config.bootstrap = Bootstrap::Restore(restore.into()));
     restored.register.record.send_replace(Record::new("third".into(), "db-0".into()));

@@ -1,13 +1,15 @@
-//! Decides what the window no longer needs. Nothing here does I/O.
+//! Decides what neither the window nor the tiers need. Nothing here does I/O.
 
 #[cfg(test)]
 mod tests;
+mod tiers;
 
 use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::{BackupId, Catalog, Flaw, Manifest, Segment};
+pub use self::tiers::{Choice, Keep, Period, Tier};
+use crate::{BackupId, Catalog, Flaw, Manifest, Segment, Segments};
 
 /// A draft that has been written to this recently is a backup under way.
 const RUNNING: SignedDuration = SignedDuration::from_hours(1);
@@ -29,22 +31,51 @@ pub struct Verdict {
     pub drafts: Vec<BackupId>,
     /// The segments before this go, on every timeline.
     pub wal_before: Option<Segment>,
+    /// The backups that stay only for a tier.
+    pub tiered: BTreeSet<BackupId>,
+    /// Their own WAL, which stays too.
+    pub tiered_wal: Segments,
     /// The rest of the incarnation goes too.
     pub everything: bool,
     /// The backups on whose soundness the verdict rests.
     pub relies_on: Vec<BackupId>,
 }
 
+impl Verdict {
+    pub fn removes(&self, segment: Segment) -> bool {
+        self.wal_before.is_some_and(|first| segment < first) && !self.tiered_wal.contains(segment)
+    }
+
+    /// Takes out what the chosen backups need.
+    fn spare(&mut self, catalog: &Catalog, choice: &Choice) {
+        let chosen = || catalog.ids().filter(|id| choice.tiers.contains_key(*id));
+        let links = || chosen().filter_map(|id| catalog.manifest(id)).flat_map(|manifest| catalog.ancestry(manifest));
+        let parents = links().filter_map(|link| link.parent.as_ref());
+        let needed: BTreeSet<&BackupId> = chosen().chain(parents).collect();
+        self.tiered = self.backups.extract_if(.., |id| needed.contains(id)).collect();
+        self.tiered_wal =
+            links().flat_map(|link| link.start.lsn.segment().0..=link.end.lsn.segment().0).map(Segment).collect();
+        self.relies_on
+            .extend(catalog.usable().map(|manifest| &manifest.id).filter(|id| choice.tiers.contains_key(*id)).cloned());
+    }
+}
+
 /// One verdict for each incarnation of a line of descent, the current one first, such that every instant since
-/// `cutoff` stays restorable.
-pub fn decide(descent: &[Holding], cutoff: Timestamp, now: Timestamp) -> Vec<Verdict> {
+/// `cutoff` stays restorable, and so do the chosen backups.
+pub fn decide(descent: &[Holding], choice: &Choice, cutoff: Timestamp, now: Timestamp) -> Vec<Verdict> {
     let newest_good = descent.iter().position(|holding| holding.catalog.usable().next().is_some());
+    // An incarnation is found through its successors.
+    let last_chosen = descent.iter().rposition(|holding| holding.catalog.ids().any(|id| choice.tiers.contains_key(id)));
     let mut verdicts: Vec<Verdict> = Vec::new();
     let mut expired = false;
     for (index, holding) in descent.iter().enumerate() {
         let ended = index.checked_sub(1).map(|successor| descent[successor].catalog.incarnation.created);
         expired |= ended.is_some_and(|ended| ended <= cutoff) && newest_good.is_some_and(|good| good < index);
         let mut verdict = if expired { remove_all(holding) } else { thin_out(holding, cutoff, now) };
+        if expired && Some(index) <= last_chosen {
+            (verdict.everything, verdict.wal_before) = (false, Some(Segment(u64::MAX)));
+        }
+        verdict.spare(&holding.catalog, choice);
         if newest_good == Some(index) {
             verdict.relies_on.extend(holding.catalog.usable().next_back().map(|manifest| manifest.id.clone()));
         }
@@ -87,8 +118,8 @@ fn thin_out(holding: &Holding, cutoff: Timestamp, now: Timestamp) -> Verdict {
         backups: children_first(catalog, |id| !ids.contains(id)),
         drafts: abandoned,
         wal_before: kept.iter().map(|manifest| manifest.start.lsn.segment()).min(),
-        everything: false,
         relies_on: anchor.into_iter().chain([locked]).map(|manifest| manifest.id.clone()).collect(),
+        ..Verdict::default()
     }
 }
 

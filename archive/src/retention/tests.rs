@@ -90,12 +90,8 @@ fn restores(catalog: &Catalog, backup: &Manifest, hour: u64, with_lost_key: bool
 fn apply(holding: &Holding, verdict: &Verdict) -> Holding {
     let mut after = holding.clone();
     after.catalog.manifests.retain(|manifest| !verdict.backups.contains(&manifest.id));
-    after.catalog.wal = holding
-        .catalog
-        .wal
-        .iter()
-        .filter(|segment| !verdict.everything && Some(*segment) >= verdict.wal_before)
-        .collect();
+    after.catalog.wal =
+        holding.catalog.wal.iter().filter(|segment| !verdict.everything && !verdict.removes(*segment)).collect();
     after.drafts.retain(|(id, _)| !verdict.drafts.contains(id));
     after
 }
@@ -109,7 +105,7 @@ fn retention_keeps_all_that_the_window_needs_and_little_else() {
         let before: Vec<_> = (0..count).rev().map(|index| holding(random, 1 + index * HOURS_EACH)).collect();
         let now = 1 + count * HOURS_EACH;
         let cutoff = random.random_range(1..=now);
-        let verdicts = decide(&before, at(cutoff), at(now));
+        let verdicts = decide(&before, &Choice::default(), at(cutoff), at(now));
         let after: Vec<_> = before.iter().zip(&verdicts).map(|(holding, verdict)| apply(holding, verdict)).collect();
 
         let newest =
@@ -155,7 +151,10 @@ fn retention_keeps_all_that_the_window_needs_and_little_else() {
                 );
             }
         }
-        assert!(decide(&after, at(cutoff), at(now)).iter().all(|verdict| verdict.backups.is_empty()), "seed {seed}");
+        assert!(
+            decide(&after, &Choice::default(), at(cutoff), at(now)).iter().all(|verdict| verdict.backups.is_empty()),
+            "seed {seed}"
+        );
         backups_removed +=
             verdicts.iter().filter(|verdict| !verdict.everything).map(|verdict| verdict.backups.len()).sum::<usize>();
         drafts_removed +=
@@ -163,4 +162,37 @@ fn retention_keeps_all_that_the_window_needs_and_little_else() {
         incarnations_removed += verdicts.iter().filter(|verdict| verdict.everything).count();
     }
     assert!(backups_removed > 100 && incarnations_removed > 100 && drafts_removed > 100);
+}
+
+#[test]
+fn what_a_tier_chooses_stays_whole_and_changes_nothing_else() {
+    let mut tiered = 0;
+    for seed in 0..1000 {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let before: Vec<_> = (0..3).rev().map(|index| holding(random, 1 + index * HOURS_EACH)).collect();
+        let ids: Vec<_> = before.iter().flat_map(|holding| holding.catalog.ids()).collect();
+        let held = ids.choose(random).filter(|_| random.random()).map(ToString::to_string).into_iter().collect();
+        let keep = Keep { periods: [(Period::Day, random.random_range(0..6))].into(), held };
+        let (now, cutoff) = (at(1 + 3 * HOURS_EACH), at(random.random_range(HOURS_EACH..3 * HOURS_EACH)));
+        let choose = |descent: &[Holding]| Choice::of(descent.iter().map(|holding| &holding.catalog), &keep);
+        let choice = choose(&before);
+        let (verdicts, plain) =
+            (decide(&before, &choice, cutoff, now), decide(&before, &Choice::default(), cutoff, now));
+        let after: Vec<_> = before.iter().zip(&verdicts).map(|(holding, verdict)| apply(holding, verdict)).collect();
+
+        assert!(verdicts.is_sorted_by_key(|verdict| verdict.everything), "seed {seed}");
+        for (index, (verdict, plain)) in verdicts.iter().zip(&plain).enumerate() {
+            let (old, new) = (&before[index].catalog, &after[index].catalog);
+            assert!(old.ids().all(|id| !choice.tiers.contains_key(id) || new.manifest(id).is_some()), "seed {seed}");
+            assert!(new.manifests.iter().all(|manifest| new.flaw(manifest) == old.flaw(manifest)), "seed {seed}");
+            assert!(
+                verdict.backups.iter().chain(&verdict.tiered).collect::<BTreeSet<_>>()
+                    == plain.backups.iter().collect()
+            );
+            tiered += verdict.tiered.len();
+        }
+        assert_eq!(choose(&after).tiers, choice.tiers, "seed {seed}");
+        assert!(decide(&after, &choice, cutoff, now).iter().all(|verdict| verdict.backups.is_empty()), "seed {seed}");
+    }
+    assert!(tiered > 500, "{tiered}");
 }

@@ -29,6 +29,8 @@ pub struct Cloud {
     /// For messages.
     pub url: Arc<str>,
     pub has_secret: bool,
+    /// It is read [as it was](super::past) then.
+    pub as_of: Option<Timestamp>,
     pub pace: Pace,
     /// An object has come with the id of a version, or a deleted one could still be read.
     pub is_versioned: AtomicBool,
@@ -105,9 +107,9 @@ impl Cloud {
         Ok(self.found(&path, self.store.head(&path).await).await?.is_some())
     }
 
-    pub async fn get(&self, object: &str, buffer: &mut Vec<u8>, largest: u64) -> Result<bool> {
-        let path = self.path(object);
-        let request = async { self.found(&path, self.store.get_opts(&path, GetOptions::new()).await).await };
+    pub async fn get(&self, object: &str, version: Option<String>, buffer: &mut Vec<u8>, largest: u64) -> Result<bool> {
+        let (path, options) = (self.path(object), GetOptions::new().with_version(version));
+        let request = async { self.found(&path, self.store.get_opts(&path, options).await).await };
         let Some(response) = within(ANSWER, request).await? else { return Ok(false) };
         self.note_version(response.meta.version.as_deref());
         let mut body = response.into_stream().map_err(|error| self.explain("read", &error));

@@ -74,6 +74,7 @@ pub fn connect(url: &str, access: &Access) -> Result<Cloud> {
         prefix,
         url,
         has_secret,
+        as_of: access.as_of,
         pace,
         is_versioned,
         has_tried_generation,
@@ -116,6 +117,9 @@ impl Settings<'_> {
             Checksum::Sha256 => builder.with_checksum_algorithm(aws::Checksum::SHA256),
             Checksum::Crc64Nvme => builder.with_checksum_algorithm(aws::Checksum::CRC64NVME),
         };
+        if let Some(key) = given(&access.kms_key) {
+            builder = builder.with_sse_kms_encryption(key);
+        }
         let builder = credentials.into_iter().fold(builder, |builder, (key, value)| builder.with_config(key, value));
         let (client, options) = (built(builder.clone().build())?, self.options(self.endpoint.as_ref()));
         let (checksumming, http) = Default::default();

@@ -135,6 +135,11 @@ impl Failure {
                 "an object has been moved to an archive class, such as Glacier, where it cannot be read. Restore the \
                  repository's objects from there, and remove the lifecycle rule that moves them",
             ),
+            (Some(400..=404 | 501), code) if code.to_lowercase().starts_with("kms") || says(&KMS) => (
+                Refused,
+                "the store cannot use the KMS key. Check kmsKey, that the key is enabled, and that the credentials have \
+                 kms:GenerateDataKey and kms:Decrypt for it",
+            ),
             (Some(400 | 403 | 409) | None, _) if says(&LOCKED) && !self.demands_checksum() => {
                 (Locked, "the bucket is write-once, and still protects the object")
             }
@@ -164,6 +169,7 @@ impl Failure {
     }
 }
 
+const KMS: [&str; 4] = ["kms:", "kms key", "kms is not", "with aws kms"];
 const WRONG_REGION: &str = "the bucket is in another region. Set region to the bucket's";
 /// A request for a web identity is the only one whose URL the client hides.
 const IDENTITY_REQUESTS: [&str; 6] =

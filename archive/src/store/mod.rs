@@ -6,6 +6,8 @@ mod connect;
 mod credentials;
 mod failure;
 mod folder;
+mod listing;
+mod past;
 mod retry;
 mod s3;
 mod tls;
@@ -78,6 +80,7 @@ impl Store {
     pub fn open(access: &Access) -> Result<Self> {
         let backend = match &access.location {
             Location::Url(url) => Backend::Cloud(connect::connect(url, access)?),
+            Location::Folder(_) if access.as_of.is_some() => return Err(past::only_s3()),
             Location::Folder(root) => Backend::Folder(Folder::new(root.clone())),
         };
         Ok(Self { backend, conditions: AtomicU8::new(Conditions::Unproven as u8) })
@@ -148,13 +151,27 @@ impl Store {
 
     async fn put_once(&self, object: &str, bytes: Bytes, mode: Mode) -> Result<Put> {
         let limit = time_for(bytes.len() as u64);
+        self.ensure_present()?;
         match &self.backend {
             Backend::Cloud(cloud) => within(limit, cloud.put(object, bytes, mode)).await,
             Backend::Folder(folder) => within(limit, folder.put(object, bytes, mode)).await,
         }
     }
 
+    /// The bucket and the time, if it is read as it was.
+    fn past(&self) -> Option<(&Cloud, Timestamp)> {
+        let Backend::Cloud(cloud) = &self.backend else { return None };
+        Some((cloud, cloud.as_of?))
+    }
+
+    fn ensure_present(&self) -> Result<()> {
+        self.past().map_or(Ok(()), |_| Err(Error::Invalid("a bucket's past cannot be changed".to_owned())))
+    }
+
     pub async fn exists(&self, object: &str) -> Result<bool> {
+        if let Some((cloud, at)) = self.past() {
+            return Ok(past::version(cloud, object, at).await?.is_some());
+        }
         retry(Duration::ZERO, || self.exists_once(object)).await
     }
 
@@ -171,7 +188,7 @@ impl Store {
         loop {
             buffer.clear();
             let outcome = match &self.backend {
-                Backend::Cloud(cloud) => within(time_for(largest), cloud.get(object, buffer, largest)).await,
+                Backend::Cloud(cloud) => get(cloud, object, buffer, largest).await,
                 Backend::Folder(folder) => within(time_for(largest), folder.get(object, buffer, largest)).await,
             };
             match outcome {
@@ -254,6 +271,7 @@ impl Store {
 
     /// An object that is not there counts as deleted.
     pub async fn delete(&self, objects: Vec<String>) -> Result<()> {
+        self.ensure_present()?;
         let (mut attempts, mut rest) = (Attempts::new(Duration::ZERO), &objects[..]);
         while !rest.is_empty() {
             let mut done = 0;
@@ -316,8 +334,22 @@ impl Store {
     }
 }
 
+async fn get(cloud: &Cloud, object: &str, buffer: &mut Vec<u8>, largest: u64) -> Result<bool> {
+    let mut version = None;
+    if let Some(at) = cloud.as_of {
+        version = past::version(cloud, object, at).await?;
+        if version.is_none() {
+            return Ok(false);
+        }
+    }
+    within(time_for(largest), cloud.get(object, version, buffer, largest)).await
+}
+
 /// Each page has its own deadline and attempts, since many may hold nothing but delete markers.
 fn pages<'a>(cloud: &'a Cloud, folder: &'a str, stem: &'a str) -> BoxStream<'a, Result<Children>> {
+    if let Some(at) = cloud.as_of {
+        return past::pages(cloud, folder, stem, at);
+    }
     let pages = stream::try_unfold(Some(None), move |next: Option<Option<String>>| async move {
         let Some(token) = next else { return Ok(None) };
         let (page, next) = retry(Duration::ZERO, || within(ANSWER, cloud.page(folder, stem, token.clone()))).await?;

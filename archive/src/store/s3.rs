@@ -35,9 +35,6 @@ impl S3 {
 
     /// A request that the client has no call for. Its errors read like the client's own.
     pub async fn request(&self, method: Method, path: &Path, query: &[(&str, &str)]) -> object_store::Result<Bytes> {
-        fn failed(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> object_store::Error {
-            object_store::Error::Generic { store: "S3", source: cause.into() }
-        }
         let options = SignedUrlOptions::new().with_query(query.to_vec());
         let url = self.client.signed_url_opts(method.clone(), path, SIGNATURE_LIFE, &options).await?;
         let mut request = HttpRequest::new(HttpRequestBody::empty());
@@ -54,4 +51,8 @@ impl S3 {
         }
         Err(failed(format!("status code: {status}: {}", String::from_utf8_lossy(&body))))
     }
+}
+
+pub fn failed(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> object_store::Error {
+    object_store::Error::Generic { store: "S3", source: cause.into() }
 }

@@ -11,9 +11,10 @@ use jiff::{SignedDuration, Timestamp};
 use object_store::path::Path;
 use reqwest::Method;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
 
 use super::cloud::Cloud;
+use super::listing::{Marker, Page, Version};
 use super::retry::{ANSWER, retry, within};
 use super::s3::S3;
 use crate::{Error, Result};
@@ -37,29 +38,6 @@ impl Left {
         self.locked |= other.locked;
         self.hindrance = self.hindrance.take().or(other.hindrance);
     }
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Page {
-    #[serde(default)]
-    version: Vec<Version>,
-    #[serde(default)]
-    delete_marker: Vec<Version>,
-    is_truncated: bool,
-    #[serde(default)]
-    next_key_marker: String,
-    #[serde(default)]
-    next_version_id_marker: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Version {
-    key: String,
-    version_id: String,
-    is_latest: bool,
-    last_modified: Timestamp,
 }
 
 /// Of the bucket's lifecycle, or of its Object Lock.
@@ -154,35 +132,28 @@ impl Removal<'_> {
         retry(Duration::ZERO, || within(ANSWER, once())).await
     }
 
-    async fn read<T: DeserializeOwned>(&self, query: &[(&str, &str)]) -> Result<T> {
-        let xml = self.request(Method::GET, &Path::default(), query).await?;
-        quick_xml::de::from_reader(&xml[..]).map_err(|_| Error::Refused("the answer makes no sense".to_owned()))
-    }
-
     /// One that may not be read counts as none.
     async fn configuration(&self, name: &str) -> Result<Configuration> {
-        match self.read(&[(name, "")]).await {
-            Err(error) if !error.is_transient() => Ok(Configuration::default()),
-            outcome => outcome,
+        match self.request(Method::GET, &Path::default(), &[(name, "")]).await {
+            Err(error) if error.is_transient() => Err(error),
+            xml => Ok(xml.ok().and_then(|xml| quick_xml::de::from_reader(&xml[..]).ok()).unwrap_or_default()),
         }
     }
 
-    async fn page(&self, after: Option<&Page>) -> Result<Page> {
-        let mut query = vec![("versions", ""), ("prefix", self.prefix.as_str())];
-        if let Some(page) = after {
-            query
-                .extend([("key-marker", &*page.next_key_marker), ("version-id-marker", &*page.next_version_id_marker)]);
-        }
-        query.retain(|(name, value)| *name == "versions" || !value.is_empty());
-        self.read(&query).await
+    async fn page(&self, after: &Marker) -> Result<Page> {
+        let once = || async {
+            let outcome = self.s3.versions(&self.prefix, "", after).await;
+            outcome.map_err(|error| self.cloud.explain("remove versions from", &error))
+        };
+        retry(Duration::ZERO, || within(ANSWER, once())).await
     }
 
     async fn run(&self) -> Result<Left> {
-        let (mut left, mut next) = (Left::default(), Some(self.page(None).await?));
+        let (mut left, mut next) = (Left::default(), Some(self.page(&Marker::default()).await?));
         while let Some(page) = next.take() {
             // A listing goes on from a version, which must still be there.
-            if page.is_truncated && !page.next_key_marker.is_empty() {
-                next = Some(self.page(Some(&page)).await?);
+            if let Some(marker) = page.next() {
+                next = Some(self.page(&marker).await?);
             }
             left.locked |= self.thin_out(&page).await?;
         }
@@ -194,9 +165,7 @@ impl Removal<'_> {
         let is_spent = |version: &Version| {
             version.key.strip_prefix(&self.prefix).is_some_and(|name| (self.spent)(name, version.last_modified))
         };
-        // The last key's versions may go on in the next page.
-        let cut = page.version.iter().chain(&page.delete_marker).map(|version| version.key.as_str()).max();
-        let mut remaining: BTreeSet<&str> = cut.filter(|_| page.is_truncated).into_iter().collect();
+        let mut remaining: BTreeSet<&str> = page.cut().into_iter().collect();
         let (mut doomed, mut locked) = (Vec::new(), false);
         for version in &page.version {
             let is_due = !version.is_latest && !self.has_rule && is_spent(version);

@@ -32,13 +32,13 @@ impl Filled {
     }
 
     async fn prune(&self) -> Result<Pruned> {
-        self.repository.prune(&id("a"), Duration::ZERO, at(self.hour + 4)).await
+        self.repository.prune(&id("a"), Duration::ZERO, &Keep::default(), at(self.hour + 4)).await
     }
 
     /// Returns how many backups there are.
     async fn restores_to_the_end(&self) -> usize {
         let plan = self.repository.plan(&Goal::default(), None).await.unwrap();
-        let summary = self.repository.window(&id("a")).await.unwrap();
+        let summary = self.repository.window(&id("a"), &Keep::default()).await.unwrap();
         assert_eq!((plan.last_segment.0, summary.window.unwrap().until), (self.hour + 3, Some(at(self.hour + 3))));
         summary.count
     }

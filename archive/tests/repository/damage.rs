@@ -22,7 +22,7 @@ async fn a_damaged_backup_is_replaced_gone_round_and_no_reason_to_remove_another
 
     // A listing shows this much, and the primary looks every hour.
     fs::write(&part, &good[1..]).unwrap();
-    let summary = repository.window(&id("a")).await.unwrap();
+    let summary = repository.window(&id("a"), &Keep::default()).await.unwrap();
     assert_eq!((summary.want.unwrap().reason.as_str(), summary.count), ("the newest backup is damaged", 1));
 
     fs::write(&part, vec![0; good.len()]).unwrap();
@@ -41,11 +41,13 @@ async fn a_damaged_backup_is_replaced_gone_round_and_no_reason_to_remove_another
     line.note_damage(&found[0], &error.to_string()).await.unwrap();
     assert_eq!(repository.plan(&Goal::default(), None).await.unwrap().backup(), &oldest);
     assert_eq!(line.catalog().await.unwrap().parent(at(7)), Ok(&oldest));
-    assert!(repository.prune(&id("a"), Duration::ZERO, at(7)).await.unwrap().kept.contains(&oldest.id));
+    assert!(
+        repository.prune(&id("a"), Duration::ZERO, &Keep::default(), at(7)).await.unwrap().kept.contains(&oldest.id)
+    );
 
     let sound = backup(&line, 1, 5, None).await;
     line.note_damage(&Damage::Segment(name(1, 2)), "").await.unwrap();
-    repository.prune(&id("a"), Duration::ZERO, at(7)).await.unwrap();
+    repository.prune(&id("a"), Duration::ZERO, &Keep::default(), at(7)).await.unwrap();
     assert!(files(root.path()).keys().all(|path| path.extension().unwrap() != "damaged"));
     // With nothing else to try, a note stops no restore: a good copy may have been put back.
     line.note_damage(&Damage::Backup(sound.id.clone()), "").await.unwrap();
@@ -71,7 +73,7 @@ async fn a_damaged_segment_ends_the_window_and_spoils_no_earlier_target() {
     fails(repository.plan(&Goal::default(), None).await, advice);
 
     line.note_damage(&Damage::Segment(name(1, 4)), "").await.unwrap();
-    let summary = repository.window(&id("a")).await.unwrap();
+    let summary = repository.window(&id("a"), &Keep::default()).await.unwrap();
     let severed = Window { from: at(1), until: Some(at(3) + SignedDuration::from_mins(30)) };
     assert_eq!((summary.window, summary.severed, summary.want.is_some()), (None, Some(severed), true));
     fs::write(&object, good).unwrap();

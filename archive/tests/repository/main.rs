@@ -6,6 +6,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure in a test's helper is the test's failure")]
 
+mod attacks;
 mod backups;
 mod buckets;
 mod clouds;
@@ -17,4 +18,5 @@ mod planning;
 mod postgres;
 mod pruning;
 mod stores;
+mod tiers;
 mod wal;

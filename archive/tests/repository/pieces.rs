@@ -106,7 +106,7 @@ async fn pieces_go_once_they_are_stored_otherwise_and_those_before_a_gap_with_th
     assert_eq!(stored(root.path()), ["1/3:0-80"]);
 
     assert_eq!(plan(&repository, Target::Time(at(3))).await.unwrap().last_segment, Segment(3));
-    repository.prune(&id("a"), std::time::Duration::ZERO, at(9)).await.unwrap();
+    repository.prune(&id("a"), std::time::Duration::ZERO, &Keep::default(), at(9)).await.unwrap();
     assert_eq!(stored(root.path()), [""; 0]);
 }
 

@@ -83,7 +83,7 @@ async fn a_target_is_reached_across_a_failover_or_refused_with_the_remedy() {
     line.put_segment(name(3, 8), segment(name(3, 8), &[]).path()).await.unwrap();
     assert_eq!(route(Goal::default()).await.unwrap(), "a: at-2 at-4 to 6");
     archive(&line, 3, [9]).await;
-    let want = repository.window(&id("a")).await.unwrap().want.unwrap();
+    let want = repository.window(&id("a"), &Keep::default()).await.unwrap().want.unwrap();
     assert!(want.reason.contains("gap") && line.catalog().await.unwrap().parent(at(9)).is_err());
     fails(
         route(Goal::default()).await,
@@ -95,7 +95,7 @@ async fn a_target_is_reached_across_a_failover_or_refused_with_the_remedy() {
     assert_eq!(route(Goal::default()).await.unwrap(), "a: at-9 to 10");
     assert_eq!(route(goal(time(6, 29))).await.unwrap(), "a: at-2 at-4 to 6");
     fails(route(goal(time(8, 0))).await, "or a time from 2026-01-01T09:00:00Z on");
-    assert_eq!(repository.window(&id("a")).await.unwrap().window.unwrap().from, at(9));
+    assert_eq!(repository.window(&id("a"), &Keep::default()).await.unwrap().window.unwrap().from, at(9));
 
     // With its progress lost, the newest timeline is still the latest.
     for timeline in [2, 3] {
@@ -144,7 +144,7 @@ async fn the_incarnation_is_the_one_that_was_live_and_a_fork_must_be_named() {
         assert_eq!(route(goal(Target::Backup("at-1".into())), head).await.unwrap(), "a: at-1 to 1");
         fails(route(goal(time(0, 0)), head).await, "which ends at 2026-01-01T01:00:00Z");
     }
-    assert_eq!(repository.window(&id("b")).await.unwrap().count, 2);
+    assert_eq!(repository.window(&id("b"), &Keep::default()).await.unwrap().count, 2);
 
     archive(&a, 1, 4..=6).await;
     fails(route(Goal::default(), None).await, "neither took the other's place. Set incarnation");
@@ -166,7 +166,7 @@ async fn a_wrong_key_is_found_by_planning() {
     assert!(String::from_utf8(old).unwrap().contains(&recipient));
     for repository in [&after, &with(None)] {
         fails(route(repository, Goal::default(), None).await, &format!("(for {recipient}) is encrypted"));
-        assert!(repository.window(&id("a")).await.unwrap().want.unwrap().reason.contains("no key"));
+        assert!(repository.window(&id("a"), &Keep::default()).await.unwrap().want.unwrap().reason.contains("no key"));
     }
     archive(&after.line(&id("a")), 1, [2]).await;
     fails(route(&before, Goal::default(), None).await, "02.zst is encrypted");

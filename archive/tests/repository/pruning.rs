@@ -42,11 +42,11 @@ async fn retention_and_purge_keep_to_the_line_of_descent() {
     for access in [folder, weed().await.access("pruning")] {
         let (repository, b, now) = (open(&access), id("b"), Timestamp::now());
         populate(&repository).await;
-        let holdings = repository.window(&b).await.unwrap().holdings;
-        let names: Vec<_> = holdings.backups.iter().map(|it| it.name.as_str()).collect();
+        let holdings = repository.window(&b, &Keep::default()).await.unwrap().holdings;
+        let names: Vec<_> = holdings.backups.iter().map(|it| it.0.name.as_str()).collect();
         assert_eq!(names, ["at-6", "at-5", "at-4", "at-3", "at-1"]);
         assert_eq!(Vec::from_iter(holdings.earlier.into_iter().map(|(id, ..)| id)), [id("a")]);
-        let prune = async |hour, now| repository.prune(&b, since(hour, now), now).await.unwrap();
+        let prune = async |hour, now| repository.prune(&b, since(hour, now), &Keep::default(), now).await.unwrap();
         let counts = |it: Pruned| (it.removed.len(), it.kept.len(), it.segments, it.incarnations.len());
         assert_eq!(counts(prune(2, now).await), (0, 5, 0, 0));
 
@@ -60,11 +60,14 @@ async fn retention_and_purge_keep_to_the_line_of_descent() {
         assert_eq!((plan.chain.len(), plan.last_segment), (2, Segment(7)));
 
         line(&repository, "c", 9, Some("b")).await;
-        assert_eq!(repository.prune(&id("c"), Duration::ZERO, now).await.map(counts), Ok((0, 2, 0, 0)));
+        assert_eq!(
+            repository.prune(&id("c"), Duration::ZERO, &Keep::default(), now).await.map(counts),
+            Ok((0, 2, 0, 0))
+        );
         assert_eq!(repository.purge(&id("c")).await, Ok(vec![b, id("c")]));
         repository.purge(&id("c")).await.unwrap();
         let left: Vec<_> = repository.incarnations().await.unwrap().into_iter().map(|it| it.id).collect();
-        assert_eq!((left, repository.window(&id("z")).await.unwrap().count), (vec![id("z")], 1));
+        assert_eq!((left, repository.window(&id("z"), &Keep::default()).await.unwrap().count), (vec![id("z")], 1));
     }
     assert_eq!(fs::read_dir(&root).unwrap().count(), 1);
 }
@@ -79,7 +82,7 @@ async fn a_fork_is_left_alone_and_nothing_goes_for_the_sake_of_a_broken_backup()
     fs::write(root.path().join(format!("b/backups/{}/0000000000.zst", full.id)), "cut").unwrap();
     let fork = files(&root.path().join("a"));
 
-    repository.prune(&id("b"), Duration::ZERO, now).await.unwrap();
+    repository.prune(&id("b"), Duration::ZERO, &Keep::default(), now).await.unwrap();
     assert_eq!(repository.plan(&Goal::default(), Some(&id("b"))).await.unwrap().backup().name, "at-4");
     assert_eq!(repository.purge(&id("b")).await, Ok(vec![id("b")]));
     assert!(files(&root.path().join("a")) == fork);
@@ -104,7 +107,7 @@ async fn retention_that_is_stopped_at_any_deletion_harms_nothing_and_is_finished
     let mock = Mock::start().await;
     let (repository, now) = (open(&mock.access()), in_two_days());
     populate(&repository).await;
-    let prune = async || repository.prune(&id("b"), since(7, now), now).await;
+    let prune = async || repository.prune(&id("b"), since(7, now), &Keep::default(), now).await;
     let before = mock.state().objects.clone();
     prune().await.unwrap();
     let after = mock.state().objects.clone();
@@ -128,9 +131,9 @@ async fn retention_that_is_stopped_at_any_deletion_harms_nothing_and_is_finished
 }
 
 /// Checked by the compiler.
-fn _all_of_it_can_be_spawned(repository: &'static Repository, id: &'static IncarnationId) {
-    tokio::spawn(repository.prune(id, Duration::ZERO, Timestamp::now()));
+fn _all_of_it_can_be_spawned(repository: &'static Repository, id: &'static IncarnationId, keep: &'static Keep) {
+    tokio::spawn(repository.prune(id, Duration::ZERO, keep, Timestamp::now()));
     tokio::spawn(repository.purge(id));
-    tokio::spawn(repository.window(id));
+    tokio::spawn(repository.window(id, keep));
     tokio::spawn(repository.check());
 }

@@ -118,6 +118,12 @@ fn failover_schedules_retention_and_drills_need_no_operator() {
         assert_eq!((stored.text("/spec/schedule"), stored.text("/spec/timeZone")), (cron.as_str(), "Europe/Berlin"));
         let oldest_segment = cluster.wait_for_object("/wal/0").await?;
 
+        let hold = json!({"spec": {"backup": {"keep": {"held": ["Audit "]}}}});
+        cluster.api().patch(Kind::CLUSTER, "orders", hold).await?;
+        cluster.wait_for_words("BackedUp", "keep.held names \"audit\"").await?;
+        let held = cluster.back_up("audit", BackupType::Full, PATIENCE_SECONDS).await?;
+        assert_eq!(wait_for_status(&cluster, "/stored/0/keptAs").await?["stored"][0]["keptAs"], json!(["Held"]));
+
         let backups = async {
             let mut newest = Value::Null;
             // The second is what makes the very first one older than the window.
@@ -129,6 +135,7 @@ fn failover_schedules_retention_and_drills_need_no_operator() {
             let left = namespace.stored().await?;
             let is_old = |key: &str| key.starts_with(&cluster.folder_of(&first)) || key == oldest_segment;
             ensure!(!left.iter().any(|object| is_old(&object.key)), "the retention left {left:?}");
+            ensure!(!cluster.parts_of(&held).await?.is_empty(), "the held backup is gone");
             ensure!(cluster.drill(PATIENCE_SECONDS).await?.success()? == newest["id"], "another backup was drilled");
             Ok(newest)
         };
@@ -145,6 +152,8 @@ fn failover_schedules_retention_and_drills_need_no_operator() {
         let drill = wait_for_status(&cluster, "/lastGoodDrill/restoreTime").await?["lastGoodDrill"].take();
         assert_eq!((drill.text("/result"), &drill["backup"]), ("Passed", &newest["id"]));
         cluster.wait_for("BackedUp", true).await?;
+        let restore = json!({"cluster": "orders", "into": "audited", "target": {"backup": "audit"}});
+        assert_eq!(namespace.restore("audit", restore).await?.success()?["plan"]["backup"], held["id"]);
         shop.wait_healthy().await.map(drop)
     });
 }

@@ -28,8 +28,11 @@ pub fn deletes_volumes(view: &View) -> bool {
     deletes(view, |policy| policy.volumes)
 }
 
+/// A hold counts as a Retain.
 pub fn deletes_backups(view: &View) -> bool {
-    deletes(view, |policy| policy.backups)
+    let accepted = view.settings.backup.as_ref().and_then(|backup| backup.keep.as_ref());
+    let edited = view.snapshot.spec.backup.as_ref().and_then(|backup| backup.keep.as_ref());
+    deletes(view, |policy| policy.backups) && accepted.into_iter().chain(edited).all(|keep| keep.held.is_empty())
 }
 
 pub fn keeps_backups(view: &View) -> bool {

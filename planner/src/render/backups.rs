@@ -122,9 +122,7 @@ fn describe(name: &str, wait: BackupWait) -> String {
 }
 
 fn start(view: &View, backup: &Backup) -> Option<Vec<Step>> {
-    let retention_seconds = view.settings.backup.as_ref()?.retention.as_secs();
-    let task =
-        Task::Backup { origin: Origin::Request(backup.name().to_owned()), kind: backup.spec.kind, retention_seconds };
+    let task = view.settings.backup.as_ref()?.task(Origin::Request(backup.name().to_owned()), backup.spec.kind);
     let job = jobs::job_for(view, &backup.request, task)?;
     Some([job].into_iter().chain(note_job(backup, &backup.request.job_key())).collect())
 }

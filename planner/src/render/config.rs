@@ -38,6 +38,7 @@ fn agent_config(view: &View, shared: &Shared, final_flush: Option<&str>) -> Agen
     let archive = |backup: &BackupSettings| ArchiveConfig {
         delay_millis: (backup.archive_delay != DEFAULT_ARCHIVE_DELAY)
             .then_some(backup.archive_delay.as_millis() as u64),
+        keep: backup.keep.clone(),
         ..ArchiveConfig::new(backup.repository.clone(), full_name.clone())
     };
     AgentConfig {

@@ -50,8 +50,7 @@ pub fn cron_jobs(view: &View, backup: &BackupSettings, schedules: &Schedules) ->
         Some(Object::owned(view.snapshot, key, CronJob { spec: Some(spec), ..CronJob::default() }))
     };
     let backups = schedules.backups.iter().map(|schedule| {
-        let (origin, retention_seconds) = (Origin::Schedule(schedule.name.clone()), backup.retention.as_secs());
-        let task = Task::Backup { origin, kind: schedule.kind, retention_seconds };
+        let task = backup.task(Origin::Schedule(schedule.name.clone()), schedule.kind);
         cron_job(cron_job_key(view.name(), &schedule.name), &schedule.cron, &schedule.zone, schedule.suspend, task)
     });
     let key = Kind::CronJob.named(names::drill_cron_job(view.name()));

@@ -208,7 +208,11 @@ fn backed_up(
             .iter()
             .filter(|backup| backup.status.phase == BackupPhase::Succeeded)
             .max_by_key(|backup| backup.ended());
-        let hindrance = last_good.and_then(|backup| backup.status.retention_error.as_ref());
+        let holdings = view.archive().and_then(|archive| archive.backups.as_ref()?.holdings.as_ref());
+        let unmatched = holdings.and_then(|holdings| holdings.unmatched_holds.first()).map(|hold| {
+            format!("spec.backup.keep.held names {hold:?}, and no backup has that name or id. Correct it, or remove it")
+        });
+        let hindrance = unmatched.or_else(|| last_good?.status.retention_error.clone());
         let hindrance = hindrance.map(|why| format!("Retention frees no space: {why}"));
         Finding::yes(Reason::Restorable, sentences([&window].into_iter().chain(&hindrance)))
     }

@@ -2,14 +2,14 @@
 
 use howdah_contract::report::{self, Holdings};
 use howdah_crds::backup::BackupType;
-use howdah_crds::backup_status::{BackupStatus, EarlierWindow, StoredBackup};
+use howdah_crds::backup_status::{BackupStatus, EarlierWindow, StoredBackup, Tier};
 use howdah_crds::text;
 use jiff::Timestamp;
 
 use crate::model::snapshot::seconds;
 
 pub fn report(holdings: Option<&Holdings>, status: &mut BackupStatus) {
-    let Holdings { earlier, backups } = holdings.cloned().unwrap_or_default();
+    let Holdings { earlier, backups, .. } = holdings.cloned().unwrap_or_default();
     let time = |micros: i64| Timestamp::from_microsecond(micros).ok().map(seconds);
     let window = |earlier: report::EarlierWindow| {
         // Rounded inwards, so that both times as they are shown can be restored.
@@ -19,6 +19,7 @@ pub fn report(holdings: Option<&Holdings>, status: &mut BackupStatus) {
     let backup = |stored: report::StoredBackup| {
         let kind = if stored.incremental { BackupType::Incremental } else { BackupType::Full };
         Some(StoredBackup {
+            kept_as: stored.tiers().filter_map(tier).collect(),
             id: stored.id,
             name: stored.name,
             kind,
@@ -28,4 +29,15 @@ pub fn report(holdings: Option<&Holdings>, status: &mut BackupStatus) {
     };
     status.earlier = earlier.into_iter().filter_map(window).collect();
     status.stored = backups.into_iter().filter_map(backup).collect();
+}
+
+fn tier(tier: report::Tier) -> Option<Tier> {
+    match tier {
+        report::Tier::Unspecified => None,
+        report::Tier::Held => Some(Tier::Held),
+        report::Tier::Yearly => Some(Tier::Yearly),
+        report::Tier::Monthly => Some(Tier::Monthly),
+        report::Tier::Weekly => Some(Tier::Weekly),
+        report::Tier::Daily => Some(Tier::Daily),
+    }
 }

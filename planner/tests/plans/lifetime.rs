@@ -103,6 +103,16 @@ fn backups_are_purged_once_nobody_writes_and_then_the_volumes_go() {
 }
 
 #[test]
+fn no_backup_is_purged_while_one_is_held() {
+    let mut world = deleted("Delete", "Delete", Deletion::Alone);
+    world.edit_spec(json!({"backup": {"keep": {"held": ["audit"]}}}));
+    world.settle();
+    world.flush_finally();
+    world.settle();
+    assert!(!world.snapshot.has_finalizer && world.names(Job).is_empty());
+}
+
+#[test]
 fn volumes_go_only_once_the_backups_that_stay_have_their_last_commit() {
     let play = |world: &mut World| {
         world.settle();

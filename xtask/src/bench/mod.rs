@@ -2,6 +2,7 @@
 
 pub mod backup;
 pub mod create;
+pub mod disaster;
 pub mod drivers;
 pub mod failover;
 pub mod fleet;

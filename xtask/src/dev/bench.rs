@@ -8,7 +8,7 @@ use howdah_chaos::namespace::Namespace;
 use howdah_lab::machine::{self, Build, Cache};
 
 use super::{numbers, or_all};
-use crate::bench::{backup, create, drivers, failover, fleet, load, loading, major, scrape, tuning, upgrade};
+use crate::bench::{backup, create, disaster, drivers, failover, fleet, load, loading, major, scrape, tuning, upgrade};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,6 +80,12 @@ enum Suite {
         /// Leave pgBackRest out
         #[arg(long)]
         alone: bool,
+    },
+    /// How many seconds of commits are lost when every node loses power under load, and only the bucket is left
+    Disaster {
+        /// How often that happens
+        #[arg(long, default_value_t = 10, value_parser = numbers::whole(1_u8..=50))]
+        runs: u8,
     },
     /// `kubectl howdah load` and `dump`, beside PostgreSQL's own programs in the pod
     Loading {
@@ -171,6 +177,7 @@ pub async fn run(Args { dev_build, suite }: Args) -> Result<()> {
             let sizes = [size << 20].into_iter().chain((!quick).then_some((10 * size) << 20)).collect();
             backup::run(&lab, &backup::Plan { sizes, runs: runs.into(), alone }).await?
         }
+        Suite::Disaster { runs } => disaster::run(&lab, runs.into()).await?,
         Suite::Loading { sizes, runs } => {
             loading::run(&lab, &loading::Plan { sizes_in_mebibytes: sizes, runs: runs.into(), build }).await?
         }

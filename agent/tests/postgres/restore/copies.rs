@@ -28,7 +28,7 @@ pub fn goal(target: Target) -> Goal {
 }
 
 pub fn restore_config(repository: RepositoryConfig, goal: Goal) -> Box<RestoreConfig> {
-    RestoreConfig { repository, goal, initialize_if_empty: false, succeeds: None }.into()
+    RestoreConfig { repository, goal, as_of: None, initialize_if_empty: false, succeeds: None }.into()
 }
 
 /// The source's repository, as the clusters of [`founder`] reach it.

@@ -14,6 +14,7 @@ use super::weed::{KEY_ID, SECRET};
 use super::{bucket, output, program};
 
 const FOLDER: &str = "HOWDAH_TEST_MINIO_BIN";
+pub const KMS_KEY: &str = "backups";
 const OFFLINE: [(&str, &str); 4] =
     [("MINIO_UPDATE", "off"), ("MINIO_CALLHOME_ENABLE", "off"), ("MINIO_BROWSER", "off"), ("MC_UPDATE", "off")];
 
@@ -47,6 +48,7 @@ impl Minio {
             .envs(OFFLINE)
             // The last lets it use the root file system.
             .envs([("MINIO_ROOT_USER", KEY_ID), ("MINIO_ROOT_PASSWORD", SECRET), ("MINIO_CI_CD", "on")])
+            .env("MINIO_KMS_SECRET_KEY", format!("{KMS_KEY}:{}=", "A".repeat(43)))
             .env("HOME", &folder)
             .spawn()
             .unwrap();

@@ -134,7 +134,13 @@ pub(super) fn begin(
         boundary: index::boundary(view.snapshot, moves::successors_due(view)).try_into().unwrap_or(i64::MAX),
         volume_bytes: view.storage.new_volume_bytes.try_into().unwrap_or(i64::MAX),
         keep_seconds: keep.as_secs().try_into().unwrap_or(i64::MAX),
-        source: json!(RestoreConfig { repository: repository.clone(), goal, initialize_if_empty: false, succeeds }),
+        source: json!(RestoreConfig {
+            repository: repository.clone(),
+            goal,
+            as_of: None,
+            initialize_if_empty: false,
+            succeeds
+        }),
         failure: None,
     })
 }

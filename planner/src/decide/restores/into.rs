@@ -69,6 +69,7 @@ fn copy(view: &View, restore: &Restore, goal: &Goal, found: Option<&RestorePlan>
     let mut spec = view.spec.clone();
     let source = FromRepository {
         repository: spec.backup.take().map(|backup| backup.repository),
+        as_of: None,
         target: restore.spec.target.clone(),
         incarnation: goal.incarnation.clone(),
         from_backup: goal.backup.clone(),

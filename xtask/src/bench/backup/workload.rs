@@ -133,6 +133,7 @@ async fn load(tool: &impl Tool, rows: u64) -> Result<Vec<String>> {
 async fn drain(tool: &impl Tool, backlog: &[String]) -> Result<Vec<Stored>> {
     let stored = async || {
         let mut objects = tool.namespace().stored().await?;
+        objects.retain(|object| !object.key.contains("/pieces/"));
         objects.retain(|object| backlog.iter().any(|segment| object.key.contains(segment)));
         anyhow::Ok(objects)
     };
