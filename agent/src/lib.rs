@@ -37,6 +37,7 @@ mod supervision;
 mod tasks;
 mod tcp;
 mod token;
+pub mod trial;
 mod upgrade;
 mod wiring;
 

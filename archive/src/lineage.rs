@@ -52,6 +52,11 @@ impl Lineage {
         self.ancestors.iter().find(|(ancestor, _)| *ancestor == timeline).map(|(_, left)| *left)
     }
 
+    /// The ancestors that were left within this segment.
+    pub fn left_in(&self, segment: Segment) -> impl Iterator<Item = Timeline> + '_ {
+        self.ancestors.iter().filter(move |(_, left)| left.segment() == segment).map(|(timeline, _)| *timeline)
+    }
+
     /// The file that holds a segment: that of the newest timeline that begins in or before it.
     pub fn name_of(&self, segment: Segment) -> SegmentName {
         let outlasting = self.ancestors.iter().find(|(_, left)| left.segment() > segment);

@@ -23,9 +23,10 @@ impl Piece {
     }
 }
 
+/// The end comes first, so that a listing can begin with what is new.
 impl fmt::Display for Piece {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{:08}-{:08}", self.name, self.start, self.end)
+        write!(f, "{}-{:08}-{:08}", self.name, self.end, self.start)
     }
 }
 
@@ -34,7 +35,7 @@ impl FromStr for Piece {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let parse = || {
-            let [name, start, end] = text.split('-').collect::<Vec<_>>()[..] else { return None };
+            let [name, end, start] = text.split('-').collect::<Vec<_>>()[..] else { return None };
             Some(Self { name: name.parse().ok()?, start: start.parse().ok()?, end: end.parse().ok()? })
         };
         let is_sound = |piece: &Self| piece.start < piece.end && piece.end < SEGMENT_BYTES && piece.to_string() == text;
@@ -82,9 +83,9 @@ mod tests {
     #[test]
     fn a_name_has_one_spelling() {
         let piece = pieces(2, &[(0, 8192)])[0];
-        assert_eq!(piece.to_string(), "000000020000000000000005-00000000-00008192");
+        assert_eq!(piece.to_string(), "000000020000000000000005-00008192-00000000");
         assert_eq!(piece.to_string().parse(), Ok(piece));
-        for bad in ["0-8192", "00008192-00008192", "00000000-16777216", "+0000000-00000008", "00000000"] {
+        for bad in ["8192-0", "00008192-00008192", "16777216-00000000", "00000008-+0000000", "00000000"] {
             assert!(format!("{}-{bad}", piece.name).parse::<Piece>().is_err(), "{bad}");
         }
     }

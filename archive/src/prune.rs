@@ -34,11 +34,14 @@ impl Repository {
         now: Timestamp,
     ) -> Result<Pruned> {
         let cutoff = now.checked_sub(window).unwrap_or(Timestamp::MIN);
-        let mut descent = Vec::new();
-        for catalog in self.catalogs(self.owned_incarnations(current).await?).await? {
+        let owned = self.owned_incarnations(current).await?.len();
+        let (mut descent, mut shared) = (Vec::new(), self.catalogs(self.descent(current).await?.lives).await?);
+        for catalog in shared.drain(..owned.min(shared.len())).collect::<Vec<_>>() {
             descent.push(self.line(&catalog.incarnation.id).holding(catalog).await?);
         }
-        let (choice, verdicts) = self.judge(&mut descent, keep, cutoff, now).await?;
+        let choose =
+            |descent: &[Holding]| Choice::of(descent.iter().map(|holding| &holding.catalog).chain(&shared), keep);
+        let (choice, verdicts) = self.judge(&mut descent, choose, cutoff, now).await?;
         // The backup that was meant could be any.
         if let Some(hold) = choice.unmatched.first() {
             tracing::warn!(hold, "removing nothing, since a hold names no backup");
@@ -73,13 +76,13 @@ impl Repository {
     async fn judge(
         &self,
         descent: &mut [Holding],
-        keep: &Keep,
+        choose: impl Fn(&[Holding]) -> Choice,
         cutoff: Timestamp,
         now: Timestamp,
     ) -> Result<(Choice, Vec<Verdict>)> {
         let mut audited = BTreeSet::new();
         loop {
-            let choice = Choice::of(descent.iter().map(|holding| &holding.catalog), keep);
+            let choice = choose(descent);
             let verdicts = retention::decide(descent, &choice, cutoff, now);
             let harmless = descent.iter().zip(&verdicts).all(|(holding, verdict)| {
                 let no_wal = verdict.wal_before.zip(holding.catalog.wal.first()).is_none_or(|(to, from)| to <= from);
@@ -174,9 +177,10 @@ impl Line {
         let Some(oldest) = window_begun(catalog, verdict) else { return Ok(Left::default()) };
         let spent = |name: &str, written: Timestamp| match name.split(['/', '.']).collect::<Vec<_>>()[..] {
             ["progress" | "writer", ..] => written < oldest,
-            ["pieces", stem, ..] => stem.parse().is_ok_and(|piece: Piece| {
-                verdict.removes(piece.name.segment) || catalog.wal.contains(piece.name.segment)
-            }),
+            // Until a segment was whole, the bucket as it was then has only these.
+            ["pieces", stem, ..] => {
+                stem.parse().is_ok_and(|piece: Piece| Some(piece.name.segment) < verdict.wal_before)
+            }
             ["wal" | "backups", stem, ..] => {
                 stem.parse().is_ok_and(|id| has_expired(&id, verdict, oldest)) && !choice.lacks(written)
             }

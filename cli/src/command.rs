@@ -8,7 +8,7 @@ use crate::kubectl::Kubectl;
 use crate::output::Format;
 use crate::{
     backup, completion, connect, create, doctor, dump, hibernate, instance, lead, load, logs, psql, queries, report,
-    restore, status,
+    repository, restore, status,
 };
 
 /// Runs and looks after PostgreSQL clusters
@@ -64,6 +64,8 @@ enum Verb {
     Backup(backup::Backup),
     /// List the backups, and the window that can be restored
     Backups(backup::Backups),
+    /// Try the backups' store for everything that Howdah relies on
+    TestRepository(repository::TestRepository),
     /// Restore to a point in time, into a new cluster or in place
     Restore(restore::Restore),
     /// Look for what a DBA would, and say what to do about it
@@ -105,6 +107,7 @@ impl CommandLine {
             Verb::Wake(verb) => verb.run(kubectl, format).await,
             Verb::Backup(verb) => verb.run(kubectl, format).await,
             Verb::Backups(verb) => verb.run(kubectl, format).await,
+            Verb::TestRepository(verb) => verb.run(kubectl, format).await,
             Verb::Restore(verb) => verb.run(kubectl, format).await,
             Verb::Report(verb) => verb.run(kubectl, format).await,
             Verb::Completion(verb) => verb.run(kubectl).await,

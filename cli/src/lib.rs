@@ -27,6 +27,7 @@ mod psql;
 mod queries;
 mod remote;
 mod report;
+mod repository;
 mod restore;
 mod slots;
 mod snapshot;

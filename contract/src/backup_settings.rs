@@ -42,7 +42,7 @@ pub struct BackupSettings {
 
 impl BackupSettings {
     pub fn task(&self, origin: Origin, kind: BackupType) -> Task {
-        Task::Backup { origin, kind, retention_seconds: self.retention.as_secs(), keep: self.keep.clone() }
+        Task::Backup { origin, kind, retention_seconds: self.retention.as_secs() }
     }
 }
 
@@ -233,10 +233,15 @@ pub(crate) fn source(spec: &Bootstrap, backup: Option<&Backup>, flaws: &mut Flaw
         (None, Some(restore), None, None) => {
             let field = |name: &str| format!("spec.bootstrap.restore.{name}");
             let from = inherit(restore.repository.as_ref(), backup.map(|backup| &backup.repository));
+            let own = backup.map(|backup| repository(&backup.repository, "", &mut Flaws::default()));
             let repository = repository(&from, &field("repository"), flaws);
             let as_of = restore.as_of.as_ref().and_then(|text| flaws.take(field("asOf"), parse_instant(text)));
             if as_of.is_some() && !repository.is_s3() {
                 flaws.add(field("asOf"), "works only with a versioned S3 bucket: remove it");
+            } else if as_of.is_some() && own.is_some_and(|own| own.is_same_place(&repository)) {
+                let advice = "must not be the repository that is read with asOf: give the cluster a new one, and name \
+                              the old one in spec.bootstrap.restore.repository";
+                flaws.add("spec.backup.repository", advice);
             } else if as_of.is_some() && restore.if_empty == IfEmpty::Initialize {
                 flaws.add(
                     field("ifEmpty"),

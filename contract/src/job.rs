@@ -7,7 +7,6 @@
 use std::collections::BTreeMap;
 
 use howdah_crds::backup::BackupType;
-use howdah_crds::backup_spec::Keep;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -55,13 +54,7 @@ pub fn library_parameters(parameters: &BTreeMap<String, String>) -> BTreeMap<Str
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Task {
     /// Takes a backup, and then removes what the retention no longer needs.
-    Backup {
-        origin: Origin,
-        kind: BackupType,
-        retention_seconds: u64,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        keep: Option<Keep>,
-    },
+    Backup { origin: Origin, kind: BackupType, retention_seconds: u64 },
     /// Restores the newest backup to scratch space, and records a [`Drill`].
     Verify,
     /// Finds whether the goal of this PostgresRestore can be reached, and sets its `status.plan` or fails it.

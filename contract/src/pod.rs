@@ -25,6 +25,8 @@ pub const WAL_DIR: &str = "/var/lib/howdah-wal";
 pub const DATA_SUBDIR: &str = "pgdata";
 /// Sockets, configuration files and keys: memory that both containers share.
 pub const RUN_DIR: &str = "/run/howdah";
+/// In Howdah's image.
+pub const AGENT_PROGRAM: &str = "/howdah-agent";
 /// Where `howdah-agent install` puts [`RUNNER_FILE`] and [`PASSWD_FILE`].
 pub const INSTALL_DIR: &str = "/howdah";
 pub const RUNNER_FILE: &str = "howdah-runner";

@@ -90,7 +90,7 @@ pub struct ArchiveConfig {
     /// `backup.archiveDelay`, if it is not the default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delay_millis: Option<u64>,
-    /// So that the status can show why each backup is kept.
+    /// Jobs read it too, when they are about to remove backups.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keep: Option<Keep>,
 }
@@ -181,4 +181,20 @@ pub struct ImportConfig {
     /// Empty for all.
     #[serde(default)]
     pub databases: BTreeSet<String>,
+}
+
+/// One of what `howdah-agent test-repository` prints, as a JSON list on its last line.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoreFinding {
+    pub check: String,
+    pub result: StoreResult,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StoreResult {
+    Passed,
+    /// Howdah works with it, at a cost.
+    Limited,
+    Failed,
 }

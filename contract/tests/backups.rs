@@ -228,6 +228,10 @@ fn a_refusal_names_the_field_and_quotes_no_address() {
         other(as_of("s3://a", "2026-12-24 17:59", "Fail"), "bootstrap.restore.asOf"),
         other(as_of("s3://a", "", "Fail"), "bootstrap.restore.asOf"),
         other(as_of("s3://a", "2026-12-24 17:59Z", "Initialize"), "bootstrap.restore.ifEmpty"),
+        other(
+            json!({"backup": {"repository": {"url": "s3://a"}}, "bootstrap": {"restore": {"asOf": "2026-12-24 17:59Z"}}}),
+            "backup.repository",
+        ),
         other(backup("verify", json!({"cron": "weekly"})), "backup.verify.cron"),
         other(json!({"serviceAccount": {"annotations": {"a b": ""}}}), "serviceAccount.annotations.a b"),
         other(json!({"bootstrap": {"initdb": {}, "clone": {"cluster": "a"}}}), "bootstrap"),

@@ -6,14 +6,17 @@ use std::time::Duration;
 use howdah_archive::Lsn;
 use tokio::time::Instant;
 
-/// Of the allowed delay: a second for the upload, and the rest so that the look which is nearly due counts.
-const RESERVE: Duration = Duration::from_millis(1250);
+/// Of the allowed delay, this is left for the upload.
+const UPLOAD: Duration = Duration::from_secs(1);
+/// Looks do not keep time better than this.
+const JITTER: Duration = Duration::from_millis(125);
 /// Every so many pieces make a longer one. A day of them is then read in about a hundred requests, and each byte is
 /// sent at most four times.
 const MERGED: usize = 32;
 
 pub struct Cutter {
-    pause: Duration,
+    /// How long WAL may wait for its piece.
+    patience: Duration,
     /// Where the last piece ends, or else the segment begins.
     end: Lsn,
     /// The offsets at which the pieces that are in use begin, each with how often it has been merged.
@@ -25,12 +28,13 @@ pub struct Cutter {
 
 impl Cutter {
     pub fn new(delay: Duration) -> Self {
-        Self { pause: delay.saturating_sub(RESERVE), end: Lsn(0), chain: Vec::new(), looks: None }
+        Self { patience: delay.saturating_sub(UPLOAD), end: Lsn(0), chain: Vec::new(), looks: None }
     }
 
     /// Takes a look at how far WAL may be archived, and returns the offsets in that segment which are to be stored now.
     /// While `is_behind` with whole segments, a piece would follow a gap.
     pub fn look(&mut self, secured: Lsn, is_behind: bool, now: Instant) -> Option<Range<u64>> {
+        let next_look = now + self.looks.map_or(Duration::ZERO, |(last, _)| now - last).max(JITTER * 3);
         let mut waiting_since = self.looks.map(|(_, since)| since);
         if secured.segment() > self.end.segment() {
             // Where segments are finished faster than pieces are due, there are none.
@@ -40,7 +44,7 @@ impl Cutter {
         if secured <= self.end {
             self.looks = self.looks.map(|_| (now, now));
             return None;
-        } else if is_behind || waiting_since.is_some_and(|since| now < since + self.pause) {
+        } else if is_behind || waiting_since.is_some_and(|since| next_look < since + self.patience + JITTER) {
             self.looks = waiting_since.map(|since| (now, since));
             return None;
         }
@@ -86,6 +90,17 @@ mod tests {
             assert_eq!(cuts(delay, written.iter().map(|written| (*written, false))), expected, "{written:?}");
         }
         assert_eq!(cuts(2, [(8, false), (16, true), (24, true), (32, true), (40, false)]), [(0, 0..8), (4, 8..40)]);
+    }
+
+    #[test]
+    fn a_second_is_left_for_the_upload_however_often_the_agent_looks() {
+        for period in (100..=1000).step_by(10).map(Duration::from_millis) {
+            let (mut cutter, began) = (Cutter::new(Duration::from_secs(2)), Instant::now());
+            let is_cut =
+                |count: &u32| cutter.look(Lsn(8 + 8 * u64::from(*count)), false, began + period * *count).is_some();
+            let waited = period * (0..).filter(is_cut).nth(1).unwrap();
+            assert!(waited <= UPLOAD + JITTER && waited >= UPLOAD / 2, "{waited:?} with {period:?}");
+        }
     }
 
     #[test]

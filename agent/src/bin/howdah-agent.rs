@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use clap::{Args, Parser};
 use howdah_agent::job::{self, Job};
 use howdah_agent::kubernetes::Kubernetes;
-use howdah_agent::{Layout, Pod, install, pool};
+use howdah_agent::{Layout, Pod, install, pool, trial};
 use howdah_contract::job::JobConfig;
 use howdah_contract::pod::{self, env};
 
@@ -25,6 +25,13 @@ enum Command {
     Run(Run),
     /// Takes a backup, or does another Job's work.
     Job(JobArgs),
+    /// Tries the cluster's repository, beside the agent that runs.
+    TestRepository {
+        #[arg(long, env = env::NAMESPACE)]
+        namespace: String,
+        #[arg(long, env = env::CLUSTER)]
+        cluster: String,
+    },
     /// Runs PgBouncer, and points it at the primary.
     Pool {
         /// A DNS name that has the addresses of all instances.
@@ -104,6 +111,9 @@ fn main() -> ExitCode {
         Command::Install { job: true } => howdah_agent::main_with(async { install::for_job(into) }),
         Command::Run(args) => howdah_agent::main_with(run(args)),
         Command::Job(args) => job::main_with(work(args)),
+        Command::TestRepository { namespace, cluster } => howdah_agent::main_with(async {
+            trial::run(&Layout::default(), &job::Kubernetes::connect(&namespace, &cluster)?).await
+        }),
         Command::Pool { agents, namespace, .. } if !pod::is_in_namespace(&agents, &namespace) => {
             tracing::error!(
                 "the pod was copied from another namespace, and would lead its clients to the cluster there"

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use howdah_archive::{BackupId, Draft, Facts, Keep, Line, Manifest, Repository};
+use howdah_archive::{BackupId, Draft, Facts, Line, Manifest, Repository};
 use howdah_contract::job::{Drill, DrillOutcome, Origin, SCHEDULE_LABEL};
 use howdah_crds::backup::{BackupPhase, BackupType, PostgresBackup, PostgresBackupSpec, PostgresBackupStatus};
 use howdah_crds::names::CLUSTER_LABEL;
@@ -38,7 +38,7 @@ struct Backup<'a> {
     percent: watch::Sender<u8>,
 }
 
-pub async fn run(job: &Job, origin: &Origin, kind: BackupType, retention: Duration, keep: &Keep) -> Result<()> {
+pub async fn run(job: &Job, origin: &Origin, kind: BackupType, retention: Duration) -> Result<()> {
     let name = match origin {
         Origin::Request(name) => name,
         Origin::Schedule(schedule) => {
@@ -67,7 +67,7 @@ pub async fn run(job: &Job, origin: &Origin, kind: BackupType, retention: Durati
     let reported = persistently(|| job.plane.report_backup(name, &status)).await;
     let (repository, manifest) = result.map_err(|error| GaveUp(format!("{error:#}")))?;
     tracing::info!(id = %manifest.id, bytes = manifest.stored_bytes, "the backup is complete");
-    let tidied = upkeep::run(job, &repository, &manifest.incarnation, retention, keep).await;
+    let tidied = upkeep::run(job, &repository, &manifest.incarnation, retention).await;
     if let Some(why) = tidied.as_ref().map_or_else(|error| Some(format!("{error:#}")), Clone::clone) {
         status.message = Some(format!("The backup is good, but old ones still take up space: {why}."));
         status.retention_error = Some(why);

@@ -52,9 +52,8 @@ pub struct GaveUp(pub String);
 impl Job {
     pub async fn run(&self) -> Result<()> {
         match &self.config.task {
-            Task::Backup { origin, kind, retention_seconds, keep } => {
-                let keep = repository::keep(keep.as_ref());
-                backup::run(self, origin, *kind, Duration::from_secs(*retention_seconds), &keep).await
+            Task::Backup { origin, kind, retention_seconds } => {
+                backup::run(self, origin, *kind, Duration::from_secs(*retention_seconds)).await
             }
             Task::Verify => verify::run(self).await,
             Task::PlanRestore { restore, goal, incarnation } => plan::run(self, restore, goal, incarnation).await,

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use howdah_contract::config::AgentConfig;
 use howdah_contract::job::{Drill, DrillOutcome, LAST_DRILL_KEY, LAST_GOOD_DRILL_KEY, SCHEDULE_LABEL};
+use howdah_contract::pod::CONFIG_KEY;
 use howdah_crds::backup::{PostgresBackup, PostgresBackupStatus};
 use howdah_crds::names::{self, CLUSTER_LABEL};
 use howdah_crds::restore::{PostgresRestoreStatus, RestorePhase};
@@ -40,6 +42,9 @@ pub trait JobPlane: SecretSource {
     async fn record_drill(&self, drill: &Drill) -> Result<()>;
 
     async fn last_drill(&self) -> Result<Option<Drill>>;
+
+    /// What the instances are told now.
+    async fn config(&self) -> Result<AgentConfig>;
 }
 
 pub(super) async fn once<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
@@ -150,6 +155,11 @@ impl JobPlane for Kubernetes {
         }
         self.maps().patch(&names::drills(&self.cluster), &PatchParams::default(), &Patch::Merge(patch)).await?;
         Ok(())
+    }
+
+    async fn config(&self) -> Result<AgentConfig> {
+        let entries = self.maps().get(&names::config_map(&self.cluster)).await?.data.unwrap_or_default();
+        crate::config::parse(entries.get(CONFIG_KEY).context("the instances have no configuration")?.as_bytes())
     }
 
     async fn last_drill(&self) -> Result<Option<Drill>> {

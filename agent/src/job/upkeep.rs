@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use howdah_archive::{BackupId, Error, IncarnationId, Keep, Repository};
+use howdah_archive::{BackupId, Error, IncarnationId, Repository};
 use howdah_crds::backup::{BackupPhase, PostgresBackup};
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -17,10 +17,15 @@ pub async fn run(
     repository: &Repository,
     incarnation: &IncarnationId,
     retention: Duration,
-    keep: &Keep,
 ) -> Result<Option<String>> {
-    let now = Timestamp::now();
-    let pruned = repository.prune(incarnation, retention, keep, now).await;
+    // A hold may have been added while the backup ran.
+    let config = persistently(|| job.plane.config()).await?;
+    let Some(archive) = config.archive.filter(|archive| archive.repository.is_same_place(&job.config.repository))
+    else {
+        return Ok(None);
+    };
+    let (now, keep) = (Timestamp::now(), crate::clients::repository::keep(archive.keep.as_ref()));
+    let pruned = repository.prune(incarnation, retention, &keep, now).await;
     // The primary reads the repository every hour in any case.
     if let Some(primary) = job.agents().await?.primary() {
         primary.refresh_catalog().await.unwrap_or_else(|error| tracing::warn!("cannot tell the primary: {error:#}"));

@@ -134,7 +134,8 @@ impl Archive {
             for number in first.0..end.0 {
                 let name = lineage.name_of(Segment(number)).to_string();
                 let (mut fetched, path) = (File::open(spool(layout).join(&name))?, layout.wal().join(&name));
-                if number == first.0 && path.try_exists()? {
+                // Replay is in one of the first two.
+                if number <= first.0 + 1 && path.try_exists()? {
                     in_place(&path, |mut file| io::copy(&mut fetched, &mut file).map(drop))?;
                 } else {
                     fetched.sync_all()?;

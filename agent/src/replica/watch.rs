@@ -316,7 +316,9 @@ impl<'a> Watch<'a> {
     async fn take_from(&mut self, archive: &mut Archive, here: &Here) -> Result<Supply> {
         let (extent, replayed) = (archive.extent(self.config.promote).await?, here.timelines.end.lsn);
         let (replaying, unfinished) = (howdah_archive::Lsn(replayed.0).segment(), extent.unfinished());
-        let wanted = replaying.max(self.fetched)..unfinished.segment.min(Segment(replaying.0 + WINDOW));
+        // After a piece that ends a segment, replay goes on though the file may end in recycled pages.
+        let left = self.pieced.map(|(name, _)| name.segment).filter(|segment| segment.next() == replaying);
+        let wanted = left.unwrap_or(replaying).max(self.fetched)..unfinished.segment.min(Segment(replaying.0 + WINDOW));
         let from = self.pieced.filter(|(name, _)| *name == unfinished).map_or(0, |(_, end)| end);
         let tail = if wanted.start >= unfinished.segment { Some(archive.tail(&extent, from).await?) } else { None };
         let (theirs, pieced) =
@@ -328,7 +330,7 @@ impl<'a> Watch<'a> {
                 Ok(supply)
             }
             (None, Some(tail)) if tail.is_empty() => {
-                tail.fault.map_or(Ok(Supply::Exhausted(replayed)), |fault| Err(fault.into()))
+                tail.fault.map_or(Ok(Supply::Exhausted(replayed)), |fault| Err(anyhow!("{fault}")))
             }
             (None, Some(tail)) => {
                 self.pieced = None;

@@ -42,9 +42,7 @@ impl Bootstrapper {
         config: &AgentConfig,
     ) -> Result<()> {
         match config.identity.as_ref() {
-            Some(own)
-                if restore.succeeds.is_none() && restore.as_of.is_none() && is_own_repository(restore, config) =>
-            {
+            Some(own) if restore.succeeds.is_none() && is_own_repository(restore, config) => {
                 self.copies.lookout.admit(repository, own).await
             }
             _ => Ok(()),

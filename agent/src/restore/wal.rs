@@ -158,16 +158,14 @@ impl Service {
     /// PostgreSQL reads a prepared transaction back from the file of the timeline that replay is on. Where a later one
     /// begins in the same segment, only the later file is stored, and it starts with the same bytes.
     async fn copy_for_ancestors(&self, segment: Segment, file: &Path) -> Result<()> {
-        for (timeline, _) in self.lineage.timelines() {
-            if self.lineage.left_at(timeline).is_some_and(|left| left.segment() == segment) {
-                let (file, name) = (file.to_owned(), SegmentName { timeline, segment }.to_string());
-                let copy = move |layout: &Layout| {
-                    let copy = datadir::draft(layout).join("pg_wal").join(name);
-                    // A restartpoint may be reading an earlier copy.
-                    Ok(copy.exists() || std::fs::copy(file, copy).map(|_| true)?)
-                };
-                self.volume.with(copy).await?;
-            }
+        for timeline in self.lineage.left_in(segment) {
+            let (file, name) = (file.to_owned(), SegmentName { timeline, segment }.to_string());
+            let copy = move |layout: &Layout| {
+                let copy = datadir::draft(layout).join("pg_wal").join(name);
+                // A restartpoint may be reading an earlier copy.
+                Ok(copy.exists() || std::fs::copy(file, copy).map(|_| true)?)
+            };
+            self.volume.with(copy).await?;
         }
         Ok(())
     }

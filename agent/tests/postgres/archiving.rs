@@ -308,6 +308,8 @@ async fn a_backup_that_had_to_try_again_ends_with_no_error() {
     let cluster = Cluster::running(1, archived).await;
     cluster.flush().await;
     set_reachable(&cluster, false);
+    cluster.write().await;
+    cluster.archive_where(|archive| !archive.failure.is_empty()).await;
     let recover = async {
         let has_failed = || cluster.results.lock().unwrap().backups.values().any(|status| status.last_error.is_some());
         eventually("a failed attempt", async || has_failed().then_some(()).context("there is none")).await;

@@ -355,8 +355,8 @@ impl Planner<'_> {
             Some(locked @ Error::WrongKey { .. }) => return Ok(locked),
             Some(Error::Damaged { .. }) => "damaged",
             _ if self.catalog.damaged_wal.contains(missing.segment) => "damaged",
-            _ if tail.is_empty() => "missing",
-            _ => "incomplete",
+            Some(_) if !tail.is_empty() => "incomplete",
+            _ => "missing",
         };
         Ok(Error::Impossible(format!(
             "the archive has a gap between backup {} and {target}: WAL segment {missing} is {fate}. Set the target \

@@ -53,11 +53,25 @@ impl Verdict {
         let parents = links().filter_map(|link| link.parent.as_ref());
         let needed: BTreeSet<&BackupId> = chosen().chain(parents).collect();
         self.tiered = self.backups.extract_if(.., |id| needed.contains(id)).collect();
-        self.tiered_wal =
-            links().flat_map(|link| link.start.lsn.segment().0..=link.end.lsn.segment().0).map(Segment).collect();
+        // A manifest that is lost or damaged may yet be put back.
+        let unread = || needed.iter().copied().filter(|id| catalog.manifest(id).is_none());
+        self.tiered.extend(unread().cloned());
+        self.drafts.retain(|id| !needed.contains(id));
+        let own = links().flat_map(|link| link.start.lsn.segment().0..=link.end.lsn.segment().0).map(Segment);
+        self.tiered_wal = own.chain(unread().flat_map(|id| wal_around(catalog, id))).collect();
         self.relies_on
             .extend(catalog.usable().map(|manifest| &manifest.id).filter(|id| choice.tiers.contains_key(*id)).cloned());
     }
+}
+
+/// What is stored between the backups before and after this one.
+fn wal_around<'a>(catalog: &'a Catalog, id: &BackupId) -> impl Iterator<Item = Segment> + use<'a> {
+    let starts = |is_later: bool| {
+        let those = catalog.manifests.iter().filter(move |manifest| (manifest.id > *id) == is_later);
+        those.map(|manifest| manifest.start.lsn.segment())
+    };
+    let (before, after) = (starts(false).max(), starts(true).min());
+    catalog.wal.iter().filter(move |segment| Some(*segment) >= before && after.is_none_or(|after| *segment < after))
 }
 
 /// One verdict for each incarnation of a line of descent, the current one first, such that every instant since

@@ -186,7 +186,11 @@ fn what_a_tier_chooses_stays_whole_and_changes_nothing_else() {
             assert!(old.ids().all(|id| !choice.tiers.contains_key(id) || new.manifest(id).is_some()), "seed {seed}");
             assert!(new.manifests.iter().all(|manifest| new.flaw(manifest) == old.flaw(manifest)), "seed {seed}");
             assert!(
-                verdict.backups.iter().chain(&verdict.tiered).collect::<BTreeSet<_>>()
+                verdict
+                    .backups
+                    .iter()
+                    .chain(verdict.tiered.iter().filter(|id| old.manifest(id).is_some()))
+                    .collect::<BTreeSet<_>>()
                     == plain.backups.iter().collect()
             );
             tiered += verdict.tiered.len();

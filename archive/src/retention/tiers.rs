@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use crate::{BackupId, Catalog, Flaw, Manifest};
+use crate::{BackupId, Catalog, Flaw};
 
 /// The default keeps nothing beyond the window.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -47,12 +47,33 @@ impl Period {
     }
 
     /// The newest periods, each with its first full backup, or else its first.
-    fn firsts<'a>(self, count: usize, backups: &[&'a Manifest]) -> BTreeMap<Key, &'a Manifest> {
-        let mut backups = backups.to_vec();
-        backups.sort_by_key(|manifest| std::cmp::Reverse((manifest.parent.is_some(), manifest.started, &manifest.id)));
-        let all: BTreeMap<_, _> =
-            backups.into_iter().map(|manifest| (self.around(manifest.started), manifest)).collect();
+    fn firsts<'a>(self, count: usize, backups: &[Candidate<'a>]) -> BTreeMap<Key, &'a BackupId> {
+        let all: BTreeMap<_, _> = backups.iter().rev().map(|backup| (self.around(backup.started), backup.id)).collect();
         all.into_iter().rev().take(count).collect()
+    }
+}
+
+/// The better one sorts first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate<'a> {
+    is_incremental: bool,
+    started: Timestamp,
+    id: &'a BackupId,
+    is_sound: bool,
+}
+
+impl<'a> Candidate<'a> {
+    fn of(catalog: &Catalog, id: &'a BackupId) -> Option<Self> {
+        let Some(manifest) = catalog.manifest(id) else {
+            return Some(Self { is_incremental: false, started: id.begun(), id, is_sound: false });
+        };
+        let (flaw, is_incremental) = (catalog.flaw(manifest), manifest.parent.is_some());
+        (flaw != Some(Flaw::OffLineage)).then_some(Self {
+            is_incremental,
+            started: manifest.started,
+            id,
+            is_sound: flaw.is_none(),
+        })
     }
 }
 
@@ -68,25 +89,23 @@ pub struct Choice {
 impl Choice {
     pub fn of<'a>(catalogs: impl Iterator<Item = &'a Catalog> + Clone, keep: &Keep) -> Self {
         let mut choice = Self::default();
-        let judged = |catalog: &'a Catalog| catalog.manifests.iter().map(|manifest| (manifest, catalog.flaw(manifest)));
-        let judged: Vec<_> = catalogs.clone().flat_map(judged).collect();
-        let those = |test: fn(&Option<Flaw>) -> bool| -> Vec<&Manifest> {
-            judged.iter().filter(|(_, flaw)| test(flaw)).map(|(manifest, _)| *manifest).collect()
-        };
+        let candidates = |catalog: &'a Catalog| catalog.ids().filter_map(|id| Candidate::of(catalog, id));
+        let mut mendable: Vec<_> = catalogs.clone().flat_map(candidates).collect();
+        mendable.sort();
         // An object or a key that is missing today may be put back, so such a backup keeps its place beside a sound one.
-        let (sound, mendable) = (those(Option::is_none), those(|flaw| *flaw != Some(Flaw::OffLineage)));
+        let sound: Vec<_> = mendable.iter().copied().filter(|backup| backup.is_sound).collect();
         for (&period, &count) in &keep.periods {
             let firsts = period.firsts(count, &mendable);
-            for manifest in firsts.values().chain(period.firsts(count, &sound).values()) {
-                choice.tiers.entry(manifest.id.clone()).or_default().insert(Tier::FirstOf(period));
+            for id in firsts.values().chain(period.firsts(count, &sound).values()) {
+                choice.tiers.entry((*id).clone()).or_default().insert(Tier::FirstOf(period));
             }
             choice.filled.push((period, firsts.keys().copied().collect(), firsts.len() == count));
         }
         for hold in &keep.held {
-            let by_name =
-                judged.iter().filter(|(manifest, _)| manifest.name == *hold).map(|(manifest, _)| &manifest.id);
+            let named =
+                catalogs.clone().flat_map(|catalog| &catalog.manifests).filter(|manifest| manifest.name == *hold);
             let by_id = catalogs.clone().flat_map(Catalog::ids).filter(|id| id.as_str() == hold);
-            let held: Vec<_> = by_name.chain(by_id).collect();
+            let held: Vec<_> = named.map(|manifest| &manifest.id).chain(by_id).collect();
             choice.unmatched.extend(held.is_empty().then(|| hold.clone()));
             held.into_iter().for_each(|id| _ = choice.tiers.entry(id.clone()).or_default().insert(Tier::Held));
         }

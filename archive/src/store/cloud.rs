@@ -14,7 +14,7 @@ use super::address::Provider;
 use super::failure::Failure;
 use super::retry::{ANSWER, Pace, within};
 use super::s3::S3;
-use super::{Children, Entry, Mode, Put, too_large};
+use super::{Children, Entry, Mode, Names, Put, too_large};
 use crate::{Error, Result};
 
 pub trait Bucket: ObjectStore + PaginatedListStore {}
@@ -122,16 +122,17 @@ impl Cloud {
         Ok(true)
     }
 
-    /// One page of the listing of the names that begin with `stem`, which may be empty, and the token of the next.
+    /// One page of a listing, which may be empty, and the token of the next.
     pub async fn page(
         &self,
         folder: &str,
-        stem: &str,
+        names: Names<'_>,
         page_token: Option<String>,
     ) -> Result<(Children, Option<String>)> {
         let path = self.path(folder);
-        let prefix = Some(format!("{path}/{stem}")).filter(|prefix| prefix != "/");
-        let options = PaginatedListOptions { delimiter: Some("/".into()), page_token, ..Default::default() };
+        let prefix = Some(format!("{path}/{}", names.stem)).filter(|prefix| prefix != "/");
+        let offset = names.after.filter(|_| page_token.is_none()).map(|after| format!("{path}/{after}"));
+        let options = PaginatedListOptions { delimiter: Some("/".into()), page_token, offset, ..Default::default() };
         let listed = self.store.list_paginated(prefix.as_deref(), options).await;
         let listed = listed.map_err(|error| self.explain("list", &error))?;
         let children = Children {

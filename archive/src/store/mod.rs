@@ -39,6 +39,15 @@ pub struct Entry {
     pub modified: Timestamp,
 }
 
+/// Which of a folder's names a listing is for. The default is all.
+#[derive(Clone, Copy, Default)]
+pub struct Names<'a> {
+    /// They begin with this.
+    pub stem: &'a str,
+    /// Those that sort before this are of no interest, though a store may give them.
+    pub after: Option<&'a str>,
+}
+
 #[derive(Default)]
 pub struct Children {
     pub folders: Vec<String>,
@@ -188,7 +197,7 @@ impl Store {
         loop {
             buffer.clear();
             let outcome = match &self.backend {
-                Backend::Cloud(cloud) => get(cloud, object, buffer, largest).await,
+                Backend::Cloud(cloud) => get(cloud, object, cloud.as_of, buffer, largest).await,
                 Backend::Folder(folder) => within(time_for(largest), folder.get(object, buffer, largest)).await,
             };
             match outcome {
@@ -203,13 +212,26 @@ impl Store {
         Ok(self.get(object, &mut bytes, LARGEST_DOCUMENT, Duration::ZERO).await?.then_some(bytes))
     }
 
+    /// None unless this is an S3 bucket that had the object then.
+    pub async fn get_small_as_of(&self, object: &str, at: Timestamp) -> Result<Option<Vec<u8>>> {
+        let cloud = match &self.backend {
+            Backend::Cloud(cloud) if cloud.s3.is_some() => cloud,
+            Backend::Cloud(_) | Backend::Folder(_) => return Ok(None),
+        };
+        let get = || async {
+            let mut bytes = Vec::new();
+            Ok(get(cloud, object, Some(at), &mut bytes, LARGEST_DOCUMENT).await?.then_some(bytes))
+        };
+        retry(Duration::ZERO, get).await
+    }
+
     /// For folders that hold few things. The root is `""`.
     pub async fn children(&self, folder: &str) -> Result<Children> {
         let cloud = match &self.backend {
             Backend::Cloud(cloud) => cloud,
             Backend::Folder(root) => return retry(Duration::ZERO, || within(ANSWER, root.children(folder))).await,
         };
-        let (mut pages, mut all) = (pages(cloud, folder, ""), Children::default());
+        let (mut pages, mut all) = (pages(cloud, folder, Names::default()), Children::default());
         while let Some(page) = pages.try_next().await? {
             all.folders.extend(page.folders);
             all.objects.extend(page.objects);
@@ -222,7 +244,7 @@ impl Store {
     /// Visits the objects of a folder that holds no folders, in any order, without holding the listing.
     pub async fn fold<T: Default>(&self, folder: &str, visit: impl Fn(&mut T, Entry)) -> Result<T> {
         self.relisting(|| async {
-            let (mut entries, mut sum) = (self.list(folder, ""), T::default());
+            let (mut entries, mut sum) = (self.list(folder, Names::default()), T::default());
             while let Some(entry) = entries.try_next().await? {
                 visit(&mut sum, entry);
             }
@@ -231,21 +253,21 @@ impl Store {
         .await
     }
 
-    /// What `pick` makes of the names that begin with `stem`, for at most `most` of them.
+    /// What `pick` makes of these names, for at most `most` of them.
     pub async fn select<T>(
         &self,
         folder: &str,
-        stem: &str,
+        names: Names<'_>,
         most: usize,
         pick: fn(&str) -> Option<T>,
     ) -> Result<Vec<T>> {
         let picked = move |entry: Entry| std::future::ready(Ok(pick(&entry.name)));
-        self.relisting(|| self.list(folder, stem).try_filter_map(picked).take(most).try_collect()).await
+        self.relisting(|| self.list(folder, names).try_filter_map(picked).take(most).try_collect()).await
     }
 
     /// In a bucket, the object whose name sorts first.
     pub async fn first(&self, folder: &str) -> Result<Option<Entry>> {
-        self.relisting(|| async { self.list(folder, "").try_next().await }).await
+        self.relisting(|| async { self.list(folder, Names::default()).try_next().await }).await
     }
 
     /// A folder's listing starts over after a failure. A bucket's has tried its page again already.
@@ -256,15 +278,15 @@ impl Store {
         }
     }
 
-    fn list<'a>(&'a self, folder: &'a str, stem: &'a str) -> BoxStream<'a, Result<Entry>> {
+    fn list<'a>(&'a self, folder: &'a str, names: Names<'a>) -> BoxStream<'a, Result<Entry>> {
         match &self.backend {
             Backend::Cloud(cloud) => {
-                pages(cloud, folder, stem).map_ok(|page| stream::iter(page.objects).map(Ok)).try_flatten().boxed()
+                pages(cloud, folder, names).map_ok(|page| stream::iter(page.objects).map(Ok)).try_flatten().boxed()
             }
             Backend::Folder(root) => stream::try_unfold(root.list(folder), |mut entries| async {
                 Ok(within(ANSWER, entries.try_next()).await?.map(|entry| (entry, entries)))
             })
-            .try_filter(move |entry| std::future::ready(entry.name.starts_with(stem)))
+            .try_filter(move |entry| std::future::ready(entry.name.starts_with(names.stem)))
             .boxed(),
         }
     }
@@ -305,7 +327,7 @@ impl Store {
     /// Deletes some of the objects of a folder that holds no folders, and counts them.
     pub async fn delete_where(&self, folder: &str, doomed: impl Fn(&Entry) -> bool) -> Result<u64> {
         self.relisting(|| async {
-            let (mut entries, mut batch, mut count) = (self.list(folder, ""), Vec::new(), 0);
+            let (mut entries, mut batch, mut count) = (self.list(folder, Names::default()), Vec::new(), 0);
             while let Some(entry) = entries.try_next().await? {
                 if doomed(&entry) {
                     batch.push(format!("{folder}/{}", entry.name));
@@ -334,9 +356,15 @@ impl Store {
     }
 }
 
-async fn get(cloud: &Cloud, object: &str, buffer: &mut Vec<u8>, largest: u64) -> Result<bool> {
+async fn get(
+    cloud: &Cloud,
+    object: &str,
+    as_of: Option<Timestamp>,
+    buffer: &mut Vec<u8>,
+    largest: u64,
+) -> Result<bool> {
     let mut version = None;
-    if let Some(at) = cloud.as_of {
+    if let Some(at) = as_of {
         version = past::version(cloud, object, at).await?;
         if version.is_none() {
             return Ok(false);
@@ -346,13 +374,13 @@ async fn get(cloud: &Cloud, object: &str, buffer: &mut Vec<u8>, largest: u64) ->
 }
 
 /// Each page has its own deadline and attempts, since many may hold nothing but delete markers.
-fn pages<'a>(cloud: &'a Cloud, folder: &'a str, stem: &'a str) -> BoxStream<'a, Result<Children>> {
+fn pages<'a>(cloud: &'a Cloud, folder: &'a str, names: Names<'a>) -> BoxStream<'a, Result<Children>> {
     if let Some(at) = cloud.as_of {
-        return past::pages(cloud, folder, stem, at);
+        return past::pages(cloud, folder, names.stem, at);
     }
     let pages = stream::try_unfold(Some(None), move |next: Option<Option<String>>| async move {
         let Some(token) = next else { return Ok(None) };
-        let (page, next) = retry(Duration::ZERO, || within(ANSWER, cloud.page(folder, stem, token.clone()))).await?;
+        let (page, next) = retry(Duration::ZERO, || within(ANSWER, cloud.page(folder, names, token.clone()))).await?;
         if next.is_some() && next == token {
             return Err(Error::Unavailable("the store's listing does not move on. Check the store".to_owned()));
         }

@@ -1,5 +1,6 @@
 //! Stores the pieces of an unfinished segment, reads them back, and removes them.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -14,10 +15,9 @@ use crate::buffer::blocking;
 use crate::envelope::{self, Label, Opened};
 use crate::line::READS_AT_ONCE;
 use crate::piece::{self, Piece};
-use crate::{Error, Line, Lineage, Lsn, Result, SegmentName, Timeline, layout};
+use crate::store::Names;
+use crate::{Error, Line, Lineage, Lsn, Result, Segment, SegmentName, Timeline, layout};
 
-/// How many one sweep looks at. Far fewer are there, unless the bucket lets none be deleted.
-const MOST_SWEPT: usize = 10_000;
 /// A listing can cross the merging of pieces, and show a hole that is none.
 const LISTINGS: usize = 3;
 
@@ -44,7 +44,7 @@ impl Line {
     pub async fn get_tail(&self, name: SegmentName, from: u64, promised: Lsn) -> Result<Tail> {
         let mut tail = Tail::empty(name, from);
         for _ in 0..LISTINGS {
-            let listed = self.pieces(&name.to_string(), usize::MAX).await?;
+            let listed = self.pieces(name, tail.end().offset()).await?;
             let reads = stream::iter(piece::chain(&listed, tail.end().offset()));
             let mut reads = reads.map(|piece| self.get_piece(piece)).buffered(READS_AT_ONCE);
             tail.fault = None;
@@ -84,28 +84,45 @@ impl Line {
         .await
     }
 
-    /// Deletes the pieces that longer ones, or whole segments, have made needless. Returns false if those of the
-    /// lineage's last segment no longer reach `promised`.
-    pub async fn sweep_pieces(&self, lineage: &Lineage, promised: Lsn) -> Result<bool> {
-        let (listed, last) = (self.pieces("", MOST_SWEPT).await?, lineage.name_of(promised.segment()));
-        let (mut spent, mut is_kept) = (Vec::new(), promised.offset() == 0 || listed.len() == MOST_SWEPT);
-        for pieces in listed.chunk_by(|a, b| a.name == b.name) {
-            let name = pieces[0].name;
-            let is_whole = self.has_segment(lineage.name_of(name.segment)).await?;
-            spent.extend(piece::spent(pieces, lineage, is_whole).into_iter().map(|piece| self.layout().piece(piece)));
-            is_kept |= name == last && piece::chain(pieces, 0).last().is_some_and(|piece| piece.end_lsn() >= promised);
+    /// Those of a segment, on each timeline of the lineage that it has WAL of.
+    pub async fn list_pieces(&self, lineage: &Lineage, segment: Segment) -> Result<Vec<Piece>> {
+        let mut pieces = self.pieces(lineage.name_of(segment), 0).await?;
+        for timeline in lineage.left_in(segment) {
+            pieces.extend(self.pieces(SegmentName { timeline, segment }, 0).await?);
         }
-        self.store().delete(spent).await?;
-        Ok(is_kept || self.has_segment(last).await?)
+        Ok(pieces)
+    }
+
+    /// Those of these stored pieces that longer ones, or whole segments, have made needless.
+    pub async fn spent_pieces(&self, lineage: &Lineage, stored: &BTreeSet<Piece>) -> Result<Vec<Piece>> {
+        let mut spent = Vec::new();
+        for pieces in Vec::from_iter(stored.iter().copied()).chunk_by(|a, b| a.name == b.name) {
+            let is_whole = self.has_segment(lineage.name_of(pieces[0].name.segment)).await?;
+            spent.extend(piece::spent(pieces, lineage, is_whole));
+        }
+        Ok(spent)
+    }
+
+    pub async fn delete_pieces(&self, pieces: &[Piece]) -> Result<()> {
+        self.store().delete(pieces.iter().map(|piece| self.layout().piece(*piece)).collect()).await
+    }
+
+    /// Whether a segment is stored up to this offset, in pieces or whole.
+    pub async fn reaches(&self, name: SegmentName, offset: u64) -> Result<bool> {
+        let end = piece::chain(&self.pieces(name, 0).await?, 0).last().map_or(0, |last| last.end);
+        Ok(end >= offset || self.has_segment(name).await?)
     }
 
     pub(crate) async fn has_pieces_on(&self, timeline: Timeline) -> Result<bool> {
-        Ok(!self.pieces(&format!("{:08X}", timeline.0), 1).await?.is_empty())
+        let names = Names { stem: &format!("{:08X}", timeline.0), after: None };
+        Ok(!self.store().select(&self.layout().pieces(), names, 1, layout::piece_of).await?.is_empty())
     }
 
-    /// Those whose names begin with `stem`, sorted.
-    async fn pieces(&self, stem: &str, most: usize) -> Result<Vec<Piece>> {
-        let mut pieces = self.store().select(&self.layout().pieces(), stem, most, layout::piece_of).await?;
+    /// Those that end at `from` or later, sorted. A bucket that deletes nothing may hold a day's worth of earlier ones.
+    async fn pieces(&self, name: SegmentName, from: u64) -> Result<Vec<Piece>> {
+        let after = (from > 0).then(|| format!("{name}-{from:08}"));
+        let names = Names { stem: &name.to_string(), after: after.as_deref() };
+        let mut pieces = self.store().select(&self.layout().pieces(), names, usize::MAX, layout::piece_of).await?;
         pieces.sort();
         Ok(pieces)
     }

@@ -19,4 +19,5 @@ mod postgres;
 mod pruning;
 mod stores;
 mod tiers;
+mod trials;
 mod wal;

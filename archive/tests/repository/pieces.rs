@@ -75,7 +75,7 @@ async fn every_target_reaches_into_the_pieces_and_a_fault_in_them_never_passes_f
     let through = Segment(4).at(COMMITTED);
     line.put_progress(Progress { timeline: Timeline(1), through, time: Some(at(4)) }).await.unwrap();
     refused("incomplete").await;
-    assert!(!line.sweep_pieces(&Lineage::root(Timeline(1)), through).await.unwrap());
+    assert_eq!([line.reaches(name(1, 4), 40).await, line.reaches(name(1, 4), COMMITTED).await], [Ok(true), Ok(false)]);
 }
 
 #[tokio::test]
@@ -99,10 +99,10 @@ async fn pieces_go_once_they_are_stored_otherwise_and_those_before_a_gap_with_th
     put(&line, name(2, 5), &[(0, 40), (40, 56), (0, COMMITTED), (COMMITTED, 96)]).await;
     assert_eq!(plan(&repository, Target::Latest).await.unwrap().tail.unwrap().name, name(2, 5));
 
-    assert!(line.sweep_pieces(&lineage, Segment(5).at(96)).await.unwrap());
+    sweep(&line, &lineage, 2..6).await;
     assert_eq!(stored(root.path()), ["1/3:0-80", "1/5:0-80", "2/5:0-80", "2/5:80-96"]);
     archive(&line, 2, [5]).await;
-    assert!(line.sweep_pieces(&lineage, Segment(5).at(96)).await.unwrap());
+    sweep(&line, &lineage, 2..6).await;
     assert_eq!(stored(root.path()), ["1/3:0-80"]);
 
     assert_eq!(plan(&repository, Target::Time(at(3))).await.unwrap().last_segment, Segment(3));

@@ -59,3 +59,26 @@ async fn the_first_full_backup_of_each_period_and_a_held_one_outlast_the_window_
     assert_eq!(prune(&Keep::default()).await.unwrap().incarnations, [id("a"), id("b")]);
     assert_eq!(kept(&repository, "c", &Keep::default()).await, ["2026-03-05 {}"]);
 }
+
+#[tokio::test]
+async fn a_kept_backup_whose_manifest_is_put_back_restores_again() {
+    let (root, access) = folder();
+    let repository = open(&access);
+    let line = line(&repository, "a", 0, None).await;
+    let mut backups: Vec<Manifest> = Vec::new();
+    for day in 0..5 {
+        archive(&line, 1, [day * DAY + 1]).await;
+        backups.push(backup(&line, 1, day * DAY + 1, backups.last().filter(|_| day == 2)).await);
+    }
+    let path = |day: usize| root.path().join(format!("a/backups/{}.json", backups[day].id));
+    let sound = [0, 1].map(|day| std::fs::read(path(day)).unwrap());
+    std::fs::write(path(0), "rot").unwrap();
+    std::fs::remove_file(path(1)).unwrap();
+    let keep = Keep { periods: [(Period::Year, 1)].into(), held: [backups[2].id.to_string()].into() };
+    // By then parts with no manifest pass for abandoned.
+    let later = jiff::Timestamp::now() + jiff::SignedDuration::from_hours(48);
+    assert_eq!(repository.prune(&id("a"), Duration::ZERO, &keep, later).await.unwrap().removed, []);
+
+    (0..2).for_each(|day| std::fs::write(path(day), &sound[day]).unwrap());
+    assert_eq!(repository.window(&id("a"), &keep).await.unwrap().count, 5);
+}

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use howdah_chaos::backups::{BackupType, Repository, new_key};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
+use howdah_chaos::laptop::Laptop;
 use howdah_chaos::scenario::{PrimaryFault, lose_primary};
 use howdah_chaos::workload::{Style, Writer};
 use howdah_lab::api::{Kind, Object};
@@ -61,6 +62,9 @@ fn a_running_cluster_gets_encrypted_backups_that_restore_to_seconds_ago() {
         for secret in [key.lines().last().context("the key is empty")?, &test.lab.s3_keys()?.secret] {
             assert!(!told.contains(secret), "a log, an event or a status has a secret");
         }
+
+        let tried = Laptop::new(namespace).await?.json("test-repository shop").await?;
+        assert_eq!(tried.items("/findings").len(), 7, "{tried}");
 
         shop.api().delete(Kind::BACKUP, "later").await?;
         restore_to_seconds_ago(&shop, writer, &incremental).await?;

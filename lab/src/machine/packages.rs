@@ -33,6 +33,9 @@ pub static BACKUP_TOOLS: Packages =
 /// An S3 server that has versions, Object Lock and policies.
 pub static MINIO: Packages = Packages::new("minio", "MinIO", "minio-server minio-client");
 
+/// An imitation of Amazon's S3.
+pub static MOTO: Packages = Packages::new("moto", "moto", "moto=5 flask flask-cors");
+
 /// What reads the chart, the health checks, the workflows, the licences and the manual's links. Argo CD's Lua is 5.1.
 pub static DEPLOY_TOOLS: Packages = Packages::new(
     "deploy-tools",

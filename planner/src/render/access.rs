@@ -66,6 +66,7 @@ pub fn for_jobs(view: &View, backup: &BackupSettings) -> Vec<Object> {
         Some(rule("howdah.dev", &["postgresbackups"], &["create", "get", "list", "delete"])),
         Some(rule("howdah.dev", &["postgresbackups/status", "postgresrestores/status"], &["patch"])),
         named_rule("configmaps", [names::drills(view.name())], &["get", "patch"]),
+        named_rule("configmaps", [names::config_map(view.name())], &["get"]),
         named_rule("secrets", backup.repository.secrets().cloned(), &["get"]),
     ];
     grant(view, &view.job_account(backup), BTreeSet::new(), &names::job_role(view.name()), rules)

@@ -1,6 +1,6 @@
 //! The containers, volumes and variables that Howdah's pods have in common.
 
-use howdah_contract::pod::{INSTALL_DIR, PASSWD_FILE, SECRETS_DIR, secret};
+use howdah_contract::pod::{AGENT_PROGRAM, INSTALL_DIR, PASSWD_FILE, SECRETS_DIR, secret};
 use howdah_contract::repository::CLAIMS_DIR;
 use howdah_crds::names;
 use k8s_openapi::api::core::v1::{
@@ -15,7 +15,6 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use crate::model::labels::container;
 use crate::model::pvc::quantity;
 
-pub const AGENT_PROGRAM: &str = "/howdah-agent";
 const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// What it takes to serve TLS, and to check a server.
 pub const SERVER_FILES: [&str; 6] =

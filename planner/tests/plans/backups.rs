@@ -122,7 +122,6 @@ fn requests_run_one_at_a_time_and_say_what_they_wait_for() {
         origin: Origin::Request(long.clone()),
         kind: BackupType::Incremental,
         retention_seconds: 86_400,
-        keep: None,
     };
     assert_eq!(job_config(world.get(Job, &job)).task, task);
 

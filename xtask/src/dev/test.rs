@@ -56,6 +56,7 @@ pub async fn run(only: Option<Suite>) -> Result<()> {
                     packages::PROMETHEUS.provide(&cache),
                     packages::DEPLOY_TOOLS.provide(&cache),
                     packages::MINIO.provide(&cache),
+                    packages::MOTO.provide(&cache),
                     packages::BACKUP_TOOLS.provide(&cache)
                 )
             };
@@ -146,6 +147,7 @@ async fn unit(cache: &Cache) -> Result<()> {
         .env("HOWDAH_TEST_PROMETHEUS_BIN", packages::PROMETHEUS.provide(cache).await?.join("bin"))
         .env("HOWDAH_TEST_DEPLOY_BIN", packages::DEPLOY_TOOLS.provide(cache).await?.join("bin"))
         .env("HOWDAH_TEST_MINIO_BIN", packages::MINIO.provide(cache).await?.join("bin"))
+        .env("HOWDAH_TEST_MOTO_BIN", packages::MOTO.provide(cache).await?.join("bin"))
         .env("HOWDAH_TEST_TOOLS_BIN", packages::BACKUP_TOOLS.provide(cache).await?.join("bin"))
         .env("HOWDAH_TEST_POOLER_BIN", machine::images::pgbouncer(cache).await?)
         .in_view()

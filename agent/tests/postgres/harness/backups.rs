@@ -95,6 +95,10 @@ impl JobPlane for Plane {
         Ok(())
     }
 
+    async fn config(&self) -> Result<AgentConfig> {
+        Ok(self.0.config.borrow().clone())
+    }
+
     async fn last_drill(&self) -> Result<Option<Drill>> {
         Ok(self.1.lock().unwrap().drills.last().cloned())
     }
@@ -144,9 +148,7 @@ impl Cluster {
 
     /// Runs a scheduled backup to its end, good or bad.
     pub async fn backup_keeping(&self, kind: BackupType, retention_seconds: u64) -> PostgresBackupStatus {
-        let keep = self.register.config.borrow().archive.as_ref().and_then(|archive| archive.keep.clone());
-        let job =
-            self.job(Task::Backup { origin: Origin::Schedule("nightly".to_owned()), kind, retention_seconds, keep });
+        let job = self.job(Task::Backup { origin: Origin::Schedule("nightly".to_owned()), kind, retention_seconds });
         let result = job.run().await;
         let status = self.results.lock().unwrap().backups[&job.name].clone();
         assert_eq!(result.is_ok(), status.id.is_some(), "{result:?} with {status:?}");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anyhow::ensure;
+use anyhow::Context;
 use howdah_contract::repository::{Goal, Target};
 use howdah_crds::backup::BackupType;
 use jiff::Timestamp;
@@ -57,7 +57,9 @@ async fn a_lost_piece_is_named_and_stored_again_and_all_go_when_their_segment_is
 
         let folder = source.repository_folder().join("first/pieces");
         let pieces = || fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
-        let is_first = |path: &std::path::PathBuf| path.to_str().unwrap().contains(&format!("{name}-00000000-"));
+        let is_first = |path: &std::path::PathBuf| {
+            path.to_str().is_some_and(|path| path.contains(&name.to_string()) && path.ends_with("-00000000.zst"))
+        };
         pieces().filter(is_first).for_each(|path| fs::remove_file(path).unwrap());
         let mut copy = founder(&source, 1, Goal::default());
         copy[0].start();
@@ -65,10 +67,10 @@ async fn a_lost_piece_is_named_and_stored_again_and_all_go_when_their_segment_is
         copy[0].crash();
 
         source[0].start_agent();
-        eventually("a first piece", async || Ok(ensure!(pieces().any(|path| is_first(&path))))).await;
+        eventually("a first piece", async || pieces().find(is_first).context("there is none")).await;
         assert_holds(&mut copy, &last).await;
         source.flush().await;
         let is_spent = |path: std::path::PathBuf| path.to_str().unwrap().contains(&name.to_string());
-        eventually("a sweep", async || Ok(ensure!(!pieces().any(is_spent)))).await;
+        eventually("a sweep", async || (!pieces().any(is_spent)).then_some(()).context("pieces are left")).await;
     }
 }

@@ -74,6 +74,14 @@ pub async fn archive(line: &Line, timeline: u32, segments: impl IntoIterator<Ite
     line.put_progress(progress).await.unwrap();
 }
 
+/// Deletes the spent pieces of these segments.
+pub async fn sweep(line: &Line, lineage: &Lineage, segments: std::ops::Range<u64>) {
+    for segment in segments.map(Segment) {
+        let stored = line.list_pieces(lineage, segment).await.unwrap().into_iter().collect();
+        line.delete_pieces(&line.spent_pieces(lineage, &stored).await.unwrap()).await.unwrap();
+    }
+}
+
 /// The entries of a base backup within one segment. A name that ends in `/` is a folder.
 pub fn contents(within: SegmentName, parent: Option<&Manifest>, data: &[(&str, Vec<u8>)]) -> Vec<(String, Vec<u8>)> {
     let (start, end) = (Lsn(within.segment.start().0 + 40), Lsn(within.segment.start().0 + 80));

@@ -54,6 +54,8 @@ pub struct State {
     /// After this many requests, all are refused for a second.
     pub burst: Option<usize>,
     pub throttled: usize,
+    /// A listing ends there, and does not say that it was cut.
+    pub longest_listing: Option<usize>,
     served: usize,
     throttled_since: Option<Instant>,
     written: BTreeMap<String, Instant>,
@@ -186,6 +188,7 @@ impl State {
             })
         };
         let entries: BTreeSet<String> = self.objects.iter().filter_map(entry).collect();
-        format!("<ListBucketResult>{}</ListBucketResult>", entries.into_iter().collect::<String>()).into_response()
+        let entries: String = entries.into_iter().take(self.longest_listing.unwrap_or(usize::MAX)).collect();
+        format!("<ListBucketResult>{entries}</ListBucketResult>").into_response()
     }
 }

@@ -1,6 +1,8 @@
+pub mod distance;
 pub mod made_up;
 pub mod minio;
 pub mod mock;
+pub mod moto;
 mod server;
 pub mod weed;
 
@@ -46,6 +48,12 @@ pub fn bucket(url: &str, endpoint: &str, id: &str, secret: &str) -> Access {
         environment: BTreeMap::new(),
         ..Access::at(Location::Url(url.to_owned()))
     }
+}
+
+fn plain_client() -> reqwest::Client {
+    #[allow(deprecated, reason = "it is the provider that the repository installs")]
+    let _already_installed = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().no_proxy().build().unwrap()
 }
 
 pub fn open(access: &Access) -> Repository {
