@@ -1,6 +1,6 @@
 //! Single faults in a healthy cluster, whose outcome is more than that it is safe and recovers.
 
-use howdah_quorum::{Durability, Event, Latency, Verb};
+use howdah_quorum::{Disk, Durability, Event, Latency, Verb};
 use rand::Rng;
 
 use crate::ledger::Violation;
@@ -84,6 +84,22 @@ fn a_standby_that_is_cut_off_in_a_zone_of_its_own_deposes_nobody() {
             (world.links[2][other], world.links[other][2]) = (false, false);
         }
         assert_eq!((world.commits_after(4), world.record.epoch), (Ok(true), epoch), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_standby_whose_volume_is_full_does_not_win_against_its_equal() {
+    for seed in 0..40 {
+        let mut world = healthy(seed, 3, Durability::Strict, "").unwrap();
+        // The other two have as many copies of logical slots.
+        world.ask(Verb::Switchover, 1);
+        world.run_until(world.now + 3 * AFTER).and_then(|()| world.recover_within(RECOVERY)).unwrap();
+        let (full, roomy) = if seed % 2 == 0 { (0, 2) } else { (2, 0) };
+        (world.hosts[full].disk, world.weather.load) = (Disk::Full, 0.0);
+        world.run_until(world.now + AFTER).unwrap();
+        world.cut_off(1);
+        world.run_until(world.now + 4 * AFTER).unwrap();
+        assert_eq!(world.primary(), Some(roomy), "seed {seed}");
     }
 }
 

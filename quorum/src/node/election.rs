@@ -102,18 +102,19 @@ impl Node {
         let mut answers = Vec::new();
         let (mut awaited, mut awaits_uncounted) = (None, false);
         for voter in &record.voter_set.voters {
-            let (end, stopping, slots) = match self.report_of(voter) {
+            let (end, stopping, slots, has_room) = match self.report_of(voter) {
                 _ if Some(voter.id) == self.durable.id => {
-                    (self.disconnected_at(), self.stopping_since.is_some(), self.slot_copies())
+                    (self.disconnected_at(), self.stopping_since.is_some(), self.slot_copies(), self.has_room())
                 }
                 Some(report) => {
-                    (self.word_of(voter).and_then(|report| report.disconnected_at), report.stopping, report.slot_copies)
+                    let end = self.word_of(voter).and_then(|report| report.disconnected_at);
+                    (end, report.stopping, report.slot_copies, report.has_room)
                 }
                 None => continue,
             };
-            // It decides among equals. A logical slot that the winner has no copy of is lost.
+            // It decides among equals. A logical slot that the winner has no copy of is lost, and a full winner takes no writes.
             let preferred = record.preferred.as_ref() == Some(&voter.instance);
-            let merit = (!stopping, preferred, slots, self.policy.is_settled(&voter.instance));
+            let merit = (!stopping, preferred, slots, has_room, self.policy.is_settled(&voter.instance));
             match end {
                 Some(end) => answers.push((end, merit, Reverse(voter))),
                 None => {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Moment, Node, Retry, Seen};
 use crate::{
-    Access, Action, Address, Call, Disk, Lsn, Position, Record, Repair, ReplicationMode, Server, Settings, Shutdown,
-    Source, Standby, StartAs, Upstream,
+    Access, Action, Address, Call, Lsn, Position, Record, Repair, ReplicationMode, Server, Settings, Shutdown, Source,
+    Standby, StartAs, Upstream,
 };
 
 /// How long a standby may fail to stream from a primary that it can reach, before it climbs a rung. It outlasts
@@ -277,7 +277,7 @@ impl Node {
         }
         // If the data has filled every volume, a copy would not fit, and the attempt would erase this one.
         let primary = self.record().and_then(|record| self.word_of(record.primary.as_ref()?));
-        let room = self.disk() == Some(Disk::Roomy) || primary.is_some_and(|primary| primary.has_room);
+        let room = self.has_room() || primary.is_some_and(|primary| primary.has_room);
         match self.follow.rung {
             _ if !room => {
                 self.follow.restart_wanted = true;

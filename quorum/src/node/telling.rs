@@ -13,7 +13,7 @@ impl Node {
             condition: self.condition(),
             need: self.follow.need.or(self.durable.repair),
             stopping: self.stopping_since.is_some(),
-            has_room: self.disk() == Some(Disk::Roomy),
+            has_room: self.has_room(),
             latency: self.seen.as_ref().map(|seen| seen.observation.latency),
             slot_copies: self.slot_copies(),
             sees_primary: self.sees_primary(),
@@ -22,6 +22,10 @@ impl Node {
             source: self.as_source(),
             returned: self.durable.returned,
         }
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.disk() == Some(Disk::Roomy)
     }
 
     pub fn health(&self) -> Health {
