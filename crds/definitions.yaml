@@ -1517,6 +1517,10 @@ spec:
                     format: date-time
                     nullable: true
                     type: string
+                  retentionError:
+                    description: Why retention frees no space.
+                    nullable: true
+                    type: string
                   schedules:
                     description: The schedules in force.
                     items:
@@ -1693,6 +1697,9 @@ spec:
                 description: Each instance, and what it is doing.
                 items:
                   properties:
+                    diskFull:
+                      description: One of its volumes is full.
+                      type: boolean
                     lostSince:
                       description: Since when that node has been lost. spec.failover.replaceAfter counts from here.
                       format: date-time

@@ -1,8 +1,8 @@
 //! `backup` and `backups`.
 
 use anyhow::{Result, ensure};
-use howdah_crds::backup::{BackupPhase, BackupType, PostgresBackup};
-use howdah_crds::backup_status::{BackupStatus, EarlierWindow, StoredBackup};
+use howdah_crds::backup::{BackupPhase, BackupType, PostgresBackup, PostgresBackupStatus};
+use howdah_crds::backup_status::{BackupStatus, EarlierWindow};
 use serde_json::json;
 
 use crate::kubectl::{BACKUPS, Kubectl, Object};
@@ -95,7 +95,7 @@ impl Backups {
         let repository = snapshot.status.backup.as_ref();
         let header = ["NAME", "TYPE", "PHASE", "FINISHED", "SIZE", "DURATION", "ID", "KEPT AS", "MESSAGE"];
         all.sort_by_key(|backup| backup.metadata.creation_timestamp.clone());
-        let rows = rows(&all, repository.map_or(&[], |repository| &repository.stored));
+        let rows = rows(&all, &repository.cloned().unwrap_or_default());
         let rows = if rows.is_empty() { String::new() } else { table(header, rows) };
         let summary = summary(repository);
         let text = kubectl.aim(format!("{summary}\n\n{rows}"));
@@ -104,7 +104,18 @@ impl Backups {
 }
 
 /// A backup stays in the repository when its object goes, as with its cluster or its namespace.
-fn rows(objects: &[PostgresBackup], stored: &[StoredBackup]) -> Vec<[String; 9]> {
+fn rows(objects: &[PostgresBackup], repository: &BackupStatus) -> Vec<[String; 9]> {
+    let stored = &repository.stored;
+    // The list may be cut short, or be older than the backup.
+    let is_gone = |status: &PostgresBackupStatus| {
+        let is_listed = stored.iter().any(|backup| Some(&backup.id) == status.id.as_ref());
+        let is_older =
+            status.started.as_ref().zip(repository.last_backup.as_ref()).is_some_and(|(began, last)| began.0 < last.0);
+        status.phase == BackupPhase::Succeeded
+            && !is_listed
+            && is_older
+            && repository.count == stored.len().try_into().ok()
+    };
     let kept_as = |id: Option<&String>| {
         let tiers = stored.iter().filter(|backup| Some(&backup.id) == id).flat_map(|backup| &backup.kept_as);
         or_dash(tiers.map(|tier| format!("{tier:?}")).reduce(|all, tier| format!("{all},{tier}")))
@@ -127,7 +138,10 @@ fn rows(objects: &[PostgresBackup], stored: &[StoredBackup]) -> Vec<[String; 9]>
         ]
     });
     let row = |backup: &PostgresBackup| {
-        let status = backup.status.clone().unwrap_or_default();
+        let mut status = backup.status.clone().unwrap_or_default();
+        if is_gone(&status) {
+            status.message = Some("It has expired or is damaged, and cannot be restored.".to_owned());
+        }
         [
             or_dash(backup.metadata.name.as_ref()),
             format!("{:?}", status.kind.unwrap_or(backup.spec.kind)),
@@ -153,7 +167,10 @@ pub fn summary(status: Option<&BackupStatus>) -> String {
     });
     let next = status.schedules.iter().filter_map(|schedule| Some(schedule.next_run.as_ref()?.0)).min();
     let drill = status.last_drill.as_ref().map(|drill| format!("{:?} at {}", drill.result, instant(drill.finished.0)));
-    let [window, stored, drill] = [window, stored, drill].map(|text| text.unwrap_or_else(|| "none yet".to_owned()));
+    let none = if status.count.is_some() { "none yet" } else { "not known until the primary has read the repository" };
+    let [window, stored] = [window, stored].map(|text| text.unwrap_or_else(|| none.to_owned()));
+    let drill = drill.unwrap_or_else(|| "none yet".to_owned());
+    let hindrance = status.retention_error.as_ref().map(|why| format!("\nRetention:   frees no space: {why}."));
     let next = next.map(|time| format!(", the next at {}", instant(time))).unwrap_or_default();
     let line = |window: &EarlierWindow| {
         format!(
@@ -164,7 +181,10 @@ pub fn summary(status: Option<&BackupStatus>) -> String {
         )
     };
     let earlier: String = status.earlier.iter().map(line).collect();
-    format!("Restorable:  {window}{earlier}\nBackups:     {stored}{next}\nLast drill:  {drill}")
+    format!(
+        "Restorable:  {window}{earlier}\nBackups:     {stored}{next}\nLast drill:  {drill}{}",
+        hindrance.unwrap_or_default()
+    )
 }
 
 #[cfg(test)]
@@ -179,9 +199,15 @@ mod tests {
         let status = json!({"earlier": [{"incarnation": "a1", "from": early, "until": late}], "stored": stored});
         let status: BackupStatus = serde_json::from_value(status).unwrap();
         let object = json!({"metadata": {"name": "nightly"}, "spec": {"cluster": "shop"}, "status": {"phase": "Succeeded", "id": "new"}});
-        let rows = rows(&[serde_json::from_value(object).unwrap()], &status.stored);
+        let rows = rows(&[serde_json::from_value(object).unwrap()], &status);
         assert_eq!(Vec::from_iter(rows.iter().map(|row| [&row[0], &row[6]])), [["old", "old"], ["nightly", "new"]]);
         assert!(rows.iter().all(|row| row[7] == "Held,Daily"));
+        let expired = json!({"metadata": {}, "spec": {"cluster": "shop"}, "status": {"phase": "Succeeded", "id": "x", "started": early}});
+        let remark = |count| {
+            let known = serde_json::from_value(json!({"count": count, "lastBackup": late})).unwrap();
+            super::rows(&[serde_json::from_value(expired.clone()).unwrap()], &known)[0][8].clone()
+        };
+        assert_eq!([remark(0), remark(40)], ["It has expired or is damaged, and cannot be restored.", ""]);
         assert!(
             summary(Some(&status))
                 .contains("2030-01-01 02:00:00 UTC to 2030-01-02 02:00:00 UTC, of the incarnation a1")

@@ -69,9 +69,18 @@ fn candidate<'a>(snapshot: &'a Snapshot, named: Option<&'a str>) -> Result<&'a s
         "{cluster} has no standby. Add one: kubectl scale pgc {cluster} --replicas 2"
     );
     ensure!(snapshot.primary().is_some(), "{cluster} has no primary. {}", snapshot.message(ConditionType::Ready));
-    let first = able.first().with_context(|| format!("no standby of {cluster} streams. {}", snapshot.news()))?;
+    let is_full = |instance: &str| snapshot.reported(instance).is_some_and(|reported| reported.disk_full);
+    let first = able
+        .iter()
+        .min_by_key(|standby| is_full(standby))
+        .with_context(|| format!("no standby of {cluster} streams. {}", snapshot.news()))?;
     let candidate = named.unwrap_or(first);
     ensure!(able.contains(&candidate), "{candidate} is no voter that streams. These can take over: {}", listed(&able));
+    ensure!(
+        !is_full(candidate),
+        "{candidate} has a full volume, and would take no writes. {}",
+        snapshot.message(ConditionType::DiskLow)
+    );
     Ok(candidate)
 }
 
@@ -194,6 +203,10 @@ mod tests {
         assert_eq!(said(candidate(&one_down, None)), "shop-3");
         assert!(said(candidate(&one_down, Some("shop-2"))).ends_with("These can take over: shop-3"));
         assert!(said(candidate(&one_down.unready("shop-3"), None)).starts_with("no standby of shop streams"));
+        let mut one_full = healthy();
+        one_full.status.instances[1].disk_full = true;
+        assert_eq!(said(candidate(&one_full, None)), "shop-3");
+        assert!(said(candidate(&one_full, Some("shop-2"))).starts_with("shop-2 has a full volume"));
     }
 
     #[test]

@@ -21,6 +21,7 @@ mod lead;
 mod load;
 mod logs;
 mod moment;
+mod operator;
 pub mod output;
 pub mod program;
 mod psql;

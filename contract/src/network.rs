@@ -18,7 +18,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 const LEAST_LIFETIME: Duration = Duration::from_secs(8 * 60);
 /// Renewal after a quarter of it leaves 18 months for an operator to be away. Apple's systems accept at most 825 days.
 const DEFAULT_LIFETIME: Duration = Duration::from_hours(730 * 24);
-const HOST_ADVICE: &str = "must be a DNS name or an address, with no port";
+const HOST_ADVICE: &str = "must be a DNS name or an address, with no port, scheme or path";
 pub const DEFAULT_MAX_LAG: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +53,17 @@ pub fn host(text: &str) -> Option<String> {
     (text.parse::<IpAddr>().is_ok() || names::is_object_name(&text)).then_some(text)
 }
 
+/// Also as people copy it from a zone file or a URL.
+pub fn external_host(text: &str) -> Option<String> {
+    let text = text.trim();
+    let bare =
+        text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).or(text.strip_suffix('.')).unwrap_or(text);
+    // No name ends in a number, so that is a port or a mistyped address.
+    let is_mistyped =
+        |host: &str| host.rsplit('.').next().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
+    host(bare).filter(|host| host.parse::<IpAddr>().is_ok() || !is_mistyped(host))
+}
+
 /// Returns how far a ready standby may be behind.
 pub(crate) fn services(services: &Services, flaws: &mut Flaws) -> Duration {
     for route in Route::ALL {
@@ -61,7 +72,7 @@ pub(crate) fn services(services: &Services, flaws: &mut Flaws) -> Duration {
             let advice = "must start with a letter, and have at most 63 lower-case letters, digits and hyphens";
             flaws.add(format!("{path}.name"), advice);
         }
-        if given(&service.external_host).is_some_and(|text| host(text).is_none()) {
+        if given(&service.external_host).is_some_and(|text| external_host(text).is_none()) {
             flaws.add(format!("{path}.externalHost"), HOST_ADVICE);
         }
         flaws::check_annotations(&service.annotations, &path, flaws);
@@ -72,7 +83,9 @@ pub(crate) fn services(services: &Services, flaws: &mut Flaws) -> Duration {
             flaws.add(format!("{path}.loadBalancerSourceRanges"), "must be networks, such as 203.0.113.0/24");
         }
     }
-    let max_lag = given(&services.ro.max_lag).map_or(Some(DEFAULT_MAX_LAG), parse_duration).unwrap_or_default();
+    let max_lag = given(&services.ro.max_lag)
+        .map_or(Some(DEFAULT_MAX_LAG), |text| parse_duration(text).or(parse_period(text)))
+        .unwrap_or_default();
     if !(Duration::from_secs(1)..=DAY).contains(&max_lag) {
         flaws.add("spec.services.ro.maxLag", "must be a duration from 1s to 24h, such as 30s or 5m");
     }

@@ -12,7 +12,7 @@ use howdah_crds::cluster::{Failover, MAX_INSTANCES, Placement, PostgresClusterSp
 use howdah_crds::durability::Durability;
 use howdah_crds::network_spec::{NetworkPolicy, Services};
 use howdah_crds::text::{excerpt, given};
-use howdah_crds::units::{Amount, parse_duration, text_of};
+use howdah_crds::units::{Amount, parse_duration, parse_period, text_of};
 use serde_json::Value;
 
 use crate::backup_settings::{self, BackupSettings, Source};
@@ -148,7 +148,7 @@ impl Settings {
             flaws.add("spec.failover.maxLagBytes", LAG_ADVICE);
         }
         let max_replay =
-            given(&spec.failover.max_replay).map_or(Some(DEFAULT_MAX_REPLAY), parse_duration).unwrap_or_default();
+            given(&spec.failover.max_replay).map_or(Some(DEFAULT_MAX_REPLAY), parse_period).unwrap_or_default();
         if !(Duration::from_secs(1)..=Duration::from_hours(24)).contains(&max_replay) {
             flaws.add("spec.failover.maxReplay", "must be a duration from 1s to 24h, such as 5s");
         }

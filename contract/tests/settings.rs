@@ -159,6 +159,8 @@ fn a_mistake_in_roles_databases_or_the_network_names_its_field_and_its_remedy() 
         (json!({"tls": {"lifetime": "1m"}}), "spec.tls.lifetime must be a period from 8m"),
         (json!({"tls": {"caLifetime": "1y"}}), "twice spec.tls.lifetime"),
         (json!({"tls": {"extraHosts": ["db:5432"]}}), "with no port"),
+        (json!({"services": {"rw": {"externalHost": "203.0.113.300"}}}), "externalHost must be a DNS name"),
+        (json!({"services": {"rw": {"externalHost": "5432"}}}), "externalHost must be a DNS name"),
         (json!({"tls": {"extraHosts": ["*.fd00::1"]}}), "must be a DNS name"),
         (json!({"tls": {"extraHosts": ["*. example.com"]}}), "must be a DNS name"),
         (json!({"services": {"ro": {"maxLag": "soon"}}}), "spec.services.ro.maxLag"),
@@ -170,5 +172,14 @@ fn a_mistake_in_roles_databases_or_the_network_names_its_field_and_its_remedy() 
     for (spec, words) in cases {
         let flaws = check(spec.clone()).map(drop).expect_err(&spec.to_string());
         assert!(flaws.contains(words), "{spec}: {flaws}");
+    }
+}
+
+#[test]
+fn an_external_host_is_read_as_people_copy_it() {
+    for (text, expected) in
+        [(" DB.example.com. ", "db.example.com"), ("[2001:DB8::2]", "2001:db8::2"), ("10.0.0.1", "10.0.0.1")]
+    {
+        assert_eq!(howdah_contract::network::external_host(text).as_deref(), Some(expected));
     }
 }

@@ -32,6 +32,9 @@ pub struct BackupStatus {
     /// The backups in the repository that can be restored, newest first: the last 30, and up to 120 that spec.backup.keep keeps.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stored: Vec<StoredBackup>,
+    /// Why retention frees no space.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention_error: Option<String>,
     /// The schedules in force.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub schedules: Vec<ScheduleStatus>,

@@ -189,6 +189,9 @@ pub struct InstanceStatus {
     /// that the cluster lacks.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub passed_over: bool,
+    /// One of its volumes is full.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub disk_full: bool,
     /// When the kernel last killed a container of its pod for want of memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oom_killed_at: Option<Time>,

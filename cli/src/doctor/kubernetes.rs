@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Check, Finding, Severity, resetter};
 use crate::kubectl::{Kubectl, Object};
+use crate::operator;
 use crate::output::listed;
 use crate::snapshot::Snapshot;
 
@@ -19,8 +20,18 @@ const KEEPERS: [&str; 5] = ["ExternalSecret", "SealedSecret", "SopsSecret", "Vau
 
 pub async fn examine(kubectl: &Kubectl, snapshot: &Snapshot) -> Vec<Finding> {
     let resetter = resetter::examine(kubectl, &snapshot.namespace);
-    let (volumes, key, resetter) = tokio::join!(volumes(kubectl, snapshot), key(kubectl, snapshot), resetter);
+    let (volumes, key, resetter, down_in) =
+        tokio::join!(volumes(kubectl, snapshot), key(kubectl, snapshot), resetter, operator::down_in(kubectl));
     let mut findings = [conditions(snapshot), shared_nodes(snapshot)].concat();
+    findings.extend(down_in.map(|home| {
+        let problem = "The operator does not run. Failover and scheduled backups go on, but edits wait, and nothing \
+                       reports a lost instance or a failing archive.";
+        Check::Health.finds(
+            Severity::Warning,
+            problem,
+            format!("See `kubectl --namespace {home} get deployments,pods`."),
+        )
+    }));
     for (what, found) in [("the PersistentVolumes", volumes), ("the backup key", key), ("the resetter", resetter)] {
         findings.extend(found.unwrap_or_else(|error| vec![Finding::unchecked(what, error)]));
     }
@@ -85,6 +96,9 @@ fn conditions(snapshot: &Snapshot) -> Vec<Finding> {
             "The backups are not in order.",
             Some(&remedy),
         );
+        let hindrance = snapshot.status.backup.as_ref().and_then(|backup| backup.retention_error.as_ref());
+        findings
+            .extend(hindrance.map(|why| Check::Backups.finds(Warning, "Retention frees no space.", format!("{why}."))));
     }
     findings
 }

@@ -48,8 +48,15 @@ fn missing(sets: &[Value], namespace: &str) -> Option<Finding> {
         let remedy = format!("Install Howdah with its resetter, or {TIMEOUTS}.");
         return Some(Check::Resetter.finds(Severity::Warning, format!("No resetter is installed. {EFFECT}"), remedy));
     };
-    let [ready, wanted] = ["numberReady", "desiredNumberScheduled"].map(|it| set["status"][it].as_u64().unwrap_or(0));
+    let count = |field: &str| set["status"][field].as_u64().unwrap_or(0);
+    let [ready, made, wanted] = ["numberReady", "currentNumberScheduled", "desiredNumberScheduled"].map(count);
     let home = set.text("/metadata/namespace");
+    if (1..wanted).contains(&ready) && made >= wanted {
+        let problem =
+            format!("The resetter is ready on {ready} of {wanted} nodes. That is no matter where a node is down.");
+        let remedy = format!("If all are up, see `kubectl --namespace {home} get pods --output wide`.");
+        return Some(Check::Resetter.finds(Severity::Advice, problem, remedy));
+    }
     let problem = format!("The resetter runs on {ready} of {wanted} nodes. {EFFECT}");
     let remedy = format!(
         "Its pods need hostNetwork, NET_ADMIN and NET_RAW, and so the Pod Security standard `privileged` in {home}. \
@@ -73,13 +80,14 @@ mod tests {
     fn a_resetter_must_serve_the_namespace_and_run_on_every_node() {
         let found = |ready: u32, env: Value| {
             let spec = json!({"template": {"spec": {"containers": [{"env": env}]}}});
-            let set = json!({"spec": spec, "status": {"numberReady": ready, "desiredNumberScheduled": 3}});
+            let set = json!({"spec": spec, "status": {"numberReady": ready, "currentNumberScheduled": 3, "desiredNumberScheduled": 3}});
             first_words(missing(&[set], "sales"))
         };
         let only = |names: &str| json!([{"name": "HOWDAH_NAMESPACES", "value": names}]);
         assert_eq!([found(3, json!([])), found(3, only("billing,sales"))], ["", ""]);
         assert_eq!(found(3, only("billing")), "No resetter is installed");
         assert_eq!(found(0, json!([])), "The resetter runs on 0 of 3 nodes");
+        assert_eq!(found(2, json!([])), "The resetter is ready on 2 of 3 nodes");
     }
 
     #[test]

@@ -18,7 +18,7 @@ use crate::kubectl::{CLUSTERS, Kubectl};
 use crate::output::{Format, instant, note, print};
 use crate::snapshot::Snapshot;
 use crate::sql::Server;
-use crate::{deleted, psql, subject};
+use crate::{deleted, operator, psql, subject};
 
 const REFRESH: Duration = Duration::from_secs(2);
 /// How many looks in a row may fail before `--watch` gives up.
@@ -43,7 +43,8 @@ pub struct Status {
 }
 
 pub async fn picture(kubectl: &Kubectl, snapshot: &Snapshot) -> Picture {
-    Picture::new(snapshot, Gauges::read(kubectl, snapshot).await)
+    let (gauges, down_in) = tokio::join!(Gauges::read(kubectl, snapshot), operator::down_in(kubectl));
+    Picture::new(snapshot, gauges, down_in)
 }
 
 impl Status {

@@ -35,6 +35,8 @@ pub struct Picture {
     namespace: String,
     ready: bool,
     healthy: bool,
+    /// Those two are not to be trusted.
+    outdated: bool,
     hibernates: bool,
     is_replica: bool,
     primary: Option<String>,
@@ -78,7 +80,8 @@ struct Concern {
 }
 
 impl Picture {
-    pub fn new(snapshot: &Snapshot, gauges: Gauges) -> Self {
+    /// `down_in` is the namespace of an operator that does not run.
+    pub fn new(snapshot: &Snapshot, gauges: Gauges, down_in: Option<String>) -> Self {
         let status = &snapshot.status;
         let row = |reported: &InstanceStatus| {
             let name = &reported.name;
@@ -111,12 +114,17 @@ impl Picture {
         let stale = "The operator has yet to report on the last edit or election, so states may be out of date.";
         let pause =
             snapshot.how_to_resume().map(|advice| format!("It is paused, so states may be out of date. {advice}"));
-        let stale = pause.or_else(|| (!snapshot.is_current() || is_overtaken).then(|| stale.to_owned()));
+        let down = down_in.map(|home| {
+            format!("The operator in {home} does not run, so states may be out of date, those of the backups too.")
+        });
+        let is_outdated = down.is_some() || (is_overtaken && status.is(ConditionType::Healthy));
+        let stale = pause.or(down).or_else(|| (!snapshot.is_current() || is_overtaken).then(|| stale.to_owned()));
         Self {
             name: snapshot.name.clone(),
             namespace: snapshot.namespace.clone(),
             ready: status.is(ConditionType::Ready),
             healthy: status.is(ConditionType::Healthy),
+            outdated: is_outdated,
             hibernates: snapshot.spec.hibernate,
             is_replica: snapshot.record.as_ref().is_some_and(|record| record.replica.is_some()),
             primary: snapshot.primary().map(str::to_owned),
@@ -161,6 +169,7 @@ impl Picture {
 impl fmt::Display for Picture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let state = match (self.ready, self.healthy) {
+            _ if self.outdated => "has no current report from the operator",
             (true, true) if self.is_replica => "is a replica, and is healthy",
             (true, false) if self.is_replica => "is a replica, and is not healthy",
             (true, true) => "takes writes, and is healthy",
@@ -216,8 +225,14 @@ mod tests {
     use crate::snapshot::sample::healthy;
 
     #[test]
+    fn a_cluster_is_not_called_healthy_on_the_word_of_an_operator_that_is_down() {
+        let text = Picture::new(&healthy(), Gauges::default(), Some("ops".to_owned())).to_string();
+        assert!(!text.contains("healthy") && text.contains("The operator in ops does not run"), "{text}");
+    }
+
+    #[test]
     fn a_pause_is_shown_for_as_long_as_its_annotation_asks() {
-        let notes = |snapshot: &Snapshot| Picture::new(snapshot, Gauges::default()).notes.concat();
+        let notes = |snapshot: &Snapshot| Picture::new(snapshot, Gauges::default(), None).notes.concat();
         let mut snapshot = healthy().paused();
         assert!(notes(&snapshot).ends_with("kubectl annotate pgc shop howdah.dev/paused-"));
         assert!(snapshot.ensure_not_paused().is_err() && snapshot.news().contains("paused"));
@@ -243,6 +258,6 @@ mod tests {
             disks: [("shop-1".into(), vec![disk, disk]), ("shop-2".into(), vec![disk])].into(),
             gaps: vec![],
         };
-        insta::assert_snapshot!(Picture::new(&snapshot, gauges));
+        insta::assert_snapshot!(Picture::new(&snapshot, gauges, None));
     }
 }

@@ -1518,6 +1518,10 @@ spec:
                     format: date-time
                     nullable: true
                     type: string
+                  retentionError:
+                    description: Why retention frees no space.
+                    nullable: true
+                    type: string
                   schedules:
                     description: The schedules in force.
                     items:
@@ -1694,6 +1698,9 @@ spec:
                 description: Each instance, and what it is doing.
                 items:
                   properties:
+                    diskFull:
+                      description: One of its volumes is full.
+                      type: boolean
                     lostSince:
                       description: Since when that node has been lost. spec.failover.replaceAfter counts from here.
                       format: date-time

@@ -77,7 +77,7 @@ pub fn decide(view: &View) -> Readiness {
         true => serving(name.clone()),
         false => Readiness::Routing(name.clone()),
     };
-    let is_full = primary.answer.is_some_and(|answer| answer.volumes.iter().any(|volume| volume.full));
+    let is_full = primary.is_full();
     match instances.primary_phase() {
         Some(Phase::Serving) if view.leadership.is_replica() => routed(Readiness::Replica),
         Some(Phase::Serving) if is_full => Readiness::DiskFull(name),

@@ -199,6 +199,10 @@ impl<'a> Instance<'a> {
         agent.state.as_ref()?.running.as_ref()?.started_at.as_ref()
     }
 
+    pub fn is_full(&self) -> bool {
+        self.answer.is_some_and(|answer| answer.volumes.iter().any(|volume| volume.full))
+    }
+
     pub fn phase(&self) -> Phase {
         match self.answer {
             Some(answer) => answer.phase,

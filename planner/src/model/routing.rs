@@ -68,5 +68,5 @@ pub fn external(view: &View, route: Route) -> Option<(String, u16)> {
         }
         _ => POSTGRES_PORT,
     };
-    Some((given.external_host.as_deref().and_then(network::host).or_else(assigned)?, port))
+    Some((given.external_host.as_deref().and_then(network::external_host).or_else(assigned)?, port))
 }

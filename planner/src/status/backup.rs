@@ -61,6 +61,18 @@ fn last(view: &View, kind: ConditionType) -> Finding {
     Finding::last(&view.snapshot.status, kind).filter(is_report).unwrap_or_else(waiting)
 }
 
+fn retention_error(view: &View) -> Option<String> {
+    let holdings = view.archive().and_then(|archive| archive.backups.as_ref()?.holdings.as_ref());
+    if let Some(hold) = holdings.and_then(|holdings| holdings.unmatched_holds.first()) {
+        return Some(format!(
+            "spec.backup.keep.held names {hold:?}, and no backup has that name or id. Correct it, or remove it"
+        ));
+    }
+    let good =
+        Backup::all(&view.snapshot.objects).into_iter().filter(|backup| backup.status.phase == BackupPhase::Succeeded);
+    good.max_by_key(Backup::ended)?.status.retention_error
+}
+
 fn waiting() -> Finding {
     Finding::unknown(Reason::Waiting, "No primary has read the repository yet.")
 }
@@ -91,6 +103,7 @@ fn status(view: &View, settings: &BackupSettings, schedules: Option<&Schedules>)
     if let Some(archive) = view.archive().filter(|archive| archive.backups.is_some() || !archive.failure.is_empty()) {
         holdings::report(archive.backups.as_ref().and_then(|backups| backups.holdings.as_ref()), &mut status);
     }
+    status.retention_error = retention_error(view);
     let next_run = |cron: &Cron, zone, suspend: bool| {
         if is_awake && !suspend { cron.next_after(now, zone).map(Time) } else { None }
     };
@@ -151,7 +164,10 @@ fn backed_up(
         let want = archive.and_then(|archive| archive.backups.as_ref()?.want.as_ref());
         let why = match (want, archive.filter(|archive| !archive.failure.is_empty())) {
             (Some(want), None) => format!("A full backup is needed, because {}", want.reason),
-            (_, Some(_)) => "No backup is known, and none can be taken: see the condition Archiving".to_owned(),
+            (_, Some(_)) => {
+                "What the repository holds is not known, and no backup can be taken: see the condition Archiving"
+                    .to_owned()
+            }
             (None, None) if status.count.is_some() => "No backup reaches the end of the archive".to_owned(),
             (None, None) => return waiting(),
         };
@@ -204,16 +220,7 @@ fn backed_up(
             None => "now".to_owned(),
         };
         let window = format!("Any instant from {} until {until} can be restored", from.0);
-        let last_good = backups
-            .iter()
-            .filter(|backup| backup.status.phase == BackupPhase::Succeeded)
-            .max_by_key(|backup| backup.ended());
-        let holdings = view.archive().and_then(|archive| archive.backups.as_ref()?.holdings.as_ref());
-        let unmatched = holdings.and_then(|holdings| holdings.unmatched_holds.first()).map(|hold| {
-            format!("spec.backup.keep.held names {hold:?}, and no backup has that name or id. Correct it, or remove it")
-        });
-        let hindrance = unmatched.or_else(|| last_good?.status.retention_error.clone());
-        let hindrance = hindrance.map(|why| format!("Retention frees no space: {why}"));
+        let hindrance = status.retention_error.as_ref().map(|why| format!("Retention frees no space: {why}"));
         Finding::yes(Reason::Restorable, sentences([&window].into_iter().chain(&hindrance)))
     }
 }

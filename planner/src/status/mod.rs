@@ -133,6 +133,7 @@ fn describe(view: &View, memory: &Memory, status: &mut PostgresClusterStatus) {
             node: instance.last_node.clone(),
             lost_since: instance.lost_since.map(Time),
             passed_over: memory.passed_over.contains(&instance.name),
+            disk_full: instance.is_full(),
             oom_killed_at: last_oom_kill(instance).map(|(time, _)| time.clone()),
             replaces: all.iter().find(precedes).map(|old| old.name.clone()),
             postgres_version: instance.answer.and_then(|answer| answer.postgres_version.clone()),

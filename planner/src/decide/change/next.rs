@@ -183,7 +183,7 @@ fn step<'v>(view: &'v View, order: &[&'v Instance<'v>]) -> Next<'v> {
     };
     let stays = !instance.leads() || need == Need::Restart && lowers(instance);
     let candidates = view.instances.current.iter().filter(|other| other.name != instance.name);
-    in_window(match candidates.min_by_key(|candidate| candidate.is_cordoned) {
+    in_window(match candidates.min_by_key(|candidate| (candidate.is_full(), candidate.is_cordoned)) {
         Some(candidate) if !stays => switch_over(view, candidate),
         _ => Next::Renew(vec![(instance, need)]),
     })
