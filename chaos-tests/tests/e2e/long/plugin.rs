@@ -175,7 +175,7 @@ fn without_the_operator_a_switchover_and_a_restart_work_and_status_outlasts_a_de
             laptop.refuses(&format!("switchover {candidate}"), "would be lost: feed.").await?;
             shop.psql(before.leader()?, "SELECT pg_drop_replication_slot('feed')").await?;
             laptop.says(&format!("switchover {candidate}"), &format!("{candidate} is the primary.")).await?;
-            laptop.says("status", "may be out of date").await?;
+            laptop.says("status", "does not run, so states may be out of date").await?;
             shop.wait_replicating().await?;
             laptop.says(&format!("restart {} --yes", before.leader()?), "Restarted").await
         };

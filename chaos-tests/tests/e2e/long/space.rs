@@ -4,11 +4,12 @@ use anyhow::{Result, ensure};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::workload::Style;
 use howdah_lab::api::{Kind, Object};
+use howdah_lab::host::volumes::Mishap;
 use howdah_lab::wait::until;
 use serde_json::json;
 
 use crate::changes::STARTED;
-use crate::harness::beside_others;
+use crate::harness::{alone, beside_others};
 
 /// About 20 MiB that do not compress.
 const BALLAST: &str = "INSERT INTO ballast SELECT repeat('x', 1 << 20) FROM generate_series(1, 20)";
@@ -135,6 +136,29 @@ fn volumes_grow_by_themselves_up_to_their_limit_and_warn_there() {
         shop.wait_for("SizeIgnored", false).await?;
         assert_eq!(shop.resource().await?["spec"]["storage"]["size"], "1Gi");
         assert_eq!(writer.stop().await?.history.errors().next(), None);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_standby_that_is_full_does_not_succeed_a_lost_primary() {
+    alone(async |test| {
+        let shop = test.cluster(json!({"storage": {"size": "512Mi"}})).await?;
+        let (record, database) = (shop.record().await?, shop.database("rw").await?);
+        let (full, roomy) = (&record.standbys()[0].instance, &record.standbys()[1].instance);
+        // Each time it frees some of its reserve.
+        until("the standby to be full", PATIENCE_SECONDS, || async {
+            shop.afflict(full, Mishap::Fill).await?;
+            let resource = shop.resource().await?;
+            let is_full = |instance: &serde_json::Value| instance["name"] == **full && instance["diskFull"] == true;
+            ensure!(resource.items("/status/instances").iter().any(is_full), "{}", resource["status"]);
+            Ok(())
+        })
+        .await?;
+        test.lab.power_off(&[shop.node_of(record.leader()?).await?]).await?;
+        database.query_patiently("CREATE TABLE IF NOT EXISTS afterwards ()").await?;
+        let after = shop.record().await?;
+        assert_eq!((after.leader()?, after.epoch), (roomy.as_str(), record.epoch + 1));
         Ok(())
     });
 }
