@@ -28,6 +28,8 @@ pub use self::space::{Squeeze, free_last_reserve};
 
 const SPACE_PERIOD: Duration = Duration::from_secs(3);
 const PROBE_PERIOD: Duration = Duration::from_secs(2);
+/// On a busy machine, ending the writer and the checkpoint that frees its WAL take some seconds.
+const FULL_PATIENCE: Duration = Duration::from_secs(5);
 /// After a slow write.
 const WARY_PERIOD: Duration = Duration::from_millis(100);
 /// A write that takes this long has failed, however busy the disk is.
@@ -91,7 +93,7 @@ async fn watch_writes(
         full_since = is_full.then(|| full_since.unwrap_or_else(Instant::now));
         let disk = match before {
             _ if error.is_some() => Disk::Failed,
-            _ if full_since.is_some_and(|since| since.elapsed() >= PROBE_PERIOD) => Disk::Full,
+            _ if full_since.is_some_and(|since| since.elapsed() >= FULL_PATIENCE) => Disk::Full,
             Disk::Failed | Disk::Full => Disk::Tight,
             unchanged => unchanged,
         };
