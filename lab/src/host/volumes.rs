@@ -136,10 +136,9 @@ pub async fn afflict(volume: &str, mishap: Mishap) -> Result<()> {
         Mishap::Fill => {
             // As root it takes the reserved blocks too, so space that PostgreSQL frees is not given back to it.
             let space = rustix::fs::statvfs(&target)?;
-            let filler = File::options().create(true).append(true).open(target.join(FILLER))?;
-            let end = filler.metadata()?.len();
+            let filler = File::create(target.join(FILLER))?;
             let _ran_out_of_space =
-                rustix::fs::fallocate(filler, FallocateFlags::empty(), end, space.f_bfree * space.f_frsize);
+                rustix::fs::fallocate(filler, FallocateFlags::empty(), 0, space.f_bfree * space.f_frsize);
             Ok(())
         }
     }

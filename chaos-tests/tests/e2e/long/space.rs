@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
 use howdah_chaos::workload::Style;
 use howdah_lab::api::{Kind, Object};
-use howdah_lab::host::volumes::Mishap;
 use howdah_lab::wait::until;
 use serde_json::json;
 
@@ -146,9 +145,10 @@ fn a_standby_that_is_full_does_not_succeed_a_lost_primary() {
         let shop = test.cluster(json!({"storage": {"size": "512Mi"}})).await?;
         let (record, database) = (shop.record().await?, shop.database("rw").await?);
         let (full, roomy) = (&record.standbys()[0].instance, &record.standbys()[1].instance);
-        // Each time it frees some of its reserve.
+        // It spends its reserve, and goes on streaming.
+        let fill = "head -c $(($(df --block-size 1 --output=avail $PGDATA | tail -1) - (10 << 20))) /dev/zero";
+        shop.shell(full, &format!("{fill} > $PGDATA/../filler")).await?;
         until("the standby to be full", PATIENCE_SECONDS, || async {
-            shop.afflict(full, Mishap::Fill).await?;
             let resource = shop.resource().await?;
             let is_full = |instance: &serde_json::Value| instance["name"] == **full && instance["diskFull"] == true;
             ensure!(resource.items("/status/instances").iter().any(is_full), "{}", resource["status"]);
