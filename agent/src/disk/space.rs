@@ -138,8 +138,9 @@ impl Space {
         Self { reserve, squeeze, is_eaten: has_fallen && self.free < self.wanted(), is_dire, ..self }
     }
 
+    /// One that is already short would be filled by what filled the primary's, as soon as it had replayed that.
     pub fn is_roomy(self) -> bool {
-        self.squeeze < Squeeze::Full && self.free >= (self.size / 20).max(48 << 20)
+        self.squeeze == Squeeze::None && self.free >= self.size / 20
     }
 
     /// How long it may be left alone.
@@ -209,6 +210,12 @@ mod tests {
             let squeezes: Vec<_> = over_time(contents, frees).iter().map(|space| space.squeeze).collect();
             assert_eq!(squeezes, expected, "{frees:?}");
         }
+    }
+
+    #[test]
+    fn a_volume_that_is_short_of_space_relieves_no_primary() {
+        let roomy = Vec::from_iter(over_time(Both, &[104, 103, 60, 143, 144]).into_iter().map(Space::is_roomy));
+        assert_eq!(roomy, [true, false, false, false, true]);
     }
 
     #[test]
