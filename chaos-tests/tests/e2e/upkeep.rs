@@ -193,15 +193,20 @@ fn a_healthy_cluster_archives_its_commits_unasked_and_writes_nothing_to_the_api(
         let writer = shop.database("rw").await?.start_writing(Style::OneSession).await?;
         assert!(api_writes(&shop).await?.iter().any(|it| it.contains("/statefulsets")), "the audit log misses writes");
         let segment = shop.app_psql("SELECT pg_walfile_name(pg_current_wal_insert_lsn())").await?;
+        until("a piece of the unfinished segment", PATIENCE_SECONDS, || async {
+            let (stored, piece) = (shop.namespace.stored().await?, format!("/pieces/{segment}-"));
+            ensure!(stored.iter().any(|object| object.key.contains(&piece)), "it is not there");
+            Ok(())
+        })
+        .await?;
 
         // The first backup may still echo in the status. Whatever is written at every pass, or with every segment,
         // leaves no such pause.
         until("35 s and an archived segment without a write", PATIENCE_SECONDS, || async {
             let (before, watched) = (api_writes(&shop).await?.len(), Instant::now());
-            let archived = shop.namespace.stored().await?.len();
+            shop.wait_for_object(&shop.app_psql("SELECT pg_walfile_name(pg_switch_wal())").await?).await?;
             loop {
-                let is_over =
-                    watched.elapsed() >= Duration::from_secs(35) && shop.namespace.stored().await?.len() > archived;
+                let is_over = watched.elapsed() >= Duration::from_secs(35);
                 let since = api_writes(&shop).await?.split_off(before);
                 ensure!(since.is_empty(), "{since:#?}");
                 if is_over {
@@ -212,8 +217,7 @@ fn a_healthy_cluster_archives_its_commits_unasked_and_writes_nothing_to_the_api(
                 }
             }
         })
-        .await?;
-        shop.wait_for_object(&segment).await.map(drop)
+        .await
     });
 }
 
