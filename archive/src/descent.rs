@@ -64,15 +64,20 @@ impl Repository {
     /// The part of the descent that is `head`'s alone to delete from.
     pub(crate) async fn owned_incarnations(&self, head: &IncarnationId) -> Result<Vec<Life>> {
         let mut lives = self.descent(head).await?.lives;
-        if lives.len() > 1 {
-            let owned = match self.lives().await {
-                Ok(all) => unshared(&lives, &all),
-                Err(Error::Missing { .. } | Error::Damaged { .. } | Error::NewerFormat { .. }) => 1,
-                Err(error) => return Err(error),
-            };
-            lives.truncate(owned);
-        }
+        lives.truncate(self.owned(&lives).await?);
         Ok(lives)
+    }
+
+    /// How many of a descent's lives are its head's alone.
+    pub(crate) async fn owned(&self, lives: &[Life]) -> Result<usize> {
+        if lives.len() <= 1 {
+            return Ok(lives.len());
+        }
+        match self.lives().await {
+            Ok(all) => Ok(unshared(lives, &all)),
+            Err(Error::Missing { .. } | Error::Damaged { .. } | Error::NewerFormat { .. }) => Ok(1),
+            Err(error) => Err(error),
+        }
     }
 
     /// It ends before an ancestor that cannot be read, which must not hold up its successor.

@@ -34,8 +34,9 @@ impl Repository {
         now: Timestamp,
     ) -> Result<Pruned> {
         let cutoff = now.checked_sub(window).unwrap_or(Timestamp::MIN);
-        let owned = self.owned_incarnations(current).await?.len();
-        let (mut descent, mut shared) = (Vec::new(), self.catalogs(self.descent(current).await?.lives).await?);
+        let lives = self.descent(current).await?.lives;
+        let owned = self.owned(&lives).await?;
+        let (mut descent, mut shared) = (Vec::new(), self.catalogs(lives).await?);
         for catalog in shared.drain(..owned.min(shared.len())).collect::<Vec<_>>() {
             descent.push(self.line(&catalog.incarnation.id).holding(catalog).await?);
         }

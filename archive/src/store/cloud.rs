@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -12,7 +13,7 @@ use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
 
 use super::address::Provider;
 use super::failure::Failure;
-use super::retry::{ANSWER, Pace, within};
+use super::retry::{ANSWER, Pace, retry, within};
 use super::s3::S3;
 use super::{Children, Entry, Mode, Names, Put, too_large};
 use crate::{Error, Result};
@@ -120,6 +121,15 @@ impl Cloud {
             buffer.extend_from_slice(&chunk);
         }
         Ok(true)
+    }
+
+    /// Makes a short request, with a deadline for each attempt. A failure says that `verb` could not be done.
+    pub async fn ask<T, F>(&self, verb: &str, request: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let once = || async { request().await.map_err(|error| self.explain(verb, &error)) };
+        retry(Duration::ZERO, || within(ANSWER, once())).await
     }
 
     /// One page of a listing, which may be empty, and the token of the next.

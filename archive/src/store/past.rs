@@ -1,7 +1,6 @@
 //! Reads a versioned S3 bucket as it was at some time, whatever has been deleted or overwritten since.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -9,7 +8,6 @@ use jiff::Timestamp;
 
 use super::cloud::Cloud;
 use super::listing::{Marker, Page, Version};
-use super::retry::{ANSWER, retry, within};
 use super::{Children, Entry};
 use crate::{Error, Result};
 
@@ -42,11 +40,7 @@ fn list(cloud: &Cloud, prefix: String, at: Timestamp) -> BoxStream<'_, Result<(V
     let pages = stream::try_unfold(start, move |(marker, mut replay, prefix)| async move {
         let Some(marker) = marker else { return Ok(None) };
         let s3 = cloud.s3.as_ref().ok_or_else(only_s3)?;
-        let once = || async {
-            let page = s3.versions(&prefix, "/", &marker).await;
-            page.map_err(|error| cloud.explain("use s3:ListBucketVersions on", &error))
-        };
-        let page = retry(Duration::ZERO, || within(ANSWER, once())).await?;
+        let page = cloud.ask("use s3:ListBucketVersions on", || s3.versions(&prefix, "/", &marker)).await?;
         let (objects, next) = (replay.read(&page), page.next());
         let folders = page.common_prefixes.into_iter().map(|folder| folder.prefix).collect();
         Ok(Some(((objects, folders), (next, replay, prefix))))

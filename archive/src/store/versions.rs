@@ -3,7 +3,6 @@
 //! No current version is ever removed, and a delete marker only after all that it hides.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -15,7 +14,6 @@ use serde::de::IgnoredAny;
 
 use super::cloud::Cloud;
 use super::listing::{Marker, Page, Version};
-use super::retry::{ANSWER, retry, within};
 use super::s3::S3;
 use crate::{Error, Result};
 
@@ -125,11 +123,7 @@ pub async fn remove(cloud: &Cloud, folder: &str, spent: Spent<'_>) -> Result<Lef
 
 impl Removal<'_> {
     async fn request(&self, method: Method, path: &Path, query: &[(&str, &str)]) -> Result<bytes::Bytes> {
-        let once = || async {
-            let outcome = self.s3.request(method.clone(), path, query).await;
-            outcome.map_err(|error| self.cloud.explain("remove versions from", &error))
-        };
-        retry(Duration::ZERO, || within(ANSWER, once())).await
+        self.cloud.ask("remove versions from", || self.s3.request(method.clone(), path, query)).await
     }
 
     /// One that may not be read counts as none.
@@ -141,11 +135,7 @@ impl Removal<'_> {
     }
 
     async fn page(&self, after: &Marker) -> Result<Page> {
-        let once = || async {
-            let outcome = self.s3.versions(&self.prefix, "", after).await;
-            outcome.map_err(|error| self.cloud.explain("remove versions from", &error))
-        };
-        retry(Duration::ZERO, || within(ANSWER, once())).await
+        self.cloud.ask("remove versions from", || self.s3.versions(&self.prefix, "", after)).await
     }
 
     async fn run(&self) -> Result<Left> {
