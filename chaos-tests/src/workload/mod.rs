@@ -251,10 +251,14 @@ impl Ledger {
         Ok(self.history.missing_from(&self.stored().await?))
     }
 
+    /// The values that another cluster has.
+    pub async fn found_in(&self, copy: &Cluster) -> Result<BTreeSet<u64>> {
+        Ok(copy.app_psql(&self.query()).await?.lines().map(str::parse).collect::<Result<_, _>>()?)
+    }
+
     /// Checks, row for row, that a cluster has what the database had at some moment of `stop`. Returns how many.
     pub async fn ensure_restored(&self, copy: &Cluster, stop: Range<Moment>) -> Result<usize> {
-        let restored: BTreeSet<u64> =
-            copy.app_psql(&self.query()).await?.lines().map(str::parse).collect::<Result<_, _>>()?;
+        let restored = self.found_in(copy).await?;
         let (missing, late) = self.history.differences(&restored, stop);
         // A write with an unknown outcome that a failover discarded must not come back.
         let foreign = restored.difference(&self.stored().await?).copied().collect();

@@ -1,7 +1,5 @@
 //! How many seconds of commits are lost with everything but the bucket.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result};
 use howdah_chaos::backups::{BackupType, Repository};
 use howdah_chaos::cluster::{Cluster, PATIENCE_SECONDS};
@@ -71,8 +69,7 @@ async fn strike(shop: &Cluster, repository: &Value, run: usize, phase: f64) -> R
         json!({"instances": 1, "storage": {"size": "8Gi"}, "bootstrap": {"restore": {"repository": repository}}});
     let copy = namespace.apply_cluster(&format!("copy{run}"), spec).await?;
     copy.settle(PATIENCE_SECONDS).await?.success()?;
-    let restored: BTreeSet<u64> =
-        copy.app_psql(&ledger.query()).await?.lines().map(str::parse).collect::<Result<_, _>>()?;
+    let restored = ledger.found_in(&copy).await?;
     copy.discard().await?;
     let history = &ledger.history;
     let end = history.last_acknowledged_at().context("nothing was acknowledged")?;
